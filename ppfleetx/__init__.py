@@ -1,0 +1,8 @@
+"""A training engine for PaddlePaddle. Importing this package does not import Paddle."""
+
+import warnings
+
+__version__ = "0.1.0"
+
+# Paddle warns on import about a compiler cache that only its own extension builder uses.
+warnings.filterwarnings("ignore", message="No ccache found")

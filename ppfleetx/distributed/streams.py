@@ -1,0 +1,46 @@
+"""Random streams that derive from a seed and a position, so that they need no saving or resharding."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import random
+from contextlib import AbstractContextManager
+
+import numpy as np
+import paddle
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+
+from ppfleetx.distributed import topology
+
+REPLICATED_STREAM = "global_seed"
+SPLIT_STREAM = "local_seed"
+# The stream under which fleet's own tensor-parallel layers draw their weights.
+_FLEET_STREAM = "model_parallel_rng"
+
+
+def derive_seed(*keys: int | str) -> int:
+    """A positive 31-bit seed that is the same in every process and release."""
+    digest = hashlib.blake2b(repr(keys).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") % (2**31 - 1) + 1
+
+
+def seed_streams(*keys: int | str) -> None:
+    """Seed Python, NumPy, Paddle and fleet's tracker. Only `local_seed` differs within a tensor-parallel group."""
+    mp_rank = topology.current().mp.rank
+    tracker = get_rng_state_tracker()
+    tracker.reset()
+    tracker.add(REPLICATED_STREAM, derive_seed(*keys, REPLICATED_STREAM))
+    for stream in (SPLIT_STREAM, _FLEET_STREAM):
+        tracker.add(stream, derive_seed(*keys, stream, mp_rank))
+    seed = derive_seed(*keys)
+    random.seed(seed)
+    np.random.seed(seed)
+    paddle.seed(seed)
+
+
+def split_stream() -> AbstractContextManager[None]:
+    """Draw from the stream that differs across tensor-parallel ranks: for dropout on a tensor that they split."""
+    if topology.current().mp.size == 1:
+        return contextlib.nullcontext()
+    return get_rng_state_tracker().rng_state(SPLIT_STREAM)

@@ -1,0 +1,46 @@
+"""Errors that the command line shows as one message, without a traceback."""
+
+from __future__ import annotations
+
+
+class FleetXError(Exception):
+    """A failure whose message names the cause and the mend."""
+
+    exit_status = 1
+
+
+class UserError(FleetXError):
+    """The user's input is wrong."""
+
+    exit_status = 2
+
+
+class ConfigError(UserError, ValueError):
+    """A setting is wrong, or cannot be honoured."""
+
+
+class DataError(UserError, ValueError):
+    """A data file, a row or a dataset is wrong."""
+
+
+class CheckpointError(UserError):
+    """A checkpoint is missing, damaged or belongs to another model."""
+
+
+class ModuleError(UserError, TypeError):
+    """A module, its model, its plan or what a hook returned is not what the engine needs."""
+
+
+class InstallError(UserError, ImportError):
+    """A needed package is missing or too old."""
+
+
+class RunError(FleetXError, RuntimeError):
+    """The run cannot go on, although its input was accepted."""
+
+
+class Stopped(SystemExit):
+    """A signal or a time limit ended the run, after it was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
