@@ -1,0 +1,24 @@
+"""The combinations of `Distributed` settings that are refused. All others give the result of one process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ppfleetx import log
+from ppfleetx.errors import ConfigError
+
+
+def check_layout(config: Any) -> None:
+    """Refuse a layout that cannot run, and point out a setting that does nothing in this one."""
+    layout = config.Distributed
+    stage = layout.sharding.sharding_stage if layout.sharding.sharding_degree > 1 else 0
+    if stage >= 2 and layout.pp_degree > 1:
+        raise ConfigError(
+            f"Distributed.sharding.sharding_stage={stage} cannot be combined with Distributed.pp_degree="
+            f"{layout.pp_degree}: a pipeline adds up whole gradients over its micro-batches, and stage {stage} keeps "
+            "only a shard of them. Set sharding_stage to 1, or pp_degree to 1."
+        )
+    if layout.sequence_parallel and layout.mp_degree == 1:
+        log.notice("Distributed.sequence_parallel has no effect while Distributed.mp_degree is 1.")
+    if layout.virtual_pp_degree > 1 and layout.pp_degree == 1:
+        log.notice("Distributed.virtual_pp_degree has no effect while Distributed.pp_degree is 1.")
