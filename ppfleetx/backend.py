@@ -1,0 +1,34 @@
+"""Checking that a usable Paddle is installed."""
+
+from __future__ import annotations
+
+import importlib
+import re
+
+from ppfleetx.errors import InstallError
+
+OLDEST_PADDLE = (3, 2)
+_OLDEST = ".".join(map(str, OLDEST_PADDLE))
+_HOW_TO_INSTALL = (
+    f'Install it with `pip install "paddlepaddle>={_OLDEST}"`. For a GPU, install "paddlepaddle-gpu>={_OLDEST}" '
+    "in its place, from the index that https://www.paddlepaddle.org.cn/en/install/quick gives for your CUDA."
+)
+
+
+def require_paddle() -> None:
+    """Import Paddle, or say how to install it."""
+    try:
+        paddle = importlib.import_module("paddle")
+    except (ImportError, OSError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "paddle":
+            raise InstallError(f"PaddlePaddle is not installed. {_HOW_TO_INSTALL}") from None
+        raise InstallError(f"PaddlePaddle is installed but does not load: {error}\n{_HOW_TO_INSTALL}") from error
+
+    version = getattr(paddle, "__version__", None)
+    if version is None:
+        place = getattr(paddle, "__file__", None) or ", ".join(paddle.__path__)
+        raise InstallError(f"`import paddle` finds {place}, which is not PaddlePaddle. {_HOW_TO_INSTALL}")
+    release = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    built_from_source = release == (0, 0)
+    if release < OLDEST_PADDLE and not built_from_source:
+        raise InstallError(f"PaddlePaddle {version} is too old: {_OLDEST} or later is needed. {_HOW_TO_INSTALL}")

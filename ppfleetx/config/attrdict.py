@@ -1,0 +1,64 @@
+"""The form that a config has at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class AttrDict(dict[str, Any]):
+    """A dictionary whose keys are also attributes. Dictionaries put into it become AttrDicts too."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        self.update(*args, **kwargs)
+
+    def __getattr__(self, key: str) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            raise AttributeError(f"The config has no key {key!r} here, only: {', '.join(map(str, self))}.") from None
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        self[key] = value
+
+    def __delattr__(self, key: str) -> None:
+        if key not in self:
+            raise AttributeError(key)
+        del self[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, _wrapped(value))
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def copy(self) -> AttrDict:
+        return AttrDict(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """A deep copy made of plain dictionaries and lists."""
+        return {key: plain(value) for key, value in self.items()}
+
+
+def plain(value: Any) -> Any:
+    """Copy mappings and lists all the way down. Other objects are shared."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+def _wrapped(value: Any) -> Any:
+    if type(value) is dict:
+        return AttrDict(value)
+    if type(value) is list and any(type(item) in (dict, list) for item in value):
+        return [_wrapped(item) for item in value]
+    return value

@@ -1,0 +1,35 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from ppfleetx import log
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# Processes that tests start run this checkout, from whichever directory.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+# Tests run side by side, and their models are too small to gain from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _forget_notices():
+    """A notice is given once per process, so a test would depend on those before it."""
+    log._noticed.clear()
+
+
+@pytest.fixture
+def notices():
+    """The warnings that the package logs during the test, as a growing list of texts."""
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    log.logger.addHandler(handler)
+    yield messages
+    log.logger.removeHandler(handler)
