@@ -1,0 +1,69 @@
+"""The keys of the sections `Generation`, `Export`, `Inference` and `Offline_Eval`."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from ppfleetx.config.section import Section
+
+
+class GenerationKeys(Section):
+    without_effect: ClassVar[dict[str, str]] = {
+        "use_cache": "decoding always uses a cache",
+        "use_topp_sampling": "top_p needs no operator of its own",
+        "inference": "the same decoding serves a model and its export",
+        "bos_token_id": "a prompt is continued as it is",
+        "pad_token_id": "short results are padded with the end-of-text token",
+        "eos_token_id": "the end-of-text token comes from the model and its tokenizer",
+    }
+
+    max_dec_len: int = Field(20, ge=1)
+    min_dec_len: int = Field(0, ge=0)
+    decode_strategy: Literal["sampling", "greedy_search"] = "sampling"
+    temperature: float = Field(1.0, ge=0, allow_inf_nan=False)
+    top_k: int = Field(0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    repetition_penalty: float = Field(1.0, gt=0, allow_inf_nan=False)
+    num_return_sequences: int = Field(1, ge=1)
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> GenerationKeys:
+        if self.min_dec_len > self.max_dec_len:
+            raise ValueError(f"min_dec_len ({self.min_dec_len}) must not exceed max_dec_len ({self.max_dec_len})")
+        return self
+
+
+class ExportKeys(Section):
+    onnx: bool = False
+    output_dir: str | None = None
+    """By default, `export` within `Engine.save_load.output_dir`."""
+
+
+class InferenceKeys(Section):
+    model_dir: str | None = None
+    """By default, where the export command writes."""
+    # The next two are refused by InferenceEngine, not here, so that a recipe that has them still trains and exports.
+    mp_degree: int | None = Field(None, ge=1)
+    TensorRT: dict[str, Any] | None = None
+
+
+class OfflineEvalKeys(Section):
+    without_effect: ClassVar[dict[str, str]] = {"logging_freq": "Engine.logging_freq sets how often progress is logged"}
+
+    eval_path: str
+    cloze_eval: bool = False
+    overlapping_eval: int | None = Field(32, ge=1)
+    """How many tokens each window moves on by. Null is a whole window."""
+    batch_size: int = Field(8, ge=1)
+    max_seq_len: int = Field(1024, ge=1)
+
+    @model_validator(mode="after")
+    def _check_stride(self) -> OfflineEvalKeys:
+        if not self.cloze_eval and (self.overlapping_eval or 0) > self.max_seq_len:
+            raise ValueError(
+                f"overlapping_eval ({self.overlapping_eval}) must not exceed max_seq_len ({self.max_seq_len}), "
+                "or tokens between the windows would go unscored"
+            )
+        return self
