@@ -47,6 +47,9 @@ class Work(Protocol):
 class Executor(ABC):
     """One model, and its optimizer if it has one, under fleet's wrappers for the job's layout."""
 
+    optimizer: Any = None
+    """The plain Paddle optimizer inside any wrappers."""
+
     @abstractmethod
     def run(self, work: Work) -> None:
         """Run every micro-batch forward and, in training, backward, adding to the gradients."""

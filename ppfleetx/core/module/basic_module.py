@@ -26,6 +26,9 @@ class BasicModule(nn.Layer):
     Set it if the constructor gives weights their values only through `ParamAttr` initialisers, and never reads them.
     """
 
+    handles_recompute: ClassVar[bool] = False
+    """Whether the model reads `Model.use_recompute` itself. If not, the engine recomputes its blocks."""
+
     def __init__(self, configs: Any = None) -> None:
         super().__init__()
         self.configs = self.process_configs(configs)
@@ -47,6 +50,13 @@ class BasicModule(nn.Layer):
     def configure_optimizers(self) -> Any:
         """An optimizer, or an optimizer and its schedule. Used when none is passed or configured."""
         return None
+
+    def build_dataloader(self, mode: str) -> Any:
+        """The data for `Train`, `Eval` or `Test`, where the config's `Data` has none."""
+        return None
+
+    def check_dataset(self, dataset: Any) -> None:
+        """Raise a `DataError` if the model cannot take this dataset. Called before the first batch."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
@@ -73,7 +83,8 @@ class BasicModule(nn.Layer):
     def loss_weight(self, batch: Any) -> paddle.Tensor | float | None:
         """The weight that this batch's `Loss` will have, if it is known before the forward pass.
 
-        It does not change the update. It keeps the size of float16 gradients the same in every layout.
+        It keeps the size of float16 gradients the same in every layout. A step hook that returns a mean is weighted
+        by it, in place of the number of samples.
         """
         return None
 

@@ -1,0 +1,217 @@
+"""The one record of a model's tensors: their structural names, and the part of each that this rank holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+from paddle.base.framework import EagerParamBase
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
+
+from ppfleetx import device
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.executor import Held
+from ppfleetx.distributed.slices import ArraySource, Shape, Slicing, TensorSource
+from ppfleetx.distributed.streams import derive_seed
+from ppfleetx.errors import ModuleError
+
+_Place = tuple[dict[str, paddle.Tensor], str]
+
+
+@dataclass(eq=False)
+class Entry:
+    """A parameter or a persistent buffer."""
+
+    name: str
+    slicing: Slicing
+    stages: tuple[int, ...]
+    """The pipeline stages that hold it."""
+    places: list[_Place] = field(repr=False)
+    """Every layer's table in which it is registered. A tied weight has several."""
+    original: paddle.Tensor = field(repr=False)
+    """The tensor as the module built it."""
+    filled: bool = False
+
+    @property
+    def tensor(self) -> paddle.Tensor:
+        # Looked up each time, because a layer may assign a new tensor to a buffer.
+        table, key = self.places[0]
+        return table[key]
+
+    @property
+    def trainable(self) -> bool:
+        return isinstance(self.tensor, EagerParamBase) and self.tensor.trainable
+
+    @property
+    def split(self) -> bool:
+        """Whether the ranks of a tensor-parallel group hold different values."""
+        return self.slicing.axis is not None or _is_split_by_module(self.original)
+
+
+class ModelState:
+    """Names a module's tensors, and fills this rank's parts from `source` or from their initialisers.
+
+    Names are those within `module.model`. Tensors elsewhere in the module begin with `module:`, and `loose`
+    parameters, which only an optimizer knows, with `loose:`. All ranks must construct it together.
+    """
+
+    def __init__(
+        self, module: nn.Layer, seed: int, source: TensorSource | None = None, loose: Iterable[paddle.Tensor] = ()
+    ) -> None:
+        self._seed = seed
+        self._source = source
+        self._source_shapes = dict(source.shapes()) if source is not None else {}
+        job = topology.current()
+        self._by_identity: dict[int, Entry] = {}
+        for name, place in _places(module, loose):
+            tensor = place[0][place[1]]
+            if id(tensor) in self._by_identity:
+                self._by_identity[id(tensor)].places.append(place)
+            else:
+                self._by_identity[id(tensor)] = _describe(name, place, job)
+        self.entries: dict[str, Entry] = {entry.name: entry for entry in self._by_identity.values()}
+        self.shapes: dict[str, Shape] = self._find_whole_model(job)
+        self._agree_on_built_values(job, staged=isinstance(getattr(module, "model", None), PipelineLayer))
+
+    def entry_of(self, tensor: paddle.Tensor) -> Entry:
+        """The entry of a live tensor, or of the one that it replaced."""
+        return self._by_identity[id(tensor)]
+
+    def replace(self, old: paddle.Tensor, new: paddle.Tensor, slicing: Slicing) -> None:
+        """Put `new`, which will hold `slicing` of the weight, wherever `old` is registered."""
+        entry = self.entry_of(old)
+        # Optimizers know a parameter by these.
+        new.name, new.stop_gradient = old.name, old.stop_gradient
+        for attribute in ("optimize_attr", "regularizer", "need_clip"):
+            setattr(new, attribute, getattr(old, attribute))
+        for table, key in entry.places:
+            table[key] = new
+        entry.slicing, entry.filled = slicing, False
+        self._by_identity[id(new)] = entry
+
+    def keep_on_stages(self, name: str, stages: Iterable[int]) -> None:
+        entry = self.entries[name]
+        entry.stages = tuple(sorted(set(stages)))
+        if topology.current().pp.rank not in entry.stages:
+            del self.entries[name]
+            entry.original._clear_data()
+
+    def values(self, entry: Entry, slicing: Slicing | None = None) -> np.ndarray:
+        """The starting values of this rank's part, or of `slicing`. They do not depend on the layout."""
+        slicing = slicing or entry.slicing
+        dtype = np.dtype(paddle.base.data_feeder.convert_dtype(entry.original.dtype))
+        if entry.name in self._source_shapes:
+            assert self._source is not None
+            return slicing.read(self._source, entry.name, dtype)
+        whole = entry.original if entry.original._is_initialized() else self._initialise(entry)
+        array = device.host_array(whole)
+        if array.shape != slicing.global_shape:  # One of fleet's own layers has split it already.
+            slicing = Slicing(array.shape, flat=slicing.flat)
+        return slicing.read(ArraySource({entry.name: array}), entry.name, dtype)
+
+    def materialise(self, entry: Entry) -> None:
+        if entry.filled:
+            return
+        tensor, original = entry.tensor, entry.original
+        if tensor is not original or not tensor._is_initialized() or entry.name in self._source_shapes:
+            tensor.get_tensor().set(self.values(entry), paddle.framework._current_expected_place())
+        elif tensor.place.is_cpu_place() != device.is_cpu():  # It was built before the device was chosen.
+            tensor.get_tensor().set(tensor.numpy(), paddle.framework._current_expected_place())
+        if tensor is not original:
+            original._clear_data()
+        entry.filled = True
+
+    def materialise_all(self) -> None:
+        for entry in self.entries.values():
+            self.materialise(entry)
+
+    def release_source(self) -> None:
+        self._source, self._source_shapes = None, {}
+
+    def held(
+        self, entry: Entry, tensor: paddle.Tensor | None = None, slicing: Slicing | None = None, sharded: bool = False
+    ) -> Held:
+        """`sharded` says that no other rank of the sharding group has these elements."""
+        job = topology.current()
+        primary = (
+            job.dp.rank == 0
+            and (sharded or job.sharding.rank == 0)
+            and (entry.split or job.mp.rank == 0)
+            and job.pp.rank == entry.stages[0]
+        )
+        return Held(entry.name, entry.tensor if tensor is None else tensor, slicing or entry.slicing, primary)
+
+    def _initialise(self, entry: Entry) -> paddle.Tensor:
+        """Draw the whole weight from a stream of its own, so that its values depend only on its name."""
+        initialiser = getattr(entry.original, "_init_func", None)
+        if initialiser is None:
+            raise ModuleError(f"{entry.name} has no values and no initialiser. Build the module anew for this engine.")
+        whole = EagerParamBase(list(entry.slicing.global_shape), entry.original.dtype)
+        paddle.seed(derive_seed(self._seed, "weight", entry.name))
+        initialiser(whole, None)
+        return whole
+
+    def _find_whole_model(self, job: topology.Topology) -> dict[str, Shape]:
+        """A module built on fleet's layers holds only its own part, so ask the other ranks."""
+        mine = {name: entry.slicing.global_shape for name, entry in self.entries.items()}
+        stages = job.pp.gather({name: shape for part in job.mp.gather(mine) for name, shape in part.items()})
+        for name, entry in self.entries.items():
+            entry.stages = tuple(stage for stage, names in enumerate(stages) if name in names)
+        if any(other != mine for other in job.data.gather(mine)):
+            raise ModuleError("The ranks built models with different weights. Build the same model on every rank.")
+        return {name: shape for part in stages for name, shape in part.items()}
+
+    def _agree_on_built_values(self, job: topology.Topology, staged: bool) -> None:
+        """Ranks may have built the module under different seeds. The first rank's values stand."""
+        for entry in self.entries.values():
+            if not entry.original._is_initialized():
+                continue
+            axes = [job.data, *([] if entry.split else [job.mp]), *([] if staged else [job.pp])]
+            for axis in axes:
+                if axis.size > 1:
+                    with paddle.no_grad():
+                        dist.broadcast(entry.original, src=axis.group.ranks[0], group=axis.group)
+
+
+def _is_split_by_module(tensor: paddle.Tensor) -> bool:
+    return bool(getattr(tensor, "is_distributed", False)) and topology.current().mp.size > 1
+
+
+def _describe(name: str, place: _Place, job: topology.Topology) -> Entry:
+    tensor = place[0][place[1]]
+    if tensor.dtype in (paddle.float16, paddle.bfloat16):
+        raise ModuleError(
+            f"{name} is in half precision. Keep weights in float32, and set Engine.mix_precision to compute in half."
+        )
+    shape = tuple(tensor.shape)
+    slicing = Slicing(shape)
+    if _is_split_by_module(tensor):
+        axis = getattr(tensor, "split_axis", None)
+        if axis is None:  # How the parts join is unknown, so each is a tensor of its own.
+            name = f"{name}@{job.mp.rank}/{job.mp.size}"
+        else:
+            length = shape[axis]
+            whole = (*shape[:axis], length * job.mp.size, *shape[axis + 1 :])
+            slicing = Slicing(whole, axis, ((job.mp.rank * length, (job.mp.rank + 1) * length),))
+    return Entry(name, slicing, (job.pp.rank,), [place], tensor)
+
+
+def _places(module: nn.Layer, loose: Iterable[paddle.Tensor]) -> Iterator[tuple[str, _Place]]:
+    model = getattr(module, "model", None)
+    roots = [("", model), ("module:", module)] if isinstance(model, nn.Layer) else [("", module)]
+    seen: set[int] = set()
+    for prefix, root in roots:
+        for path, layer in root.named_sublayers(include_self=True):
+            if id(layer) in seen:
+                continue
+            seen.add(id(layer))
+            for table in (layer._parameters, layer._buffers):
+                for key, tensor in table.items():
+                    if tensor is not None and key not in layer._non_persistable_buffer_names_set:
+                        yield prefix + (f"{path}.{key}" if path else key), (table, key)
+    for index, parameter in enumerate(loose):
+        yield f"loose:{index}", ({"": parameter}, "")
