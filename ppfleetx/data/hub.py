@@ -1,0 +1,46 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ppfleetx.errors import ConfigError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
+    """The folder itself, or the hub cache's folder for that name, with the files that match `patterns` downloaded."""
+    name = os.fspath(name_or_folder)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise ConfigError(f"{name} is a file. Name the folder that holds it.")
+    if not _HUB_NAME.fullmatch(name):
+        raise ConfigError(f"{name} does not exist. Name a folder, or a hub model such as distilbert/distilgpt2.")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+    except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
+        raise ConfigError(f"{name} is not a folder here, and {_reason(error)}") from error
+
+
+def _reason(error: BaseException) -> str:
+    # A refusal arrives wrapped in an error that blames the connection.
+    cause: BaseException | None = error
+    while cause is not None:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            return (
+                f"the hub does not have it or refuses it (HTTP {status}). "
+                "Check the name; for a private or gated model, run `hf auth login`."
+            )
+        cause = cause.__cause__
+    detail = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return f"it could not be fetched from the hub: {detail}"
