@@ -1,0 +1,212 @@
+"""Choosing and preparing the device. Importing this module does not import Paddle."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import platform
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ppfleetx.errors import ConfigError
+
+if TYPE_CHECKING:
+    import numpy as np
+    import paddle
+
+# Read now because Paddle's import sets the variable to 1 where the user left it unset.
+_THREADS_AT_IMPORT = os.environ.get("OMP_NUM_THREADS")
+_PADDLE_CAME_FIRST = "paddle" in sys.modules
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@functools.cache
+def processor() -> dict[str, str]:
+    """The first processor's entry in /proc/cpuinfo; empty on systems without one."""
+    try:
+        entry = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    except OSError:
+        return {}
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in entry.splitlines())}
+
+
+def processor_has(*features: str) -> bool:
+    return set(features) <= set(processor().get("flags", "").split())
+
+
+def _quota_cores(root: Path = Path("/sys/fs/cgroup")) -> float:
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
+            if quota > 0:
+                return quota / period
+    return math.inf
+
+
+def allowed_cores() -> int:
+    """Physical cores within this process's affinity and its container's quota."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    try:
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = len({Path(topology.format(cpu)).read_text() for cpu in allowed})
+    except OSError:
+        cores = len(allowed)
+    return max(1, int(min(cores, _quota_cores())))
+
+
+def _requested_threads() -> str | None:
+    if not _PADDLE_CAME_FIRST:
+        return _THREADS_AT_IMPORT if "paddle" in sys.modules else os.environ.get("OMP_NUM_THREADS")
+    if _THREADS_AT_IMPORT != "1":
+        return _THREADS_AT_IMPORT
+    try:
+        return "1" if b"OMP_NUM_THREADS=1" in Path("/proc/self/environ").read_bytes().split(b"\0") else None
+    except OSError:
+        return None
+
+
+@functools.cache
+def threads() -> int:
+    """`OMP_NUM_THREADS` if the user set it, else this rank's share of the allowed cores."""
+    requested = _requested_threads()
+    if not requested:
+        return max(1, allowed_cores() // int(os.environ.get("PADDLE_LOCAL_SIZE", "1")))
+    outermost = requested.split(",")[0].strip()
+    if not outermost.isdigit() or int(outermost) < 1:
+        raise ConfigError(f"OMP_NUM_THREADS is {requested!r}. Set it to a positive whole number, or unset it.")
+    return int(outermost)
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning large blocks, which would be mapped and faulted in again every step."""
+    if platform.libc_ver()[0] == "glibc" and not {"MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"} & set(os.environ):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+@functools.cache
+def _tune_host() -> None:
+    if processor().get("vendor_id") == "AuthenticAMD" and processor_has("avx2", "fma"):
+        # Paddle's MKL otherwise takes a path four times slower on AMD.
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+    # Paddle's two OpenMP runtimes take turns on the same cores, so MKL's must not spin for its usual 200 ms.
+    os.environ.setdefault("KMP_BLOCKTIME", "1")
+    _keep_freed_memory()
+
+
+def prepare_process() -> None:
+    """Set up threads, MKL and the allocator. It may be called before or after Paddle's import, and again."""
+    count = threads()
+    _tune_host()
+    if "paddle" in sys.modules:
+        sys.modules["paddle"].base.core.set_num_threads(count)
+
+
+def _accelerators() -> list[str]:
+    import paddle
+
+    found = list(paddle.device.get_all_custom_device_type() or [])
+    if paddle.is_compiled_with_xpu() and paddle.device.xpu.device_count() > 0:
+        found.insert(0, "xpu")
+    if paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0:
+        found.insert(0, "gpu")
+    return found
+
+
+def select(name: str, flags: Mapping[str, Any] | None = None) -> str:
+    """Make `name` Paddle's device and apply `Global.flags`. Returns the kind of device, such as "cpu" or "gpu"."""
+    import paddle
+
+    prepare_process()
+    accelerators = _accelerators()
+    name = name.lower()
+    if name == "auto":
+        name = accelerators[0] if accelerators else "cpu"
+    kind = name.partition(":")[0]
+    if kind != "cpu" and kind not in accelerators:
+        cause = f"Paddle finds no {kind} device"
+        if kind == "gpu" and not paddle.is_compiled_with_cuda():
+            cause = "the installed Paddle is built without GPU support (paddlepaddle-gpu has it)"
+        choices = ", ".join(["auto", "cpu", *accelerators])
+        raise ConfigError(f"Global.device is {name!r}, but {cause}. Set Global.device to one of: {choices}.")
+    for key, value in (flags or {}).items():
+        try:
+            paddle.set_flags({key: value})
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ConfigError(f"Global.flags.{key}: Paddle refuses {value!r}. Check the name and type.") from error
+    try:
+        paddle.set_device(name)
+    except ValueError as error:
+        raise ConfigError(f"Global.device is {name!r}, which Paddle refuses: {error}") from error
+    return kind
+
+
+def is_cpu() -> bool:
+    import paddle
+
+    return paddle.get_device() == "cpu"
+
+
+def synchronize() -> None:
+    import paddle
+
+    if not is_cpu():
+        paddle.device.synchronize()
+
+
+def peak_memory() -> int:
+    """The most bytes that this process's tensors have held on the device."""
+    import paddle
+
+    if is_cpu():
+        return int(paddle.base.core.host_memory_stat_peak_value("Allocated", 0))
+    return int(paddle.device.max_memory_allocated())
+
+
+def host_array(tensor: paddle.Tensor) -> np.ndarray:
+    """The tensor's values; on CPU a view of its live memory. bfloat16 comes as its bits, in uint16."""
+    import numpy as np
+    import paddle
+
+    if not tensor.place.is_cpu_place() or tensor.dtype == paddle.bfloat16 or 0 in tensor.shape:
+        return tensor.numpy()
+    return np.from_dlpack(tensor.detach())
+
+
+def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
+    """Overwrite the tensor's memory, so that views of it and buffers fused with it see the values too."""
+    import numpy as np
+    import paddle
+
+    if tuple(array.shape) != tuple(tensor.shape):
+        raise ValueError(f"cannot assign values of shape {list(array.shape)} to a tensor of shape {tensor.shape}")
+    if array.size == 0:
+        return
+    if tensor._is_initialized() and tensor.place.is_cpu_place() and tensor.is_contiguous():
+        if tensor.dtype == paddle.bfloat16:
+            values = paddle.to_tensor(array, place="cpu").cast("bfloat16").numpy()
+        else:
+            values = np.ascontiguousarray(array, host_array(tensor).dtype)
+        ctypes.memmove(tensor.data_ptr(), values.ctypes.data, values.nbytes)
+    elif tensor._is_initialized():
+        with paddle.no_grad():
+            tensor.detach()[...] = paddle.to_tensor(array, place=tensor.place).cast(tensor.dtype)
+    else:
+        paddle.to_tensor(array).cast(tensor.dtype)._share_underline_tensor_to(tensor)
+
+
+def describe() -> str:
+    """One line for the log."""
+    import paddle
+
+    if is_cpu():
+        name = processor().get("model name") or platform.machine()
+        return f"cpu ({name}), {threads()} thread{'s' * (threads() != 1)}, Paddle {paddle.__version__}"
+    name = f" ({paddle.device.cuda.get_device_name()})" if paddle.get_device().startswith("gpu") else ""
+    return f"{paddle.get_device()}{name}, Paddle {paddle.__version__}"

@@ -1,0 +1,27 @@
+"""The operations that models are built from. Each has one signature, and picks its kernel by device and precision."""
+
+from ppfleetx.ops.attend import attention, rotary, self_attention
+from ppfleetx.ops.context import autocast, recompute
+from ppfleetx.ops.functional import add, dropout, linear, swiglu, to_float32
+from ppfleetx.ops.loss import VocabularyShard
+from ppfleetx.ops.policy import direct_gradients, weights_changed
+from ppfleetx.ops.update import adamw_, has_fused_adamw, sum_of_squares
+
+__all__ = [
+    "VocabularyShard",
+    "adamw_",
+    "add",
+    "attention",
+    "autocast",
+    "direct_gradients",
+    "dropout",
+    "has_fused_adamw",
+    "linear",
+    "recompute",
+    "rotary",
+    "self_attention",
+    "sum_of_squares",
+    "swiglu",
+    "to_float32",
+    "weights_changed",
+]

@@ -1,0 +1,91 @@
+"""Layers over our operations. Their parameters are float32 on every device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from ppfleetx.ops import functional, loss
+from ppfleetx.ops.loss import VocabularyShard
+
+__all__ = ["Embedding", "LayerNorm", "Linear", "OutputHead", "RMSNorm", "VocabularyShard"]
+
+
+class Linear(nn.Linear):
+    """A product with its bias and activation in one pass."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        activation: str | None = None,
+        weight_attr: Any = None,
+    ) -> None:
+        super().__init__(in_features, out_features, weight_attr, None if bias else False)
+        self.activation = activation
+
+    def forward(self, input: paddle.Tensor) -> paddle.Tensor:
+        return functional.linear(input, self.weight, self.bias, self.activation)
+
+
+class Embedding(nn.Embedding):
+    def __init__(self, count: int, width: int, weight_attr: Any = None) -> None:
+        super().__init__(count, width, weight_attr=weight_attr)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return functional.embedding(x, self.weight)
+
+
+class _Norm(nn.Layer):
+    def __init__(self, width: int, epsilon: float, centred: bool) -> None:
+        super().__init__()
+        self.epsilon, self.centred = epsilon, centred
+        self.weight = self.create_parameter([width], default_initializer=nn.initializer.Constant(1.0))
+        self.bias = self.create_parameter([width], is_bias=True) if centred else None
+
+    def forward(self, x: paddle.Tensor, residual: paddle.Tensor | None = None) -> Any:
+        """The norm of `x`; or, given `residual`, the norm of `x + residual` and that sum in float32."""
+        normed, total = functional.norm(x, residual, self.weight, self.bias, self.epsilon, self.centred)
+        return normed if residual is None else (normed, total)
+
+
+class LayerNorm(_Norm):
+    def __init__(self, width: int, epsilon: float = 1e-5) -> None:
+        super().__init__(width, epsilon, centred=True)
+
+
+class RMSNorm(_Norm):
+    def __init__(self, width: int, epsilon: float = 1e-6) -> None:
+        super().__init__(width, epsilon, centred=False)
+
+
+class OutputHead(nn.Layer):
+    """The output layer and its loss. Pass an embedding's `weight` to tie the two."""
+
+    def __init__(
+        self,
+        vocab: int,
+        width: int,
+        weight: paddle.Tensor | None = None,
+        weight_attr: Any = None,
+        chunk_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        if weight is not None and list(weight.shape) != [vocab, width]:
+            raise ValueError(f"a tied output weight must have shape {[vocab, width]}, not {weight.shape}")
+        if chunk_size is not None and chunk_size < 1:
+            raise ValueError(f"chunk_size must be positive, not {chunk_size}")
+        self.weight = self.create_parameter([vocab, width], attr=weight_attr) if weight is None else weight
+        self.chunk_size = chunk_size
+        self.shard: VocabularyShard | None = None
+
+    def forward(
+        self, hidden: paddle.Tensor, labels: paddle.Tensor | None = None, token_weights: paddle.Tensor | None = None
+    ) -> paddle.Tensor:
+        """The logits; with `labels`, each token's loss; with `token_weights` too, the weighted sum of the losses."""
+        if labels is None:
+            return loss.logits(hidden, self.weight, self.shard)
+        return loss.cross_entropy(hidden, self.weight, labels, token_weights, self.shard, self.chunk_size)

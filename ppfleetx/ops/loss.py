@@ -1,0 +1,228 @@
+"""The output layer and its cross-entropy, a chunk of tokens at a time, so that all the logits never exist at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle.autograd import PyLayer
+
+from ppfleetx.errors import DataError
+from ppfleetx.ops import functional, plain
+from ppfleetx.ops.policy import cast, on_cpu, rounded, state, widened
+
+_LOGITS_PER_CHUNK = 2**25
+
+
+@dataclass(frozen=True)
+class VocabularyShard:
+    """This rank's part of a vocabulary of `total` tokens: `rows` tokens from `start`. Further rows are padding."""
+
+    group: Any
+    start: int
+    rows: int
+    total: int
+
+
+class _Chunks:
+    """One pass's arithmetic over the first `rows` rows of the weight."""
+
+    def __init__(self, weight: paddle.Tensor, rows: int, dtype: paddle.dtype) -> None:
+        self.shape, self.rows, self.dtype = weight.shape, rows, dtype
+        self.weight = self._operand(weight[:rows])
+        self.weight_gradient: paddle.Tensor | None = None
+
+    def _operand(self, x: paddle.Tensor) -> paddle.Tensor:
+        return rounded(x, self.dtype) if on_cpu(x) else cast(x, self.dtype)
+
+    def forward(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+        """Each token's log-sum-exp over these rows, and its label's logit (zero if another rank has it)."""
+        self.hidden = self._operand(hidden)
+        self.logits = widened(plain.matmul(self.hidden, self.weight, transpose_y=True))
+        self.mine = paddle.logical_and(labels >= 0, labels < self.rows).cast("float32").unsqueeze(1)
+        self.columns = labels.clip(0, self.rows - 1).unsqueeze(1)
+        picked = paddle.take_along_axis(self.logits, self.columns, 1, broadcast=False) * self.mine
+        return paddle.logsumexp(self.logits, axis=1), picked.squeeze(1)
+
+    def backward(self, log_sums: paddle.Tensor, weights: paddle.Tensor, train_weight: bool) -> paddle.Tensor:
+        """The last chunk's gradient for its hidden states. That for the weight is added to `weight_gradient`."""
+        gradient = paddle.exp(self.logits - log_sums.unsqueeze(1))
+        gradient = paddle.put_along_axis(gradient, self.columns, -self.mine, 1, reduce="add", broadcast=False)
+        # The weights come in after the products, so that a loss scale is not needed inside.
+        gradient, weights = self._operand(gradient), weights.unsqueeze(1)
+        if train_weight:
+            part = widened(plain.matmul(gradient, self._operand(widened(self.hidden) * weights), transpose_x=True))
+            self.weight_gradient = part if self.weight_gradient is None else self.weight_gradient.add_(part)
+        return widened(plain.matmul(gradient, self.weight)) * weights
+
+    def whole_weight_gradient(self) -> paddle.Tensor:
+        if self.weight_gradient is None:
+            return paddle.zeros(self.shape)
+        if self.rows == self.shape[0]:
+            return self.weight_gradient
+        return paddle.concat([self.weight_gradient, paddle.zeros([self.shape[0] - self.rows, self.shape[1]])])
+
+
+@dataclass(frozen=True)
+class _Head:
+    shard: VocabularyShard | None
+    rows: int
+    chunk_size: int
+    dtype: paddle.dtype
+
+    def spans(self, tokens: int) -> Iterator[slice]:
+        count = -(-tokens // self.chunk_size)
+        size = -(-tokens // max(count, 1))
+        return (slice(index * size, min((index + 1) * size, tokens)) for index in range(count))
+
+    def forward(self, chunks: _Chunks, hidden: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+        """Each token's loss and log-sum-exp over the whole vocabulary."""
+        if self.shard is None:
+            log_sums, picked = chunks.forward(hidden, labels)
+        else:
+            parts: list[paddle.Tensor] = []
+            dist.all_gather(parts, paddle.stack(chunks.forward(hidden, labels - self.shard.start)), self.shard.group)
+            gathered = paddle.stack(parts)
+            log_sums, picked = paddle.logsumexp(gathered[:, 0], axis=0), gathered[:, 1].sum(0)
+        return log_sums - picked, log_sums
+
+    def hidden_gradient(self, parts: list[paddle.Tensor]) -> paddle.Tensor:
+        gradient = paddle.concat(parts) if len(parts) > 1 else parts[0]
+        if self.shard is not None:
+            dist.all_reduce(gradient, group=self.shard.group)
+        return gradient
+
+
+class _WeightedLoss(PyLayer):
+    """Finds the gradients while each chunk's logits exist, which saves computing them twice."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Any, weight: Any, labels: Any, weights: Any, head: _Head) -> paddle.Tensor:
+        chunks = _Chunks(weight, head.rows, head.dtype)
+        losses, parts = [], []
+        for span in head.spans(hidden.shape[0]):
+            loss, log_sums = head.forward(chunks, hidden[span], labels[span])
+            losses.append(loss)
+            parts.append(chunks.backward(log_sums, weights[span], not weight.stop_gradient))
+        ctx.dtype = hidden.dtype
+        ctx.save_for_backward(
+            None if hidden.stop_gradient else head.hidden_gradient(parts),
+            None if weight.stop_gradient else chunks.whole_weight_gradient(),
+        )
+        return (paddle.concat(losses) * weights).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        hidden, weight = ctx.saved_tensor()
+        hidden = None if hidden is None else cast(hidden * scale, ctx.dtype)
+        return hidden, None if weight is None else weight * scale, None, None
+
+
+class _TokenLosses(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, hidden: Any, weight: Any, labels: Any, head: _Head) -> paddle.Tensor:
+        chunks = _Chunks(weight, head.rows, head.dtype)
+        results = [head.forward(chunks, hidden[span], labels[span]) for span in head.spans(hidden.shape[0])]
+        losses, log_sums = (paddle.concat(parts) for parts in zip(*results, strict=True))
+        ctx.head, ctx.needs = head, (not hidden.stop_gradient, not weight.stop_gradient)
+        ctx.save_for_backward(hidden, weight, labels, log_sums)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, weights: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        hidden, weight, labels, log_sums = ctx.saved_tensor()
+        head, (train_hidden, train_weight) = ctx.head, ctx.needs
+        chunks = _Chunks(weight, head.rows, head.dtype)
+        labels = labels - head.shard.start if head.shard else labels
+        parts = []
+        for span in head.spans(hidden.shape[0]):
+            chunks.forward(hidden[span], labels[span])
+            parts.append(chunks.backward(log_sums[span], weights[span], train_weight))
+        return (
+            cast(head.hidden_gradient(parts), hidden.dtype) if train_hidden else None,
+            chunks.whole_weight_gradient() if train_weight else None,
+            None,
+        )
+
+
+class _SumGradient(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: paddle.Tensor, group: Any) -> paddle.Tensor:
+        ctx.group = group
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        gradient = gradient.contiguous().clone()
+        dist.all_reduce(gradient, group=ctx.group)
+        return gradient
+
+
+class _JoinVocabulary(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, part: paddle.Tensor, shard: VocabularyShard) -> paddle.Tensor:
+        ctx.shard, ctx.shape = shard, part.shape
+        whole = paddle.zeros([*part.shape[:-1], shard.total])
+        if shard.rows:
+            whole[..., shard.start : shard.start + shard.rows] = part[..., : shard.rows]
+        dist.all_reduce(whole, group=shard.group)
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        shard, part = ctx.shard, paddle.zeros(ctx.shape)
+        if shard.rows:
+            part[..., : shard.rows] = gradient[..., shard.start : shard.start + shard.rows]
+        return part
+
+
+def logits(hidden: paddle.Tensor, weight: paddle.Tensor, shard: VocabularyShard | None) -> paddle.Tensor:
+    """The float32 logits of the whole vocabulary, on every rank."""
+    if shard is None:
+        return functional.product(hidden, weight, transposed=True, dtype=paddle.float32)
+    hidden = _SumGradient.apply(widened(hidden), shard.group)
+    return _JoinVocabulary.apply(functional.product(hidden, weight, transposed=True, dtype=paddle.float32), shard)
+
+
+def _product_dtype(hidden: paddle.Tensor) -> paddle.dtype:
+    if on_cpu(hidden):
+        return state.policy.product
+    # Asks `paddle.amp`, lists and all, how it would run a product.
+    probe = paddle.zeros([1, 1])
+    return plain.matmul(probe, probe).dtype
+
+
+def cross_entropy(
+    hidden: paddle.Tensor,
+    weight: paddle.Tensor,
+    labels: paddle.Tensor,
+    token_weights: paddle.Tensor | None,
+    shard: VocabularyShard | None,
+    chunk_size: int | None,
+) -> paddle.Tensor:
+    """The sum of the tokens' losses times `token_weights`, or without those each loss. A negative label costs 0."""
+    if labels.shape != hidden.shape[:-1] or (token_weights is not None and token_weights.shape != labels.shape):
+        raise ValueError(
+            f"hidden states of shape {hidden.shape} need labels and token weights of shape {hidden.shape[:-1]}, "
+            f"not {labels.shape} and {None if token_weights is None else token_weights.shape}"
+        )
+    shape, total = labels.shape, shard.total if shard else weight.shape[0]
+    hidden, labels = hidden.reshape([-1, hidden.shape[-1]]), cast(labels, paddle.int64).flatten()
+    weights = (labels >= 0).cast("float32")
+    if token_weights is not None:
+        weights = weights * cast(token_weights, paddle.float32).flatten()
+    if on_cpu(labels) and (highest := int((labels * (weights != 0).cast("int64")).max())) >= total:
+        raise DataError(f"Label {highest} is beyond the vocabulary of {total} tokens. Check the data's tokenizer.")
+    chunk_size = chunk_size or max(128, _LOGITS_PER_CHUNK // weight.shape[0])
+    head = _Head(shard, shard.rows if shard else total, chunk_size, _product_dtype(hidden))
+    if head.dtype == paddle.float16 and on_cpu(hidden):
+        hidden = rounded(hidden, head.dtype)
+    needs_gradient = paddle.is_grad_enabled() and not (hidden.stop_gradient and weight.stop_gradient)
+    with paddle.amp.auto_cast(enable=False):
+        if token_weights is not None and needs_gradient and weights.stop_gradient:
+            return _WeightedLoss.apply(hidden, weight, labels, weights, head)
+        losses = _TokenLosses.apply(hidden, weight, labels, head) * weights
+        return losses.reshape(shape) if token_weights is None else losses.sum()

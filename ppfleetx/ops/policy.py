@@ -1,0 +1,85 @@
+"""The precision in force, and what else the caller has promised the kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import paddle
+
+HALF_TYPES = {"bfloat16": paddle.bfloat16, "float16": paddle.float16}
+
+# The names by which `custom_white_list` and `custom_black_list` know each kind of operation: Paddle's own.
+_NAMES = {
+    "product": {"matmul", "matmul_v2", "mul", "linear", "linear_v2", "bmm", "fused_gemm_epilogue"},
+    "attention": {"flash_attn", "scaled_dot_product_attention"},
+    "convolution": {"conv2d"},
+}
+LISTABLE_ON_CPU = frozenset().union(*_NAMES.values())
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How operations on CPU round. Under the default, everything is float32."""
+
+    product: paddle.dtype = paddle.float32
+    attention: paddle.dtype = paddle.float32
+    convolution: paddle.dtype = paddle.float32
+    activation: paddle.dtype = paddle.float32
+    """How a result is stored on its way to the next of our operations."""
+
+    @classmethod
+    def of(cls, dtype: str, level: str, black: frozenset[str]) -> Policy:
+        half = HALF_TYPES.get(dtype, paddle.float32)
+        kinds = {kind: paddle.float32 if names & black else half for kind, names in _NAMES.items()}
+        # float16 is only rounded: no processor that we target multiplies it faster than float32.
+        stored = level == "O2" and kinds["product"] == paddle.bfloat16
+        return cls(**kinds, activation=paddle.bfloat16 if stored else paddle.float32)
+
+
+class _State(threading.local):
+    policy = Policy()
+    settings: tuple[str, str, tuple[str, ...], tuple[str, ...]] | None = None
+    """The arguments of the innermost `autocast`."""
+    direct_gradients = False
+
+
+state = _State()
+_weights_version = 0
+
+
+def weights_changed() -> None:
+    """Say that weights were updated or loaded, so that no cast of the old values is used again."""
+    global _weights_version
+    _weights_version += 1
+
+
+@contextlib.contextmanager
+def direct_gradients() -> Iterator[None]:
+    """Let backward passes add straight into a weight's existing gradient. Its gradient hooks may then not run."""
+    before, state.direct_gradients = state.direct_gradients, True
+    try:
+        yield
+    finally:
+        state.direct_gradients = before
+
+
+def on_cpu(tensor: paddle.Tensor) -> bool:
+    """Whether `tensor` is computed eagerly on CPU, where `Policy` stands in for `paddle.amp`."""
+    return paddle.in_dynamic_mode() and tensor.place.is_cpu_place()
+
+
+def cast(tensor: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    return tensor if tensor.dtype == dtype else tensor.cast(dtype)
+
+
+def widened(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Half precision as float32; any other tensor as it is."""
+    return tensor.cast("float32") if tensor.dtype in (paddle.bfloat16, paddle.float16) else tensor
+
+
+def rounded(tensor: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+    """The values that `dtype` can hold, as float32. The gradient is rounded too, and overflows likewise."""
+    return widened(tensor if dtype == paddle.float32 else cast(tensor, dtype))

@@ -1,0 +1,93 @@
+"""Sends a user's own products on CPU through our kernels and precision, which `paddle.amp` does not do there."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+
+from ppfleetx.ops import functional
+from ppfleetx.ops.policy import on_cpu, rounded, state
+
+_FLOATS = (paddle.float32, paddle.bfloat16, paddle.float16)
+_lock = threading.Lock()
+_depth = 0
+_originals: list[tuple[Any, str, Any]] = []
+
+
+def _applies(*operands: Any) -> bool:
+    """Other threads, such as a data loader's, share the replaced functions but not the policy."""
+    return state.settings is not None and all(
+        isinstance(operand, paddle.Tensor) and operand.dtype in _FLOATS and on_cpu(operand) for operand in operands
+    )
+
+
+def _linear(original: Callable[..., Any]) -> Callable[..., Any]:
+    def linear(x: Any, weight: Any, bias: Any = None) -> Any:
+        if not _applies(x, weight):
+            return original(x, weight, bias)
+        if weight.ndim == 2 and x.shape[-1:] == weight.shape[:1] and (bias is None or bias.shape == weight.shape[1:]):
+            return functional.product(x, weight, bias, dtype=paddle.float32)
+        return _rounding(original, "product")(x, weight, bias)
+
+    return linear
+
+
+def _rounding(original: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    def operation(x: Any, y: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _applies(x, y):
+            return original(x, y, *args, **kwargs)
+        dtype = getattr(state.policy, kind)
+        return rounded(original(rounded(x, dtype), rounded(y, dtype), *args, **kwargs), dtype)
+
+    return operation
+
+
+def _matmul(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def matmul(*args: Any, **kwargs: Any) -> Any:
+        operands = [*args[:2], *(kwargs.get(name) for name in ("x", "y")[len(args) :])]
+        if not _applies(*operands) or kwargs.get("out") is not None:
+            return original(*args, **kwargs)
+        x, y = operands
+        named = {key: value for key, value in kwargs.items() if key not in ("x", "y")}
+        options = dict(zip(("transpose_x", "transpose_y"), args[2:], strict=False)) | named
+        transposed = bool(options.get("transpose_y"))
+        if x.ndim >= 2 and y.ndim == 2 and not options.get("transpose_x") and x.shape[-1] == y.shape[transposed]:
+            return functional.product(x, y, transposed=transposed, dtype=paddle.float32)
+        return _rounding(original, "product")(x, y, *args[2:], **named)
+
+    return matmul
+
+
+def _replacements() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
+    # `F.linear` and `F.conv2d` are replaced one level down, so that a name imported earlier is covered too.
+    yield paddle._C_ops, "linear", _linear
+    yield paddle._C_ops, "conv2d", functools.partial(_rounding, kind="convolution")
+    for owner in (paddle, paddle.Tensor):
+        for name in ("matmul", "mm", "bmm"):
+            yield owner, name, _matmul
+    yield paddle.Tensor, "__matmul__", _matmul
+
+
+@contextlib.contextmanager
+def routed() -> Iterator[None]:
+    """Replace Paddle's functions until the last such context ends."""
+    global _depth
+    with _lock:
+        if _depth == 0:
+            for owner, name, wrap in _replacements():
+                _originals.append((owner, name, getattr(owner, name)))
+                setattr(owner, name, wrap(getattr(owner, name)))
+        _depth += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _depth -= 1
+            while _depth == 0 and _originals:
+                setattr(*_originals.pop())
