@@ -10,6 +10,8 @@ from ppfleetx.config.section import Section
 
 
 class GenerationKeys(Section):
+    """How `GPTGenerationModule` and its export continue a prompt."""
+
     without_effect: ClassVar[dict[str, str]] = {
         "use_cache": "decoding always uses a cache",
         "use_topp_sampling": "top_p needs no operator of its own",
@@ -20,13 +22,21 @@ class GenerationKeys(Section):
     }
 
     max_dec_len: int = Field(20, ge=1)
+    """The most new tokens."""
     min_dec_len: int = Field(0, ge=0)
+    """The end-of-text token is ruled out until there are this many."""
     decode_strategy: Literal["sampling", "greedy_search"] = "sampling"
+    """Draw each token, or take the likeliest."""
     temperature: float = Field(1.0, ge=0, allow_inf_nan=False)
+    """Divides the logits. 0 is greedy."""
     top_k: int = Field(0, ge=0)
+    """Draw from this many of the likeliest tokens. 0 is all."""
     top_p: float = Field(1.0, gt=0, le=1)
+    """Draw from the fewest tokens that hold this much probability."""
     repetition_penalty: float = Field(1.0, gt=0, allow_inf_nan=False)
+    """Above 1, tokens that have appeared become less likely."""
     num_return_sequences: int = Field(1, ge=1)
+    """Continuations of each prompt."""
 
     @model_validator(mode="after")
     def _check_lengths(self) -> GenerationKeys:
@@ -36,28 +46,41 @@ class GenerationKeys(Section):
 
 
 class ExportKeys(Section):
+    """What `ppfleetx export` writes, and where."""
+
     onnx: bool = False
+    """Also write `model.onnx`. Needs the extra `onnx`."""
     output_dir: str | None = None
     """By default, `export` within `Engine.save_load.output_dir`."""
 
 
 class InferenceKeys(Section):
+    """What `ppfleetx inference` runs."""
+
     model_dir: str | None = None
-    """By default, where the export command writes."""
+    """An export, or the run folder that holds it. By default, where `ppfleetx export` writes."""
     # The next two are refused by InferenceEngine, not here, so that a recipe that has them still trains and exports.
     mp_degree: int | None = Field(None, ge=1)
+    """Must be 1: an export is one whole model."""
     TensorRT: dict[str, Any] | None = None
+    """Refused. Export to ONNX to use TensorRT."""
 
 
 class OfflineEvalKeys(Section):
+    """What `GPTEvalModule` scores."""
+
     without_effect: ClassVar[dict[str, str]] = {"logging_freq": "Engine.logging_freq sets how often progress is logged"}
 
     eval_path: str
+    """A text file, or for `cloze_eval` JSON Lines with a `text` in each row."""
     cloze_eval: bool = False
+    """Measure how often the last word of a row is predicted, in place of perplexity."""
     overlapping_eval: int | None = Field(32, ge=1)
     """How many tokens each window moves on by. Null is a whole window."""
     batch_size: int = Field(8, ge=1)
+    """Windows or rows in a batch."""
     max_seq_len: int = Field(1024, ge=1)
+    """Tokens in a window."""
 
     @model_validator(mode="after")
     def _check_stride(self) -> OfflineEvalKeys:

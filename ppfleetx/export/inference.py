@@ -1,0 +1,137 @@
+"""Running an export on Paddle Inference."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ppfleetx import device as devices
+from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.errors import ConfigError, DataError
+from ppfleetx.export.decoding import ExportedDecoder
+from ppfleetx.export.folder import MODEL, Export, TensorInfo, destination_of
+from ppfleetx.export.predictor import Predictor, summary
+from ppfleetx.generation import Generator, recipe
+
+
+@dataclass
+class TensorRTConfig:
+    """PaddleFleetX's TensorRT settings. `InferenceEngine` refuses them: Paddle 3 cannot apply them to its programs."""
+
+    max_batch_size: int = 1
+    workspace_size: int = 1 << 30
+    min_subgraph_size: int = 3
+    precision: str = "fp16"
+    use_static: bool = False
+    use_calib_mode: bool = False
+    collect_shape: bool = False
+    shape_range_info_filename: str | None = None
+
+
+class InferenceEngine:
+    """Predicts with the export in `model_dir`, or in its subfolder `export`. `device` is Paddle's current by default."""
+
+    def __init__(
+        self,
+        model_dir: str | os.PathLike[str],
+        mp_degree: int = 1,
+        tensorrt_config: TensorRTConfig | Mapping[str, Any] | None = None,
+        device: str | None = None,
+    ) -> None:
+        if mp_degree != 1:
+            raise ConfigError(
+                f"Inference.mp_degree is {mp_degree}, but an export is one whole model, whatever layout trained it. "
+                "Set it to 1."
+            )
+        if tensorrt_config is not None:
+            raise ConfigError(
+                "Inference.TensorRT cannot be honoured: Paddle 3 does not apply these settings to an exported program. "
+                "Remove it. For TensorRT, export with Export.onnx=true and build an engine from model.onnx."
+            )
+        if device is not None:
+            devices.select(device)
+        export = Export.find(Path(model_dir).expanduser())
+        self.model_dir = export.path
+        self._manifest = export.manifest
+        self._generator: Generator | None = None
+        if self._manifest.generation is None:
+            self._predictor = Predictor(*export.files_of(MODEL))
+        else:
+            self._generator = Generator(ExportedDecoder(export), Tokenizer.find(export.path))
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> InferenceEngine:
+        """From a resolved config."""
+        keys = config["Inference"]
+        folder = keys["model_dir"] or destination_of(config)
+        return cls(folder, keys["mp_degree"] or 1, keys["TensorRT"], config["Global"]["device"])
+
+    def input_names(self) -> list[str]:
+        return [info.name for info in self._manifest.inputs]
+
+    def output_names(self) -> list[str]:
+        return list(self._manifest.outputs) if self._generator is None else ["ids", "scores"]
+
+    def predict(self, data: Sequence[Any] | Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """`data` holds an array, a tensor or nested lists for each input: in their order, or by name."""
+        values = self._in_order(data)
+        if self._generator is not None:
+            prompts = values[0].numpy() if isinstance(values[0], paddle.Tensor) else values[0]
+            prompts = [prompts] if isinstance(prompts, str) else prompts
+            settings = self._manifest.generation or {}
+            completions = recipe.complete(self._generator, prompts, settings, self._manifest.seed)
+            return recipe.as_arrays(self._generator, completions)
+        arrays = [_as_input(value, info) for value, info in zip(values, self._manifest.inputs, strict=True)]
+        self._check_tokens(arrays)
+        try:
+            outputs = self._predictor.run([paddle.to_tensor(array) for array in arrays])
+        except (RuntimeError, ValueError, IndexError, OSError) as error:
+            shapes = [list(array.shape) for array in arrays]
+            raise DataError(f"The model fails on these inputs, of shapes {shapes}: {summary(error)}") from error
+        return {name: output.numpy() for name, output in zip(self._manifest.outputs, outputs, strict=True)}
+
+    def _in_order(self, data: Any) -> list[Any]:
+        names = self.input_names()
+        if isinstance(data, Mapping):
+            if set(data) != set(names):
+                raise DataError(f"The model's inputs are {names}, but the data has {list(data)}.")
+            return [data[name] for name in names]
+        values = list(data) if isinstance(data, list | tuple) else [data]
+        if len(values) != len(names):
+            raise DataError(f"The model's inputs are {names}, but the data has {len(values)} entries. Pass one each.")
+        return values
+
+    def _check_tokens(self, arrays: list[np.ndarray]) -> None:
+        """An index out of range reads other memory on some devices."""
+        if (language := self._manifest.language) is None:
+            return
+        tokens = arrays[0]
+        if tokens.shape[-1] > language.max_positions:
+            raise DataError(f"The rows have {tokens.shape[-1]} tokens; the model's context is {language.max_positions}.")
+        for index, (array, info) in enumerate(zip(arrays, self._manifest.inputs, strict=True)):
+            if index == 0 or info.name in ("ids", "position_ids"):
+                limit = language.max_positions if index else language.vocab_size
+                if (outside := array[(array < 0) | (array >= limit)]).size:
+                    raise DataError(f"The input {info.name} holds {outside[0]}, but must be from 0 to {limit - 1}.")
+
+
+def _as_input(value: Any, info: TensorInfo) -> np.ndarray:
+    try:
+        array = value.numpy() if isinstance(value, paddle.Tensor) else np.asarray(value)
+    except ValueError:
+        raise DataError(f"The rows of the input {info.name} differ in length. Pad them on the right.") from None
+    fits = array.ndim == len(info.shape) and all(
+        size == wanted or (wanted < 0 < size) for size, wanted in zip(array.shape, info.shape, strict=True)
+    )
+    if not fits:
+        wanted = ", ".join("any" if size < 0 else str(size) for size in info.shape)
+        raise DataError(f"The input {info.name} must have the shape [{wanted}], not {list(array.shape)}.")
+    if not np.can_cast(array.dtype, info.dtype, "same_kind"):
+        raise DataError(f"The input {info.name} must be {info.dtype}, not {array.dtype}.")
+    return np.array(array, info.dtype, order="C")

@@ -1,0 +1,69 @@
+"""Converting an exported program to ONNX. Needs the extra `onnx`."""
+
+from __future__ import annotations
+
+import importlib.util
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ppfleetx.errors import InstallError, RunError
+from ppfleetx.export.checking import Example, compare
+from ppfleetx.export.folder import MODEL, Manifest
+
+OPSET = 17
+
+# paddle2onnx aborts its process on an operator that it lacks, and its default optimiser installs packages.
+_CONVERT = f"""
+import sys, onnx, paddle2onnx
+model, *names = sys.argv[1:]
+paddle2onnx.export(
+    model + ".json", model + ".pdiparams", model + ".onnx",
+    opset_version={OPSET}, optimize_tool=None, external_file=model + ".onnx.data",
+)
+converted = onnx.load(model + ".onnx", load_external_data=False)
+for output, name in zip(converted.graph.output, names, strict=True):
+    converted.graph.node.append(onnx.helper.make_node("Identity", [output.name], [name]))
+    output.name = name
+onnx.save(converted, model + ".onnx")
+"""
+
+
+def require_onnx() -> None:
+    if missing := [name for name in ("paddle2onnx", "onnxruntime") if importlib.util.find_spec(name) is None]:
+        raise InstallError(
+            f"Export.onnx needs {' and '.join(missing)}: pip install 'ppfleetx[onnx]'. "
+            "paddle2onnx is built for Python up to 3.12."
+        )
+
+
+def write_onnx(folder: Path, manifest: Manifest, examples: Sequence[Example]) -> float:
+    """Write model.onnx beside the program, and return its largest difference from the examples."""
+    import onnxruntime
+
+    # Relative names, because a model above 2 GB records where its weights are.
+    command = [sys.executable, "-c", _CONVERT, MODEL, *manifest.outputs]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        output = result.stdout + result.stderr
+        causes = [line.strip() for line in output.splitlines() if "error" in line.lower() or "support" in line]
+        raise RunError(
+            "paddle2onnx cannot convert the model, so nothing was published. Export without Export.onnx, or avoid "
+            f"what it names: {' '.join(causes[:4]) or output[-300:]}"
+        )
+    hint = "paddle2onnx turns gelu(approximate=True) into the exact GELU; write the tanh formula out in its place."
+    names = [info.name for info in manifest.inputs]
+    try:
+        session = onnxruntime.InferenceSession(folder / f"{MODEL}.onnx", providers=["CPUExecutionProvider"])
+        used = {node.name for node in session.get_inputs()}
+        results = [
+            session.run(None, {name: array for name, array in zip(names, example.inputs, strict=True) if name in used})
+            for example in examples
+        ]
+    except Exception as error:  # Its errors share no narrower class.
+        raise RunError(f"onnxruntime cannot run the converted model, so nothing was published: {error}") from error
+    return max(
+        compare("The ONNX model", result, list(example.outputs.values()), hint)
+        for result, example in zip(results, examples, strict=True)
+    )

@@ -1,0 +1,8 @@
+"""Text from a language model: sampling and cached decoding."""
+
+from ppfleetx.generation.completion import Completion
+from ppfleetx.generation.generator import Generator
+from ppfleetx.generation.sampling import Sampling
+from ppfleetx.generation.scores import TokenScore
+
+__all__ = ["Completion", "Generator", "Sampling", "TokenScore"]

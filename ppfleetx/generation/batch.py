@@ -1,0 +1,134 @@
+"""Decoding many completions together. They join between steps, and leave as soon as they are finished."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+
+from ppfleetx import device
+from ppfleetx.generation.cache import Cache
+from ppfleetx.generation.completion import Completion
+from ppfleetx.generation.decoder import Decoder
+from ppfleetx.generation.scores import score
+
+PROMPT_CHUNK = 512
+"""Prompt tokens in one forward pass. It bounds the memory for activations and logits."""
+RESERVE = 256
+"""The cache is allocated for this many further tokens, or for as many as it holds, unless fewer can come."""
+
+
+class Batch:
+    def __init__(self, decoder: Decoder, max_rows: int) -> None:
+        self._decoder = decoder
+        self._max_rows = max_rows
+        self._waiting: deque[Completion] = deque()
+        self._running: list[Completion] = []  # in the order of the cache's rows
+        self._cache = Cache(0, 0)
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._running)
+
+    def add(self, completion: Completion) -> None:
+        self._waiting.append(completion)
+
+    def drop(self, completion: Completion) -> None:
+        """Give up on a completion that is not finished."""
+        if completion in self._waiting:
+            self._waiting.remove(completion)
+        elif completion in self._running:
+            self._vacate(self._running.index(completion))
+
+    def step(self) -> list[Completion]:
+        """Start waiting completions if there is room, or else continue the running ones. Returns who advanced."""
+        joining = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._max_rows - len(self._running)))]
+        if joining:
+            self._start(joining)
+            return joining
+        advanced = list(self._running)
+        if advanced:
+            self._continue()
+        return advanced
+
+    def _start(self, joining: list[Completion]) -> None:
+        """Run the prompts end to end as one row, so that none is padded and equal ones are run once."""
+        spans: dict[tuple[int, ...], range] = {}
+        total = 0
+        for prompt in dict.fromkeys(tuple(completion.prompt_ids) for completion in joining):
+            spans[prompt] = range(total, total + len(prompt))
+            total += len(prompt)
+        span_of = {completion: spans[tuple(completion.prompt_ids)] for completion in joining}
+        tokens = np.concatenate(list(spans))
+        starts = np.concatenate([np.full(len(span), span.start) for span in spans.values()])
+        positions = np.arange(total) - starts
+
+        readers: dict[int, list[Completion]] = {}  # who needs the logits of a column
+        for completion, span in span_of.items():
+            for column in span[-1:] if completion.sampling.prompt_logprobs is None else span:
+                readers.setdefault(column, []).append(completion)
+
+        packed = Cache(1, total)
+        for begin in range(0, total, PROMPT_CHUNK):
+            chunk = range(begin, min(begin + PROMPT_CHUNK, total))
+            wanted = [column for column in chunk if column in readers] or [begin]
+            first = int(starts[begin])
+            packed.begin_step(1, first, len(chunk))
+            inputs = tokens[None, chunk], positions[None, chunk], starts[None, chunk] - first
+            for column, logits in zip(wanted, self._logits(*inputs, np.array(wanted) - begin, packed), strict=True):
+                for completion in readers.get(column, ()):
+                    if column == span_of[completion][-1]:
+                        completion.advance(logits)
+                    else:
+                        top = completion.sampling.prompt_logprobs or 0
+                        completion.prompt_logprobs.append(score(logits, int(tokens[column + 1]), top))
+
+        if unfinished := [completion for completion in joining if not completion.finish_reason]:
+            self._make_room(unfinished)
+            self._cache.insert(len(self._running), packed, [span_of[completion] for completion in unfinished])
+            self._running += unfinished
+
+    def _continue(self) -> None:
+        self._make_room()
+        tokens = np.array([[completion.token_ids[-1]] for completion in self._running])
+        lengths = np.array([[_cached_length(completion)] for completion in self._running])
+        longest = int(lengths.max())
+        self._cache.begin_step(len(tokens), self._cache.end - longest, 1)
+        logits = self._logits(tokens, lengths, longest - lengths, np.arange(len(tokens)), self._cache)
+        for completion, row in zip(self._running, logits, strict=True):
+            completion.advance(row)
+        for index in reversed(range(len(self._running))):
+            if self._running[index].finish_reason:
+                self._vacate(index)
+
+    def _logits(
+        self, tokens: np.ndarray, positions: np.ndarray, starts: np.ndarray, wanted: np.ndarray, cache: Cache
+    ) -> np.ndarray:
+        input_ids, position_ids, first_keys, indices = (
+            paddle.to_tensor(array, "int64") for array in (tokens, positions, starts, wanted)
+        )
+        return device.host_array(self._decoder.logits(input_ids, position_ids, first_keys, indices, cache))
+
+    def _make_room(self, joining: Sequence[Completion] = ()) -> None:
+        """Make the cache fit the running and the joining rows, and one more token of each."""
+        rows, cache = [*self._running, *joining], self._cache
+        longest = max(map(_cached_length, rows))
+        if len(rows) <= cache.slots and longest <= cache.end < cache.capacity:
+            return
+        ahead = min(max(completion.remaining for completion in rows), max(RESERVE, longest))
+        kept = max(map(_cached_length, self._running), default=0)
+        self._cache = cache.resized(len(rows), longest + ahead, longest, rows=len(self._running), length=kept)
+
+    def _vacate(self, index: int) -> None:
+        last = self._running.pop()
+        if index < len(self._running):
+            self._cache.move(len(self._running), index, _cached_length(last))
+            self._running[index] = last
+        if not self._running:
+            self._cache = Cache(0, 0)
+
+
+def _cached_length(completion: Completion) -> int:
+    """The newest token has been chosen, but not yet run."""
+    return len(completion.prompt_ids) + len(completion.token_ids) - 1

@@ -1,0 +1,138 @@
+"""Continuing prompts with a language model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.errors import ConfigError, DataError
+from ppfleetx.generation.batch import Batch
+from ppfleetx.generation.completion import Completion
+from ppfleetx.generation.decoder import Decoder, EagerDecoder
+from ppfleetx.generation.sampling import Sampler, Sampling
+from ppfleetx.generation.text import TextStream
+
+Prompt: TypeAlias = str | Sequence[int] | np.ndarray
+"""Raw text, or token ids."""
+
+_DEFAULT = Sampling()
+
+
+class Generator:
+    """Generates with a GPT or Llama model, which may be in training: it always uses the current weights.
+
+    Without a tokenizer, prompts and results are token ids.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Tokenizer | None = None, *, dtype: str = "float32", max_batch_size: int = 32
+    ) -> None:
+        if max_batch_size < 1:
+            raise ConfigError(f"max_batch_size must be 1 or more, not {max_batch_size}.")
+        self._decoder = model if isinstance(model, Decoder) else EagerDecoder(model, dtype)
+        self.tokenizer = tokenizer
+        self.max_batch_size = max_batch_size
+        self.vocab_size = self._decoder.vocab_size
+        self.max_positions = self._decoder.max_positions
+        ends = (*self._decoder.eos_ids, None if tokenizer is None else tokenizer.eos_id)
+        self.eos_ids = frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
+
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling] = _DEFAULT
+    ) -> list[Completion]:
+        """One completion for each prompt, in order. Prompts that share one `Sampling` still draw independently."""
+        if isinstance(prompts, str):
+            raise DataError("generate takes a list of prompts. For one, pass [prompt].")
+        if isinstance(sampling, Sampling):
+            completions = [self.prepare(prompt, sampling, stream) for stream, prompt in enumerate(prompts)]
+        elif len(sampling) == len(prompts):
+            completions = [self.prepare(prompt, own) for prompt, own in zip(prompts, sampling, strict=True)]
+        else:
+            raise DataError(f"There are {len(prompts)} prompts but {len(sampling)} Samplings. Pass one, or one each.")
+        batch = self.new_batch()
+        for completion in completions:
+            batch.add(completion)
+        while batch:
+            batch.step()
+        return completions
+
+    def stream(self, prompt: Prompt, sampling: Sampling = _DEFAULT) -> Iterator[str]:
+        """The pieces of the text that `generate` would give, as they become final."""
+        self._require_tokenizer("give text")
+        return (piece for piece in self.pieces(self.prepare(prompt, sampling)) if piece)
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The prompt that asks for the assistant's next turn, by the tokenizer's chat template."""
+        tokenizer = self._require_tokenizer("chat")
+        return tokenizer.encode(_valid(tokenizer.render_chat(messages, True)), special_tokens=False)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The prompt's token ids, checked against the model."""
+        if isinstance(prompt, str):
+            tokenizer = self._require_tokenizer("read text")
+            ids = tokenizer.encode(_valid(prompt), special_tokens=True)
+            if not ids:  # What precedes a document in training.
+                ids = [token for token in (tokenizer.bos_id, tokenizer.eos_id) if token is not None][:1]
+        else:
+            array = np.asarray(prompt)
+            if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+                raise DataError(f"A prompt is text or a list of token ids, not {prompt!r:.60}.")
+            ids = array.tolist()
+        if not ids:
+            raise DataError("The prompt is empty. Give at least one token.")
+        if len(ids) > self.max_positions:
+            raise DataError(
+                f"The prompt has {len(ids)} tokens, but the model's context is {self.max_positions}. Shorten it."
+            )
+        self._check_ids(ids, "The prompt")
+        return ids
+
+    # The parts of `generate`, for callers that run their own loop.
+
+    def prepare(self, prompt: Prompt, sampling: Sampling, stream: int = 0) -> Completion:
+        """Check a request. Completions with the same seed and `stream` draw the same random numbers."""
+        ids = self.encode(prompt)
+        self._check_ids(sampling.stop_token_ids, "stop_token_ids")
+        self._check_ids(list(sampling.logit_bias), "logit_bias")
+        if sampling.stop:
+            self._require_tokenizer("look for a stop string")
+        room = self.max_positions - len(ids) + 1  # The last new token is not run, so it needs no position.
+        end_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_ids)}
+        return Completion(
+            ids,
+            sampling,
+            limit=room if sampling.max_new_tokens is None else min(room, sampling.max_new_tokens),
+            end_ids=end_ids,
+            sampler=Sampler(sampling, stream, ids, end_ids, self.vocab_size),
+            text=None if self.tokenizer is None else TextStream(self.tokenizer.decode, ids, sampling.stop),
+        )
+
+    def new_batch(self) -> Batch:
+        return Batch(self._decoder, self.max_batch_size)
+
+    def pieces(self, completion: Completion) -> Iterator[str]:
+        """Run one prepared completion, giving the text that becomes final with each token."""
+        batch = self.new_batch()
+        batch.add(completion)
+        while batch.step():
+            yield from completion.pieces[-1:]
+
+    def _check_ids(self, ids: Sequence[int], what: str) -> None:
+        if (outside := next((token for token in ids if not 0 <= token < self.vocab_size), None)) is not None:
+            raise DataError(f"{what} has the token {outside}, but the model's are 0 to {self.vocab_size - 1}.")
+
+    def _require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise DataError(f"This model has no tokenizer, so it cannot {purpose}. Give it one, or use token ids.")
+        return self.tokenizer
+
+
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise DataError(f"The prompt is not valid Unicode at character {error.start}. Give it as UTF-8.") from None
+    return text

@@ -1,0 +1,130 @@
+"""Choosing the next token from a row of logits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ppfleetx.errors import ConfigError, RunError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to continue a prompt. Penalties apply first, then the temperature, `top_k` and `top_p`."""
+
+    max_new_tokens: int | None = 128
+    """None goes on until the model's context is full."""
+    min_new_tokens: int = 0
+    """Tokens that end a text are ruled out until there are this many."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    """Counts the prompt's tokens too, unlike the next two."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    logprobs: int | None = None
+    """Score each new token, and list this many of the likeliest beside it."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        for name in ("max_new_tokens", "min_new_tokens", "top_k", "seed", "logprobs", "prompt_logprobs"):
+            value = getattr(self, name)
+            whole = value is None or (isinstance(value, int | np.integer) and value >= 0)
+            self._require(name, whole, "a whole number, 0 or more")
+        self._require("temperature", 0 <= self.temperature < math.inf, "0 or more")
+        self._require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
+        self._require("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0")
+        self._require("presence_penalty", math.isfinite(self.presence_penalty), "finite")
+        self._require("frequency_penalty", math.isfinite(self.frequency_penalty), "finite")
+        self._require("logit_bias", all(map(math.isfinite, self.logit_bias.values())), "finite")
+        self._require("stop", all(isinstance(text, str) and text for text in self.stop), "text that is not empty")
+        if self.max_new_tokens is not None:
+            fits = self.min_new_tokens <= self.max_new_tokens
+            self._require("min_new_tokens", fits, f"at most max_new_tokens ({self.max_new_tokens})")
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise ConfigError(f"{name} must be {wanted}, not {getattr(self, name)!r}.")
+
+
+class Sampler:
+    """Chooses the tokens of one completion, from a random stream that no other completion shares."""
+
+    def __init__(
+        self, sampling: Sampling, stream: int, prompt_ids: Sequence[int], end_ids: Collection[int], vocab_size: int
+    ) -> None:
+        self._sampling = sampling
+        self._random = np.random.default_rng(None if sampling.seed is None else [sampling.seed, stream])
+        self._end_ids = list(end_ids)
+        self._chosen = 0
+        self._penalised = bool(
+            sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        )
+        if self._penalised:
+            self._counts = np.zeros(vocab_size, np.int32)
+            self._seen = np.zeros(vocab_size, bool)
+            self._seen[list(prompt_ids)] = True
+
+    def choose(self, logits: np.ndarray) -> int:
+        """The next token. `logits` is left as it is."""
+        sampling = self._sampling
+        logits = self._adjusted(logits)
+        token = int(logits.argmax())
+        if not math.isfinite(logits[token]):
+            raise RunError("The logits are not finite. The weights may come from a run that diverged.")
+        if sampling.temperature > 0:
+            candidates, weights = _likeliest(logits, sampling)
+            bounds = np.cumsum(weights)
+            token = int(candidates[np.searchsorted(bounds, self._random.random() * bounds[-1], side="right")])
+        self._chosen += 1
+        if self._penalised:
+            self._counts[token] += 1
+            self._seen[token] = True
+        return token
+
+    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
+        sampling = self._sampling
+        too_short = self._chosen < sampling.min_new_tokens
+        if not (self._penalised or sampling.logit_bias or too_short):
+            return logits
+        logits = logits.astype(np.float64)
+        for token, bias in sampling.logit_bias.items():
+            logits[token] += bias
+        if self._penalised:
+            seen = np.flatnonzero(self._seen)
+            values, counts = logits[seen], self._counts[seen]
+            values = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
+            logits[seen] = values - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+        if too_short:
+            logits[self._end_ids] = -np.inf
+        return logits
+
+
+def _likeliest(logits: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that `top_k` and `top_p` leave, with weights in proportion to their probabilities. Ties all stay."""
+    if 0 < sampling.top_k < len(logits):
+        candidates = np.flatnonzero(logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
+        logits = logits[candidates]
+    else:
+        candidates = np.arange(len(logits))
+    with np.errstate(over="ignore"):  # A tiny temperature sends all but the best to minus infinity.
+        weights = np.exp((logits.astype(np.float64) - logits.max()) / sampling.temperature)
+    if sampling.top_p < 1:
+        descending = np.sort(weights)[::-1]
+        covered = np.cumsum(descending)
+        kept = weights >= descending[np.searchsorted(covered, sampling.top_p * covered[-1])]
+        candidates, weights = candidates[kept], weights[kept]
+    return candidates, weights
