@@ -1,0 +1,63 @@
+"""What the commands that run a config share: their flags, and running as one process, a launcher or a rank."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable
+
+from ppfleetx.cli import launcher, rank
+from ppfleetx.config import AttrDict, get_config
+from ppfleetx.errors import ConfigError, UserError
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-c", "--config", required=True, help="a YAML file, or the name of a shipped recipe")
+    parser.add_argument(
+        "-o", "--override", action="append", default=[], metavar="KEY=VALUE", help="change a key; may be repeated"
+    )
+    parser.add_argument("--nproc", type=_at_least(1), metavar="N", help="start N ranks on this machine")
+    parser.add_argument(
+        "--max-restarts", type=_at_least(0), default=0, metavar="N", help="start again up to N times if a rank dies"
+    )
+
+
+def run_job(args: argparse.Namespace, body: Callable[[AttrDict], None]) -> int:
+    """Run `body` with the config on every rank, and return the exit status."""
+
+    def run_here() -> None:
+        config = get_config(args.config, args.override)
+        rank.prepare(config)
+        body(config)
+
+    if rank.is_supervised():
+        return rank.run(run_here)
+    world_size = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
+    wants_launcher = (args.nproc or 1) > 1 or args.max_restarts > 0
+    if world_size > 1:
+        if args.nproc or args.max_restarts:
+            flag = "--nproc" if args.nproc else "--max-restarts"
+            raise UserError(f"{flag} starts ranks itself, but a launcher has started {world_size} already. Drop one.")
+        return rank.run(run_here)
+    if not wants_launcher:
+        with rank.stopping_on_sigterm():
+            run_here()
+        return 0
+
+    nproc = args.nproc or 1
+    config = get_config(args.config, args.override, world_size=nproc)
+    if args.max_restarts and config.Engine.save_load.resume == "never":
+        raise ConfigError(
+            "--max-restarts continues from the newest checkpoint, which Engine.save_load.resume: never forbids. "
+            "Drop one of them."
+        )
+    return launcher.launch(args.argv, nproc, config.Global.device, args.max_restarts)
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return parse

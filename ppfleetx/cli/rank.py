@@ -1,0 +1,132 @@
+"""The life of one rank: preparing the process, and ending it so that the job's first failure is what the user reads."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ppfleetx import device
+from ppfleetx.backend import require_paddle
+from ppfleetx.config import AttrDict
+from ppfleetx.distributed.failure import STOP_STATUSES, Failure
+from ppfleetx.errors import Stopped
+from ppfleetx.log import logger
+
+REPORTS_VARIABLE = "PPFLEETX_REPORTS"
+"""Set by `--nproc`: the folder in which a rank leaves its failure, for the launcher to print once."""
+
+GRACE_SECONDS = 5.0
+"""How long the other ranks have to end by themselves after a failure, for instance to finish writing a checkpoint."""
+
+_PR_SET_PDEATHSIG = 1
+
+
+def is_supervised() -> bool:
+    return REPORTS_VARIABLE in os.environ
+
+
+def prepare(config: AttrDict) -> None:
+    """Load Paddle and join the job."""
+    handler = signal.getsignal(signal.SIGTERM)
+    device.prepare_process()
+    require_paddle()
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Paddle's import takes the signal over, to print a C++ stack.
+
+    from ppfleetx.distributed import startup
+
+    startup.start(config)
+    if (peers := _peers()) is not None:
+        threading.Thread(target=_end_with_the_job, args=(peers,), daemon=True).start()
+
+
+def run(work: Callable[[], None]) -> int:
+    """Do a rank's work. If it fails, tell the other ranks and end the process."""
+    if is_supervised() or "PADDLE_LOG_DIR" in os.environ:
+        die_with_parent(os.getppid())
+    try:
+        with stopping_on_sigterm():
+            work()
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            return 0
+        failure = Failure.of(error, int(os.environ.get("PADDLE_TRAINER_ID", "0")))
+        if failure.exit_status in STOP_STATUSES:
+            return failure.exit_status
+        peers = _peers()
+        _end(peers.announce(failure) if peers else failure)
+    return 0
+
+
+def show(failure: Failure) -> None:
+    sys.stdout.flush()
+    sys.stderr.write(failure.traceback)
+    logger.error("%s", failure)
+
+
+@contextlib.contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    """Exit with 143 while there is nothing to save. The engine has its own handler while it runs."""
+
+    def stop(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # Paddle's launcher sends it three times.
+        raise Stopped(number)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def die_with_parent(parent: int) -> None:
+    """Have this process killed when its launcher ends, so that no rank trains on alone and keeps the run's lock."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        if os.getppid() != parent:
+            watch()
+    else:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _peers() -> Any:
+    """Only CPU ranks hear of each other's failures. On an accelerator the launcher ends the others."""
+    adapter = sys.modules.get("ppfleetx.distributed.gloo")
+    return adapter.peers() if adapter else None
+
+
+def _end_with_the_job(peers: Any) -> None:
+    """A rank notices a failure at its next exchange. This ends one that is busy or stuck for longer."""
+    peers.failed.wait()
+    time.sleep(GRACE_SECONDS)
+    _end(peers.failure)
+
+
+def _end(failure: Failure) -> NoReturn:
+    try:
+        if is_supervised():
+            report = Path(os.environ[REPORTS_VARIABLE], os.environ.get("PADDLE_TRAINER_ID", "0"))
+            report.write_bytes(failure.encode())
+            sys.stdout.flush()
+        else:
+            show(failure)
+    finally:
+        # An ordinary exit would wait for threads and connections whose other ends are gone.
+        os._exit(failure.exit_status)

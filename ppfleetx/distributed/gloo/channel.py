@@ -1,0 +1,96 @@
+"""Messages between two members of a group."""
+
+from __future__ import annotations
+
+import collections
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import paddle
+
+from ppfleetx.distributed.gloo.memory import as_bytes, elements
+from ppfleetx.distributed.gloo.peers import Peers
+from ppfleetx.errors import RunError
+
+_LENGTH = struct.Struct("!Q")
+
+
+class Task:
+    """An exchange that needs no waiting."""
+
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        return self.wait()
+
+
+class Channel:
+    """Stands in for gloo's `send` and `recv`.
+
+    Those block until both ranks have arrived, which deadlocks an interleaved pipeline, and number their messages by
+    group, which goes wrong with more than two members. Here a send returns at once, and messages arrive in order.
+    """
+
+    def __init__(self, peers: Peers, purpose: str, peer: int) -> None:
+        self._peers, self._purpose, self._peer = peers, purpose, peer
+        self._link: socket.socket | None = None
+        # Python joins this thread at exit, so a rank's last messages are delivered.
+        self._sender = ThreadPoolExecutor(1, "ppfleetx-send")
+        self._expected: collections.deque[Receipt] = collections.deque()
+
+    def send(self, values: np.ndarray) -> Task:
+        if self._link is None:
+            self._link = self._peers.open_link(self._purpose, self._peer)
+            self._link.settimeout(self._peers.timeout)
+        # If this fails, the receiver is gone or stuck, and this rank's next wait says so.
+        self._sender.submit(_send, self._link, values.copy())
+        return Task()
+
+    def expect(self, tensor: paddle.Tensor, part: slice | None = None) -> Receipt:
+        """Have the next message fill `tensor`, or a part of it when flattened, by the time the task is waited for."""
+        self._expected.append(Receipt(self, tensor, part))
+        return self._expected[-1]
+
+    def receive_until(self, receipt: Receipt) -> None:
+        while not receipt.received:
+            oldest = self._expected.popleft()
+            target = elements(oldest.tensor)
+            if target.flags.c_contiguous:
+                self._receive(target.reshape(-1)[oldest.part])
+            else:
+                flat = target.flatten()
+                self._receive(flat[oldest.part])
+                target[...] = flat.reshape(target.shape)
+            oldest.received = True
+
+    def _receive(self, target: np.ndarray) -> None:
+        header = bytearray(_LENGTH.size)
+        self._peers.receive_into(self._purpose, self._peer, memoryview(header))
+        (length,) = _LENGTH.unpack(header)
+        if length != target.nbytes:
+            raise RunError(
+                f"Rank {self._peer} sent {length} bytes where rank {self._peers.rank} expected {target.nbytes}. "
+                "Both must give the same shape and dtype."
+            )
+        self._peers.receive_into(self._purpose, self._peer, as_bytes(target))
+
+
+class Receipt(Task):
+    def __init__(self, channel: Channel, tensor: paddle.Tensor, part: slice | None) -> None:
+        self._channel, self.tensor, self.part = channel, tensor, part or slice(None)
+        self.received = False
+
+    def wait(self, timeout: object = None) -> bool:
+        self._channel.receive_until(self)
+        return True
+
+
+def _send(link: socket.socket, values: np.ndarray) -> None:
+    link.sendall(_LENGTH.pack(values.nbytes))
+    link.sendall(as_bytes(values))

@@ -1,0 +1,263 @@
+"""A gloo process group with the methods that fleet calls on NCCL's."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import socket
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.base import core
+
+from ppfleetx.distributed.gloo.channel import Channel, Task
+from ppfleetx.distributed.gloo.memory import contiguous, copy_of, elements, fill
+from ppfleetx.distributed.gloo.peers import Peers
+from ppfleetx.errors import RunError
+
+_ARRIVAL = struct.Struct("!48s")
+_SUM, _AVG = core.ReduceOp.SUM, core.ReduceOp.AVG
+
+
+class CpuProcessGroup:
+    """Gloo does the reductions, broadcasts and gathers. The rest is composed from them, or sent over a `Channel`."""
+
+    def __init__(self, peers: Peers, group_id: int, rank: int, size: int) -> None:
+        self._peers, self._id, self._rank = peers, group_id, rank
+        self._members = peers.members(group_id, rank, size)
+        self._others = [member for member in self._members if member != peers.rank]
+        self._channels: dict[tuple[str, int], Channel] = {}
+        self._batch: list[Task] | None = None
+        self._doorbells: list[socket.socket] = [peers.open_link(f"meet/{group_id}", peer) for peer in self._others]
+        self.gloo = core.ProcessGroupGloo.create(peers.store(f"group/{group_id}"), rank, size, group_id)
+
+    def name(self) -> str:
+        return "GLOO"
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return len(self._members)
+
+    def __getattr__(self, name: str) -> Callable[..., Task]:
+        """Stands in for the `*_on_calc_stream` methods. A CPU has no streams, so they are the plain ones."""
+        if name.endswith("_on_calc_stream"):
+            return getattr(self, name.removesuffix("_on_calc_stream"))  # type: ignore[no-any-return]
+        raise AttributeError(f"A group of CPU ranks has no {name}.")
+
+    # What gloo has
+
+    def barrier(self, device_id: int = -1) -> Task:
+        self._meet("barrier")
+        return Task()
+
+    def all_reduce(self, tensor: Tensor, op: Any = _SUM, sync_op: bool = True) -> Task:
+        with contiguous(tensor) as whole:
+            self._run("all_reduce", whole, lambda: self.gloo.all_reduce(whole, _plain(op), True))
+            self._finish_average(whole, op)
+        return Task()
+
+    def reduce(self, tensor: Tensor, dst: int, op: Any = _SUM, sync_op: bool = True) -> Task:
+        # Gloo leaves partial sums in the other ranks' tensors, which NCCL does not touch.
+        with contiguous(tensor if dst == self._rank else copy_of(tensor)) as whole:
+            self._run(f"reduce to {dst}", whole, lambda: self.gloo.reduce(whole, dst, _plain(op), True))
+            if dst == self._rank:
+                self._finish_average(whole, op)
+        return Task()
+
+    def broadcast(self, tensor: Tensor, src: int, sync_op: bool = True) -> Task:
+        with contiguous(tensor) as whole:
+            self._run(f"broadcast from {src}", whole, lambda: self.gloo.broadcast(whole, src, True))
+        return Task()
+
+    def all_gather_into_tensor(self, out: Tensor, tensor: Tensor, sync_op: bool = True) -> Task:
+        if math.prod(out.shape) != math.prod(tensor.shape) * self.size() or out.dtype != tensor.dtype:
+            raise ValueError(f"{self.size()} tensors of {_describe(tensor)} do not fill one of {_describe(out)}.")
+        with contiguous(out) as whole, contiguous(tensor) as part:
+            self._run("all_gather", part, lambda: self.gloo.all_gather_into_tensor(whole, part, True))
+        return Task()
+
+    def all_gather(self, outs: Sequence[Tensor], tensor: Tensor, sync_op: bool = True) -> Task:
+        whole = paddle.empty([self.size(), math.prod(tensor.shape)], tensor.dtype)
+        self.all_gather_into_tensor(whole, tensor)
+        for out, values in zip(outs, elements(whole), strict=True):
+            if not out._is_initialized() or out.shape != tensor.shape:
+                out.get_tensor()._share_data_with(paddle.empty(tensor.shape, tensor.dtype).get_tensor())
+            fill(out, values)
+        return Task()
+
+    # Stand-ins for `reduce_scatter`, `scatter`, `gather` and `all_to_all`, which gloo lacks or has only in part
+
+    def reduce_scatter(self, out: Tensor, tensors: Sequence[Tensor], op: Any = _SUM, sync_op: bool = True) -> Task:
+        return self._reduce_parts(out, [elements(tensor) for tensor in tensors], op)
+
+    def reduce_scatter_tensor(self, out: Tensor, tensor: Tensor, op: Any = _SUM, sync_op: bool = True) -> Task:
+        return self._reduce_parts(out, self._split(tensor), op)
+
+    def scatter(self, out: Tensor, tensors: Sequence[Tensor], src: int, sync_op: bool = True) -> Task:
+        return self._exchange(dict(enumerate(map(elements, tensors))) if src == self._rank else {}, {src: (out, None)})
+
+    def scatter_tensor(self, out: Tensor, tensor: Tensor, src: int, sync_op: bool = True) -> Task:
+        return self._exchange(dict(enumerate(self._split(tensor))) if src == self._rank else {}, {src: (out, None)})
+
+    def gather(self, tensor: Tensor, outs: Sequence[Tensor], dst: int, *_: bool) -> Task:
+        targets = {member: (out, None) for member, out in enumerate(outs)} if dst == self._rank else {}
+        return self._exchange({dst: elements(tensor)}, targets)
+
+    def all_to_all(self, outs: Sequence[Tensor], tensors: Sequence[Tensor], sync_op: bool = True) -> Task:
+        targets = {member: (out, None) for member, out in enumerate(outs)}
+        return self._exchange(dict(enumerate(map(elements, tensors))), targets)
+
+    def all_to_all_tensor(self, out: Tensor, tensor: Tensor, sync_op: bool = True) -> Task:
+        return self.all_to_all_single(out, tensor, [], [])
+
+    def all_to_all_single(
+        self, out: Tensor, tensor: Tensor, out_rows: Sequence[int], in_rows: Sequence[int], sync_op: bool = True
+    ) -> Task:
+        flat = elements(tensor).reshape(-1)
+        sent = {member: flat[part] for member, part in enumerate(self._row_ranges(tensor, in_rows))}
+        targets = {member: (out, part) for member, part in enumerate(self._row_ranges(out, out_rows))}
+        return self._exchange(sent, targets)
+
+    # Stand-ins for messages between two ranks, in their plain, partial and batched forms
+
+    def send(self, tensor: Tensor, dst: int, sync_op: bool = True) -> Task:
+        return self._channel("pair", dst).send(elements(tensor))
+
+    def recv(self, tensor: Tensor, src: int, sync_op: bool = True) -> Task:
+        return self._received(self._channel("pair", src).expect(tensor), sync_op)
+
+    def send_partial(self, tensor: Tensor, dst: int, parts: int, part: int, sync_op: bool = True) -> Task:
+        return self._channel("pair", dst).send(elements(tensor).reshape(-1)[_part(tensor, parts, part)])
+
+    def recv_partial(self, tensor: Tensor, src: int, parts: int, part: int, sync_op: bool = True) -> Task:
+        return self._received(self._channel("pair", src).expect(tensor, _part(tensor, parts, part)), sync_op)
+
+    def all_gather_partial(self, out: Tensor, tensor: Tensor, parts: int, part: int) -> Task:
+        values = elements(tensor).reshape(-1)[_part(tensor, parts, part)]
+        return self.all_gather_into_tensor(out, _tensor_of(values, tensor.dtype))
+
+    def _start_coalescing(self) -> None:
+        self._batch = []
+
+    def _end_coalescing(self, tasks: object = None) -> None:
+        batch, self._batch = self._batch or [], None
+        for task in batch:
+            task.wait()
+
+    def _received(self, task: Task, sync_op: bool) -> Task:
+        if self._batch is not None:
+            self._batch.append(task)  # The batch's sends go first.
+        elif sync_op:
+            task.wait()
+        return task
+
+    # Parts
+
+    def _meet(self, what: str) -> None:
+        """Wait for every member, and see that all are about to do the same thing."""
+        mine, theirs = _ARRIVAL.pack(what.encode()), bytearray(_ARRIVAL.size)
+        for peer, doorbell in zip(self._others, self._doorbells, strict=True):
+            with self._peers.blaming(peer):
+                doorbell.sendall(mine)
+        for peer in self._others:
+            self._peers.receive_into(f"meet/{self._id}", peer, memoryview(theirs))
+            if theirs != mine:
+                other = theirs.rstrip(b"\0").decode()
+                raise RunError(
+                    f"The ranks are out of step: rank {self._peers.rank} called {what}, and rank {peer} called "
+                    f"{other}. Every rank of a group must make the same exchanges in the same order."
+                )
+
+    def _run(self, name: str, tensor: Tensor, collective: Callable[[], Any]) -> None:
+        self._meet(f"{name} of {_describe(tensor)}")
+        if 0 in tensor.shape:
+            return
+        try:
+            collective().wait()
+        except Exception as error:
+            # Gloo reports a rank's death as an error of its own, with an address in place of the rank.
+            if "gloo/transport" in str(error):
+                self._peers.raise_if_any_is_gone(self._others)
+            raise
+
+    def _finish_average(self, tensor: Tensor, op: Any) -> None:
+        """Stands in for `ReduceOp.AVG`."""
+        if op == _AVG:
+            with paddle.no_grad():
+                wide = tensor.astype("float32" if tensor.element_size() == 2 else tensor.dtype)
+                mean = (wide / self.size()).astype(tensor.dtype)
+            fill(tensor, elements(mean))
+
+    def _reduce_parts(self, out: Tensor, parts: Sequence[np.ndarray], op: Any) -> Task:
+        mine = None
+        for member, values in enumerate(parts):
+            part = _tensor_of(values, out.dtype)
+            self._run("reduce_scatter", part, functools.partial(self.gloo.reduce, part, member, _plain(op), True))
+            if member == self._rank:
+                mine = part
+        assert mine is not None
+        self._finish_average(mine, op)
+        fill(out, elements(mine))
+        return Task()
+
+    def _exchange(self, sent: dict[int, np.ndarray], targets: dict[int, tuple[Tensor, slice | None]]) -> Task:
+        for member, values in sent.items():
+            self._channel("all", member).send(values)
+        for member, (tensor, part) in targets.items():
+            self._channel("all", member).expect(tensor, part).wait()
+        return Task()
+
+    def _channel(self, purpose: str, member: int) -> Channel:
+        if (purpose, member) not in self._channels:
+            self._channels[purpose, member] = Channel(self._peers, f"{purpose}/{self._id}", self._members[member])
+        return self._channels[purpose, member]
+
+    def _split(self, tensor: Tensor) -> list[np.ndarray]:
+        return np.split(elements(tensor).reshape(-1), self.size())
+
+    def _row_ranges(self, tensor: Tensor, rows: Sequence[int]) -> list[slice]:
+        if not rows:
+            return [_part(tensor, self.size(), member) for member in range(self.size())]
+        width = math.prod(tensor.shape[1:])
+        bounds = itertools.accumulate(rows, initial=0)
+        return [slice(start * width, stop * width) for start, stop in itertools.pairwise(bounds)]
+
+
+class Reducer:
+    """Stands in for `DataParallel`'s reducer, which is C++ and takes only a group of Paddle's own."""
+
+    def __init__(self, reducer: Any, parameters: Any, buckets: Any, sparse: Any, group: Any, *rest: Any) -> None:
+        self._group = group
+        self._reducer = reducer(parameters, buckets, sparse, group.gloo, *rest)
+
+    def prepare_for_backward(self, outputs: Any) -> None:
+        self._group.barrier()  # The reducer goes straight to gloo, so wait for late ranks here.
+        self._reducer.prepare_for_backward(outputs)
+
+
+def _plain(op: Any) -> Any:
+    return _SUM if op == _AVG else op
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{math.prod(tensor.shape)} {str(tensor.dtype).removeprefix('paddle.')}"
+
+
+def _part(tensor: Tensor, parts: int, part: int) -> slice:
+    length, rest = divmod(math.prod(tensor.shape), parts)
+    if rest:
+        raise ValueError(f"A tensor of {_describe(tensor)} does not split into {parts} equal parts.")
+    return slice(part * length, (part + 1) * length)
+
+
+def _tensor_of(values: np.ndarray, dtype: Any) -> Tensor:
+    tensor = paddle.empty([values.size], dtype)
+    fill(tensor, values)
+    return tensor

@@ -1,0 +1,129 @@
+"""Joining the job: the device, fleet's groups and the topology."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import paddle.distributed as dist
+from paddle.distributed import fleet
+from paddle.distributed.fleet.base import topology as fleet_topology
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+from paddle.distributed.fleet.utils.log_util import set_log_level
+
+from ppfleetx import device
+from ppfleetx.config import AttrDict
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.topology import Axis, Topology
+from ppfleetx.errors import ConfigError
+
+# Groups are never freed, so a layout that comes back takes its old ones.
+_topologies: dict[tuple[int, ...], Topology] = {}
+
+
+def start(config: AttrDict) -> Topology:
+    """Take this process's place in the layout of a resolved config. Every rank calls it, any number of times."""
+    device.select(config.Global.device, config.Global.flags)
+    degrees = _degrees(config)
+    world_size = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
+    wanted = degrees["dp_degree"] * degrees["mp_degree"] * degrees["pp_degree"] * degrees["sharding_degree"]
+    if wanted != world_size:
+        layout = ", ".join(f"{key} {value}" for key, value in degrees.items())
+        raise ConfigError(f"Distributed ({layout}) needs {wanted} ranks, and has {world_size}. Pass --nproc {wanted}.")
+
+    if world_size == 1:
+        place = Topology()
+    else:
+        _connect(config.Distributed.timeout)
+        place = _enter_layout(config)
+    topology.set_current(place)
+    return place
+
+
+def strategy(config: AttrDict) -> fleet.DistributedStrategy:
+    """What fleet's wrappers need to know of a resolved config."""
+    set_log_level("WARNING")
+    result = fleet.DistributedStrategy()
+    result.hybrid_configs = _degrees(config)
+    result.pipeline_configs = {
+        "accumulate_steps": config.Engine.accumulate_steps,
+        "micro_batch_size": config.Global.micro_batch_size,
+    }
+    result.tensor_parallel_configs = {"tensor_init_seed": config.Global.seed}
+    # The ranks of a tensor-parallel group read the same batch.
+    result.hybrid_configs["mp_configs"].need_broadcast_data = False
+    return result
+
+
+def _degrees(config: AttrDict) -> dict[str, int]:
+    layout = config.Distributed
+    return {
+        "dp_degree": layout.dp_degree,
+        "mp_degree": layout.mp_degree,
+        "pp_degree": layout.pp_degree,
+        "sharding_degree": layout.sharding.sharding_degree,
+    }
+
+
+def _connect(timeout: float) -> None:
+    if device.is_cpu():
+        from ppfleetx.distributed import gloo
+
+        gloo.install(timeout)
+    else:
+        os.environ["PADDLE_PG_TIMEOUT"] = str(round(timeout * 1000))
+    if not dist.is_initialized():
+        # Paddle lists every flag that differs from its default here.
+        with contextlib.redirect_stderr(io.StringIO()):
+            dist.init_parallel_env()
+
+
+def _enter_layout(config: AttrDict) -> Topology:
+    key = tuple(_degrees(config).values())
+    known = _topologies.get(key)
+    # `fleet.init` builds groups only while it has none. It is called regardless, as it also keeps the strategy.
+    fleet_topology._HYBRID_PARALLEL_GROUP = known.hcg if known else None
+    with _tracker_kept():
+        fleet.init(is_collective=True, strategy=strategy(config), log_level="ERROR")
+    set_log_level("WARNING")
+    if known:
+        fleet.fleet._hcg, fleet.fleet._topology = known.hcg, known.hcg.topology()
+        return known
+    _topologies[key] = _describe(fleet.get_hybrid_communicate_group())
+    # The first rank serves the rendezvous, so it must not run ahead and exit.
+    dist.barrier()
+    return _topologies[key]
+
+
+@contextlib.contextmanager
+def _tracker_kept() -> Iterator[None]:
+    """`fleet.init` drops the tracker's streams, which a script may have registered through `set_seed`."""
+    tracker = get_rng_state_tracker()
+    streams = tracker.get_states_tracker()
+    yield
+    tracker.set_states_tracker({**streams, **tracker.get_states_tracker()})
+
+
+def _describe(hcg: Any) -> Topology:
+    dp, sharding = _axis(hcg.get_data_parallel_group()), _axis(hcg.get_sharding_parallel_group())
+    if dp.size > 1 and sharding.size > 1:
+        groups = [dist.new_group(ranks) for ranks in hcg.topology().get_fused_ranks(["data", "sharding"])]
+        data = _axis(next(group for group in groups if group.is_member()))
+    else:
+        data = dp if dp.size > 1 else sharding
+    return Topology(
+        world=_axis(dist.get_group()),
+        dp=dp,
+        sharding=sharding,
+        data=data,
+        mp=_axis(hcg.get_model_parallel_group()),
+        pp=_axis(hcg.get_pipe_parallel_group()),
+        hcg=hcg,
+    )
+
+
+def _axis(group: Any) -> Axis:
+    return Axis(group.ranks.index(dist.get_rank()), group.nranks, group)

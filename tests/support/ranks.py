@@ -1,0 +1,133 @@
+"""Running a function as the ranks of a CPU job.
+
+A helper process imports Paddle once and computes nothing. Each rank is a fork of it, so a launch costs a fraction of
+a second.
+"""
+
+import faulthandler
+import importlib
+import importlib.util
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from ppfleetx.cli.launcher import reserved_port
+from ppfleetx.cli.rank import die_with_parent
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["ppfleetx", "paddle", "paddle.distributed.fleet", "pytest", "pydantic", "yaml"])
+
+
+class RankError(AssertionError):
+    """A rank raised, died or ran out of time."""
+
+
+def run_ranks(function, nproc, *args, timeout=120):
+    """Call `function(*args)` in `nproc` new processes with the launcher's variables, and return each one's result.
+
+    `function` stands at the top level of its file, and joins the job itself, through `startup.start` or the engine.
+    Arguments and results are pickled. If a rank raises, the others are killed, and `RankError` has its traceback.
+    """
+    with reserved_port() as port, tempfile.TemporaryDirectory() as folder:
+        call = (function.__module__, function.__code__.co_filename, function.__name__, pickle.dumps(args))
+        pipes, processes = [], []
+        try:
+            for rank in range(nproc):
+                ours, theirs = _context.Pipe(duplex=False)
+                environment = {**os.environ, **rank_variables(rank, nproc, port)}
+                process = _context.Process(target=_be_rank, args=(call, environment, f"{folder}/{rank}", theirs))
+                process.start()
+                theirs.close()
+                pipes.append(ours)
+                processes.append(process)
+            return _collect(pipes, processes, timeout)
+        finally:
+            for process in processes:
+                process.kill()
+            for process, pipe in zip(processes, pipes, strict=True):
+                process.join()
+                pipe.close()
+            for log in sorted(Path(folder).iterdir()):
+                if text := log.read_text(errors="replace"):
+                    print(f"--- output of rank {log.name} ---\n{text}")
+
+
+def rank_variables(rank, nproc, port):
+    endpoints = [f"127.0.0.1:{port}"] * nproc
+    return {
+        "PADDLE_TRAINER_ID": str(rank),
+        "PADDLE_RANK_IN_NODE": str(rank),
+        "PADDLE_LOCAL_RANK": str(rank),
+        "PADDLE_TRAINERS_NUM": str(nproc),
+        "PADDLE_LOCAL_SIZE": str(nproc),
+        "PADDLE_NNODES": "1",
+        "PADDLE_MASTER": endpoints[0],
+        "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "PADDLE_DISTRI_BACKEND": "gloo",
+    }
+
+
+def _collect(pipes, processes, timeout):
+    results, deadline = {}, time.monotonic() + timeout
+    while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:
+        ready = multiprocessing.connection.wait(waiting, max(0, deadline - time.monotonic()))
+        if not ready:
+            late = [pipes.index(pipe) for pipe in waiting]
+            for rank in late:
+                os.kill(processes[rank].pid, signal.SIGUSR2)
+            time.sleep(0.5)
+            raise RankError(f"ranks {late} were still running after {timeout} s; their output shows where")
+        for pipe in ready:
+            rank = pipes.index(pipe)
+            try:
+                succeeded, value = pipe.recv()
+            except EOFError:
+                processes[rank].join()
+                raise RankError(f"rank {rank} died with code {processes[rank].exitcode}") from None
+            if not succeeded:
+                raise RankError(f"rank {rank} failed:\n{value}")
+            results[rank] = value
+    return [results[rank] for rank in range(len(pipes))]
+
+
+def _be_rank(call, environment, log, pipe):
+    die_with_parent(os.getppid())
+    os.environ.clear()
+    os.environ.update(environment)
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    faulthandler.register(signal.SIGUSR2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # The fork must not leave every rank with the same "fresh" random state.
+    importlib.import_module("numpy").random.seed()
+    importlib.import_module("paddle").seed(os.getpid())
+    module_name, file, name, arguments = call
+    try:
+        function = getattr(_load(module_name, file), name)
+        outcome = pickle.dumps((True, function(*pickle.loads(arguments))))
+    except BaseException:
+        outcome = pickle.dumps((False, traceback.format_exc()))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    pipe.send_bytes(outcome)
+    threading.Event().wait()  # Another rank may still need this one's connections. The parent kills them all.
+
+
+def _load(module_name, file):
+    """pytest imports a test file under a name that need not be importable."""
+    if module_name not in sys.modules:
+        specification = importlib.util.spec_from_file_location(module_name, file)
+        sys.modules[module_name] = importlib.util.module_from_spec(specification)
+        specification.loader.exec_module(sys.modules[module_name])
+    return sys.modules[module_name]
