@@ -1,0 +1,88 @@
+"""What has changed between a checkpoint's config and the one that resumes it."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from ppfleetx.checkpoint.reader import Checkpoint
+from ppfleetx.errors import CheckpointError
+from ppfleetx.log import logger
+
+# Settings that change what the rest of the run computes, and those among them that follow the layout or the length.
+_REPORTED = ("Global.seed", "Global.global_batch_size", "Engine.mix_precision*", "Data.Train*", "Optimizer*", "Model*")
+_HARMLESS = (
+    "Data.Train.sampler.batch_size",
+    "Data.Train.*.seed",
+    "Data.Train.*.num_samples",
+    "Data.Train.loader.num_workers",
+    "Data.Train.loader.use_shared_memory",
+    "Optimizer.tensor_fusion",
+    "Optimizer.lr.epochs",
+    "Optimizer.lr.total_steps",
+    "Optimizer.lr.step_each_epoch",
+    "Model.*recompute*",
+    "Model.sequence_parallel",
+    "Model.virtual_pp_degree",
+    "Model.attn_implementation",
+    "Model.loss_chunk_size",
+)
+
+
+def plain(value: Any) -> Any:
+    """A copy of settings as strict JSON values. An object that a script put there is known only by its name."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(plain, value), key=str)
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>"
+
+
+def check_resume(checkpoint: Checkpoint, config: Mapping[str, Any], architecture: Mapping[str, Any] | None) -> None:
+    """Refuse another architecture. Warn of each other setting that changes the rest of the run."""
+    if checkpoint.architecture is not None and architecture is not None:
+        # A setting that only one side knows was added by a later release of the model's code.
+        shared = checkpoint.architecture.keys() & architecture.keys()
+        saved, current = ({key: side[key] for key in shared} for side in (checkpoint.architecture, architecture))
+        if changes := [change for _, change in _differences(saved, plain(current))]:
+            raise CheckpointError(
+                f"{checkpoint.path} holds another architecture: {'; '.join(changes)}. "
+                "Restore those settings, or start a new run in another Engine.save_load.output_dir."
+            )
+    for key, change in _differences(checkpoint.config, plain(config)):
+        if _matches(key, _REPORTED) and not _matches(key, _HARMLESS):
+            logger.warning("%s. The run continues with the new value.", change)
+
+
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _differences(saved: Any, current: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    sides = (saved, current)
+    if any(isinstance(side, dict) for side in sides) and all(isinstance(side, dict | None) for side in sides):
+        saved, current = saved or {}, current or {}
+        for name in sorted(saved.keys() | current.keys()):
+            yield from _differences(saved.get(name), current.get(name), f"{key}.{name}" if key else name)
+    elif saved != current:
+        yield key, f"{key} was {_show(saved)} in the checkpoint, and is now {_show(current)}"
+
+
+def _show(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)

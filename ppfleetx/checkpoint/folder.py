@@ -1,0 +1,202 @@
+"""The checkpoints in a run's folder. Each change is one rename, so a kill at any moment leaves only whole ones.
+
+Work in progress has a hidden name:
+    .NAME.partial-TOKEN   being written
+    .NAME.replaced        about to be replaced; put back if its successor never arrived
+    .NAME.removed         being deleted
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ppfleetx.checkpoint.files import Damaged, sync_folder
+from ppfleetx.checkpoint.manifest import MANIFEST, read_manifest
+from ppfleetx.checkpoint.state import STATE_ARRAYS, STATE_JSON
+from ppfleetx.errors import CheckpointError
+from ppfleetx.log import logger
+
+RECEIPTS = ".receipts"
+NUMBERED = re.compile(r"epoch_([0-9]+)_step_([0-9]+)")
+_TENSOR_FILE = re.compile(r"[\w-]+\.(weights|optimizer)\.[0-9]{5,}\.safetensors")
+_SET_ASIDE = re.compile(r".+\.damaged(-[0-9]+)?")
+_IN_PROGRESS = re.compile(r"\.(.+)\.(partial-[0-9a-f]{16}|replaced|removed)")
+_TAG = re.compile(r"\w[\w.+=-]{0,59}")
+_RUN_FILES = ("config.yaml", "metrics.jsonl", "predictions.jsonl", "vdl", "export", "log")
+
+
+class Found(NamedTuple):
+    """A checkpoint's folder, whole or not. These sort from oldest to newest."""
+
+    step: int
+    epoch: int
+    numbered: bool
+    path: Path
+
+
+def is_reserved_file(name: str) -> bool:
+    return name in (MANIFEST, STATE_JSON, STATE_ARRAYS, RECEIPTS) or bool(_TENSOR_FILE.fullmatch(name))
+
+
+def names_in(path: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise CheckpointError(f"Cannot list {path}: {error.strerror}. Check its permissions and its disk.") from error
+
+
+def looks_like_checkpoint(path: Path) -> bool:
+    """Whether we wrote this folder. A damaged one is known by its tensor files, which its manifest may not list."""
+    names = names_in(path)
+    if any(_TENSOR_FILE.fullmatch(name) for name in names):
+        return True
+    if MANIFEST not in names:
+        return False
+    try:
+        read_manifest(path)
+    except Damaged:
+        return STATE_JSON in names
+    except CheckpointError:
+        pass
+    return True
+
+
+def find_checkpoints(run: Path, *, tags: bool = True) -> list[Found]:
+    """Newest first."""
+    found = []
+    for name in names_in(run):
+        path = run / name
+        if match := NUMBERED.fullmatch(name):
+            if looks_like_checkpoint(path):
+                found.append(Found(int(match[2]), int(match[1]), True, path))
+        elif tags and _TAG.fullmatch(name) and os.path.isfile(path / MANIFEST):
+            try:
+                manifest = read_manifest(path)
+            except Damaged:
+                continue
+            # Otherwise it is a user's copy.
+            if manifest.tag == name:
+                found.append(Found(manifest.step, manifest.epoch, False, path))
+    return sorted(found, reverse=True)
+
+
+def find_unusable(run: Path) -> list[Path]:
+    """Checkpoints that `find_checkpoints` leaves out: those set aside, and tags whose step cannot be read."""
+    paths = [run / name for name in names_in(run) if _TAG.match(name) and not NUMBERED.fullmatch(name)]
+    ours = [path for path in paths if os.access(path, os.R_OK | os.X_OK) and looks_like_checkpoint(path)]
+    return [path for path in ours if _SET_ASIDE.fullmatch(path.name) or not _has_readable_manifest(path)]
+
+
+def find_foreign(run: Path) -> list[Path]:
+    """Folders named like our checkpoints, such as PaddleFleetX's."""
+    return [run / name for name in names_in(run) if NUMBERED.fullmatch(name) and not looks_like_checkpoint(run / name)]
+
+
+def _has_readable_manifest(path: Path) -> bool:
+    try:
+        read_manifest(path)
+    except Damaged:
+        return False
+    return True
+
+
+def check_tag(run: Path, tag: str) -> None:
+    if not isinstance(tag, str) or not _TAG.fullmatch(tag):
+        raise CheckpointError(f"The tag {tag!r} cannot name a folder. Use up to 60 letters, digits and _ . + = -.")
+    path = run / tag
+    reserved = tag in _RUN_FILES or NUMBERED.fullmatch(tag) or _SET_ASIDE.fullmatch(tag)
+    if reserved or (os.path.lexists(path) and not looks_like_checkpoint(path)):
+        raise CheckpointError(f"The tag {tag!r} would take the place of {path}. Choose another tag.")
+
+
+def staging_path(target: Path, token: str) -> Path:
+    return target.with_name(f".{target.name}.partial-{token}")
+
+
+def publish(staging: Path, target: Path) -> None:
+    """The commit: give a finished folder its name."""
+    sync_folder(staging)
+    old = _make_room(target)
+    try:
+        staging.rename(target)
+    except OSError:
+        if old is not None:
+            old.rename(target)
+        raise
+    sync_folder(target.parent)
+    if old is not None:
+        _delete(old, target)
+
+
+def _make_room(target: Path) -> Path | None:
+    """Move away what has the name. Returns its new path if it is ours to delete."""
+    if not os.path.lexists(target):
+        return None
+    if not target.is_symlink() and looks_like_checkpoint(target):
+        if not _has_readable_manifest(target):
+            logger.warning("%s was damaged, and is now %s.", target, set_aside(target))
+            return None
+        if read_manifest(target).tag == (None if NUMBERED.fullmatch(target.name) else target.name):
+            return target.rename(target.with_name(f".{target.name}.replaced"))
+    moved = target.rename(_free_name(target, "moved"))
+    logger.warning("%s was in the way of a checkpoint, and is now %s.", target, moved)
+    return None
+
+
+def set_aside(path: Path) -> Path:
+    moved = path.rename(_free_name(path, "damaged"))
+    sync_folder(path.parent)
+    return moved
+
+
+def _free_name(path: Path, suffix: str) -> Path:
+    def candidates() -> Iterator[Path]:
+        yield path.with_name(f"{path.name}.{suffix}")
+        for number in itertools.count(2):
+            yield path.with_name(f"{path.name}.{suffix}-{number}")
+
+    return next(candidate for candidate in candidates() if not os.path.lexists(candidate))
+
+
+def remove(path: Path) -> None:
+    hidden = path.rename(path.with_name(f".{path.name}.removed"))
+    sync_folder(path.parent)
+    _delete(hidden, path)
+
+
+def _delete(hidden: Path, original: Path) -> None:
+    """Delete the files that the manifest lists, and then the manifest. Any other goes back where its owner put it."""
+    if (hidden / MANIFEST).exists():
+        for name in [*read_manifest(hidden).files, MANIFEST]:
+            (hidden / name).unlink(missing_ok=True)
+    for name in names_in(hidden):
+        original.mkdir(exist_ok=True)
+        (hidden / name).rename(_free_name(original / name, "moved") if (original / name).exists() else original / name)
+    hidden.rmdir()
+
+
+def recover(run: Path) -> None:
+    """Finish or undo what a killed job was doing. Only for the holder of the lock."""
+    for name in names_in(run):
+        match = _IN_PROGRESS.fullmatch(name)
+        hidden = run / name
+        if not match or hidden.is_symlink() or not hidden.is_dir():
+            continue
+        original = run / match[1]
+        if match[2].startswith("partial"):
+            shutil.rmtree(hidden, ignore_errors=True)
+        elif match[2] == "replaced" and not os.path.lexists(original):
+            hidden.rename(original)
+        else:
+            try:
+                _delete(hidden, original)
+            except Damaged:
+                hidden.rename(_free_name(original, "damaged"))

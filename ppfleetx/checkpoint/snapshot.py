@@ -1,0 +1,148 @@
+"""What a run hands over to be saved, and this rank's share of it, laid out as files."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ppfleetx import __version__
+from ppfleetx.checkpoint import files, state
+from ppfleetx.checkpoint.compare import plain
+from ppfleetx.checkpoint.folder import is_reserved_file
+from ppfleetx.checkpoint.manifest import (
+    PARTS,
+    Description,
+    LearnerRecord,
+    SliceRecord,
+    TensorRecord,
+    is_plain_name,
+    slice_key,
+)
+from ppfleetx.checkpoint.tensorfile import dtype_name
+from ppfleetx.distributed.slices import LocalTensor
+from ppfleetx.distributed.topology import Axis
+from ppfleetx.errors import ModuleError
+
+_ALIGNMENT = 64
+_BYTES_PER_COPY_THREAD = 64 * 2**20
+
+
+@dataclass
+class LearnerState:
+    """One model and its optimizer: only the slices of which this rank is the primary holder."""
+
+    weights: dict[str, LocalTensor]
+    optimizer: dict[str, LocalTensor] = field(default_factory=dict)
+    """By "NAME/slot"."""
+    meta: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Snapshot:
+    """A run at the end of a step. Apart from the learners' tensors, it is rank 0's that is kept."""
+
+    step: int
+    epoch: int
+    learners: dict[str, LearnerState]
+    state: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    architecture: dict[str, Any] | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    metric: float | None = None
+    """The evaluation loss, for `keep_best`."""
+
+
+class Share:
+    """The files that one rank writes. Its arrays are views of live memory until `detach`; the rest is copied."""
+
+    def __init__(self, snapshot: Snapshot, tag: str | None, world: Axis) -> None:
+        self.tensor_files: dict[str, dict[str, np.ndarray]] = {}
+        self.byte_files: dict[str, bytes] = {}
+        self.learners = {
+            name: self._add_learner(name, learner, world.rank) for name, learner in snapshot.learners.items()
+        }
+        metric = snapshot.metric
+        self.description = Description(
+            written_by=f"ppfleetx {__version__}",
+            step=int(snapshot.step),
+            epoch=int(snapshot.epoch),
+            tag=tag,
+            metric=float(metric) if metric is not None and math.isfinite(metric) else None,
+            world_size=world.size,
+            config=plain(snapshot.config),
+            architecture=plain(snapshot.architecture),
+            block_bytes=files.BLOCK_BYTES,
+        )
+        if world.rank == 0:
+            self._add_state(snapshot.state)
+            self._add_module_files(snapshot.files)
+
+    def detach(self, buffer: np.ndarray) -> np.ndarray:
+        """Copy the arrays into `buffer`, or into a larger one. Returns the one used, whose pages are then mapped."""
+        places = [(arrays, key) for arrays in self.tensor_files.values() for key in arrays]
+        sizes = [-(-arrays[key].nbytes // _ALIGNMENT) * _ALIGNMENT for arrays, key in places]
+        if buffer.size < sum(sizes):
+            # The spare pages cost nothing until they are used, and let a user's state grow.
+            buffer = np.empty(sum(sizes) + sum(sizes) // 16, np.uint8)
+        sources = [arrays[key] for arrays, key in places]
+        position = 0
+        for (arrays, key), source, size in zip(places, sources, sizes, strict=True):
+            arrays[key] = buffer[position : position + source.nbytes].view(source.dtype).reshape(source.shape)
+            position += size
+        threads = min(8, os.cpu_count() or 1, 1 + position // _BYTES_PER_COPY_THREAD)
+        with ThreadPoolExecutor(threads) as pool:
+            copy = map if threads == 1 else pool.map
+            list(copy(np.copyto, [arrays[key] for arrays, key in places], sources))
+        return buffer
+
+    def _add_learner(self, learner: str, held: LearnerState, rank: int) -> LearnerRecord:
+        if not (learner.isascii() and learner.replace("-", "_").isidentifier()):
+            raise ModuleError(f"Cannot save the learner {learner!r}: name it with letters, digits, - and _.")
+        parts = {
+            part: {
+                name: self._add_tensor(f"{learner}.{part}.{rank:05}.safetensors", name, local)
+                for name, local in getattr(held, part).items()
+            }
+            for part in PARTS
+        }
+        return LearnerRecord(meta=plain(held.meta), **parts)
+
+    def _add_tensor(self, file: str, name: str, local: LocalTensor) -> TensorRecord:
+        dtype = dtype_name(local.array.dtype)
+        if dtype is None:
+            raise ModuleError(f"Cannot save {name}: safetensors has no type {local.array.dtype}.")
+        shape = _integers(local.slicing.global_shape)
+        slices = []
+        for box, view in local.slicing.views(local.array):
+            arrays = self.tensor_files.setdefault(file, {})
+            key = slice_key(name, box, shape)
+            if key in arrays or key == "__metadata__":
+                raise ModuleError(f"Cannot save {name}: the name {key} is taken in its file. Rename it.")
+            arrays[key] = view
+            slices.append(SliceRecord(file=file, offset=_integers(box.offset), shape=_integers(box.shape)))
+        return TensorRecord(dtype=dtype, shape=shape, slices=slices)
+
+    def _add_state(self, values: dict[str, Any]) -> None:
+        arrays: dict[str, np.ndarray] = {}
+        self.byte_files[state.STATE_JSON] = json.dumps(state.encode(values, arrays), allow_nan=False).encode()
+        if arrays:
+            self.tensor_files[state.STATE_ARRAYS] = arrays
+
+    def _add_module_files(self, contents: Mapping[str, bytes]) -> None:
+        for name, content in contents.items():
+            if not isinstance(name, str) or not is_plain_name(name) or is_reserved_file(name):
+                raise ModuleError(f"checkpoint_files names {name!r}, which is a path or a reserved name. Rename it.")
+            if not isinstance(content, bytes | bytearray):
+                raise ModuleError(f"checkpoint_files gives a {type(content).__name__} for {name}. Give bytes.")
+            self.byte_files[name] = bytes(content)
+
+
+def _integers(numbers: tuple[int, ...]) -> list[int]:
+    return [int(number) for number in numbers]

@@ -1,0 +1,214 @@
+"""A run's checkpoints, as all its ranks see them together."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ppfleetx.checkpoint import folder, writer
+from ppfleetx.checkpoint.files import Damaged
+from ppfleetx.checkpoint.lock import FolderLock, sees_lock
+from ppfleetx.checkpoint.reader import Checkpoint, nothing_whole, open_found
+from ppfleetx.checkpoint.retention import Retention
+from ppfleetx.checkpoint.snapshot import Share, Snapshot
+from ppfleetx.distributed import topology
+from ppfleetx.errors import CheckpointError, ConfigError, FleetXError
+from ppfleetx.log import logger, notice
+
+T = TypeVar("T")
+
+
+class Store:
+    """Built from `Engine.save_load`. Every rank calls each method at the same point, but for `poll` and `close`."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        # Absolute, as a write may still be under way when a script changes its directory.
+        self.path = Path(os.path.abspath(os.path.expanduser(settings["output_dir"])))
+        self._asynchronous = settings.get("async_save", True)
+        self._retention = Retention(settings.get("keep_last"), settings.get("keep_best"), settings.get("max_total_gb"))
+        self._lock: FolderLock | None = None
+        self._token: str | None = None
+        self._saves = 0
+        self._writer: writer.Writer | None = None
+        self._error_raised = False
+        self._buffer = np.empty(0, np.uint8)
+
+    def lock(self) -> None:
+        """Claim the folder, check that every rank sees it, and clear up after a killed job."""
+        if self._token is not None:
+            return
+        try:
+            token = _on_first_rank(self._claim)
+            _on_each_rank(lambda: self._require_shared(sees_lock(self.path, token)))
+        except BaseException:
+            self._unlock()
+            raise
+        self._token = token
+
+    def has_checkpoints(self) -> bool:
+        """Whole or not."""
+        self.wait()
+        return _on_first_rank(lambda: bool(folder.find_checkpoints(self.path) or folder.find_unusable(self.path)))
+
+    def latest(self) -> Checkpoint | None:
+        """The newest whole checkpoint. The ranks share the work of checking it.
+
+        Newer ones are reported and, if we hold the lock, set aside. With no whole one, nothing is moved.
+        """
+        self.wait()
+        world = topology.current().world
+        listings = world.gather(_on_each_rank(lambda: folder.find_checkpoints(self.path)))
+        _on_each_rank(lambda: self._require_shared(bool(listings[world.rank]) == bool(listings[0])))
+        damaged: dict[Path, str] = {}
+        for listed in listings[0]:
+            found = listed._replace(path=self.path / listed.path.name)
+            try:
+                checkpoint = self._verified(found)
+            except Damaged as error:
+                damaged[found.path] = str(error)
+            else:
+                _on_first_rank(lambda: self._report_damage(damaged, checkpoint))  # noqa: B023
+                return checkpoint
+        _on_first_rank(lambda: self._require_new_run(list(damaged.values())))
+        return None
+
+    def save(self, snapshot: Snapshot, tag: str | None = None, *, wait: bool = False) -> Path:
+        """Start saving, and return once the snapshot's memory may change.
+
+        With `wait`, or without `async_save`, return only after the commit; that needs no copy in memory.
+        """
+        self.lock()
+        self.wait()
+        world = topology.current().world
+        if tag is not None:
+            _on_first_rank(lambda: folder.check_tag(self.path, tag))
+        share = _on_each_rank(lambda: Share(snapshot, tag, world))
+        name = tag or f"epoch_{share.description.epoch}_step_{share.description.step}"
+        names, detached = zip(*world.gather((name, not wait and self._detach(share))), strict=True)
+        if len(set(names)) > 1:
+            raise CheckpointError(f"The ranks are saving {' and '.join(sorted(set(names)))}. All must save the same.")
+        self._saves += 1
+        token = hashlib.blake2b(f"{self._token} {self._saves}".encode(), digest_size=8).hexdigest()
+        self._writer = writer.Writer(share, self.path / name, token, world, self._retention)
+        self._error_raised = False
+        if not all(detached):
+            self.wait()
+        return self.path / name
+
+    def poll(self) -> None:
+        """Raise if this rank knows that a write has failed."""
+        if self._writer is not None and self._writer.error is not None and not self._error_raised:
+            self._error_raised = True
+            raise self._writer.error
+
+    def wait(self) -> None:
+        """Return once the save under way is committed. If it failed on any rank, raise on all."""
+        pending = self._writer
+        if pending is None:
+            return
+
+        def outcome() -> None:
+            if pending.error is not None:
+                raise pending.error
+
+        pending.wait_until_written()
+        try:
+            _on_each_rank(outcome)
+        except FleetXError:
+            self._writer = None
+            pending.join(patience=0)
+            raise
+        pending.join(writer.RECEIPT_SECONDS)
+        self._writer = None
+        _on_each_rank(outcome)
+
+    def close(self) -> None:
+        """Finish the save under way and unlock. Exchanges nothing, so it is safe after one rank has failed."""
+        try:
+            if self._writer is not None:
+                self._writer.join(writer.ABANDON_SECONDS)
+                self.poll()
+        finally:
+            self._writer = None
+            self._buffer = np.empty(0, np.uint8)
+            self._unlock()
+
+    def _claim(self) -> str:
+        self._lock = FolderLock(self.path)
+        folder.recover(self.path)
+        return self._lock.token
+
+    def _unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+        self._lock = self._token = None
+
+    def _require_shared(self, shared: bool) -> None:
+        if not shared:
+            raise ConfigError(
+                f"Rank {topology.current().world.rank} on {socket.gethostname()} does not see in {self.path} what "
+                "rank 0 sees in its folder. Set Engine.save_load.output_dir to one folder that all ranks share."
+            )
+
+    def _verified(self, found: folder.Found) -> Checkpoint:
+        world = topology.current().world
+        # A folder that only some ranks see is not damaged.
+        seen = world.gather(found.path.is_dir())
+        _on_each_rank(lambda: self._require_shared(seen[world.rank] == seen[0]))
+        checkpoint = _on_each_rank(lambda: open_found(found))
+        _on_each_rank(lambda: checkpoint.verify(world.rank, world.size))
+        checkpoint.trust()
+        return checkpoint
+
+    def _report_damage(self, damaged: dict[Path, str], used: Checkpoint) -> None:
+        for path, problem in damaged.items():
+            moved = f" The checkpoint is set aside as {folder.set_aside(path).name}." if self._lock else ""
+            logger.warning("%s%s Using %s.", problem, moved, used.path)
+
+    def _require_new_run(self, problems: list[str]) -> None:
+        problems = [*problems, *map(str, folder.find_unusable(self.path))]
+        if problems:
+            raise nothing_whole(self.path, problems)
+        if foreign := folder.find_foreign(self.path):
+            notice(f"{foreign[-1]} is not a checkpoint of ours. To load PaddleFleetX's weights, name it in ckpt_dir.")
+
+    def _detach(self, share: Share) -> bool:
+        if not self._asynchronous:
+            return False
+        try:
+            self._buffer = share.detach(self._buffer)
+        except MemoryError:
+            notice("There is no memory for a copy of the checkpoint, so training waits while it is written.")
+            return False
+        return True
+
+
+def _on_each_rank(action: Callable[[], T]) -> T:
+    """This rank's result. If the action fails on any rank, all raise the same error, so that none is left waiting."""
+    failure: Exception | None = None
+    try:
+        result = action()
+    except FleetXError as error:
+        failure = error
+    except OSError as error:
+        failure = CheckpointError(f"{error.filename}: {error.strerror}. Check its permissions and its disk.")
+    world = topology.current().world
+    reports = world.gather(failure and (type(failure), str(failure)))
+    # Whatever is not damage comes first: it is no reason to fall back to an older checkpoint.
+    failed = sorted((report[0] is Damaged, rank, report) for rank, report in enumerate(reports) if report)
+    if failed:
+        _, rank, (kind, message) = failed[0]
+        raise failure if failure is not None and rank == world.rank else kind(message)
+    return result
+
+
+def _on_first_rank(action: Callable[[], T]) -> T:
+    """Rank 0's result or error, on every rank."""
+    world = topology.current().world
+    return world.gather(_on_each_rank(lambda: [action()] if world.rank == 0 else []))[0][0]

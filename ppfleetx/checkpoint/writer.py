@@ -1,0 +1,150 @@
+"""Writing one checkpoint, on a thread.
+
+Ranks agree through the folder, as a collective from here would cross those of training. Each syncs its files and
+then leaves a receipt. Rank 0 commits once it has every receipt and the slices add up to whole tensors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import threading
+import time
+from pathlib import Path
+
+from ppfleetx.checkpoint import folder
+from ppfleetx.checkpoint.files import sync_folder, write_durably
+from ppfleetx.checkpoint.manifest import MANIFEST, Contents, FileRecord, Manifest, read_manifest
+from ppfleetx.checkpoint.retention import Retention
+from ppfleetx.checkpoint.snapshot import Share
+from ppfleetx.checkpoint.tensorfile import serialize
+from ppfleetx.distributed.topology import Axis
+from ppfleetx.errors import CheckpointError, RunError
+from ppfleetx.log import notice
+
+# How long rank 0 waits for receipts while no file changes: when its own job is ending, and when all were written.
+ABANDON_SECONDS = 20.0
+RECEIPT_SECONDS = 120.0
+
+
+class Writer:
+    def __init__(self, share: Share, target: Path, token: str, world: Axis, retention: Retention) -> None:
+        self.error: RunError | None = None
+        self._share = share
+        self._target = target
+        self._staging = folder.staging_path(target, token)
+        self._receipts = self._staging / folder.RECEIPTS
+        self._world = world
+        self._retention = retention
+        self._written = threading.Event()
+        self._wake = threading.Event()
+        self._patience: float | None = None
+        # Not a daemon: a script that ends right after saving still gets its checkpoint.
+        self._thread = threading.Thread(target=self._run, name="ppfleetx-checkpoint", daemon=False)
+        self._thread.start()
+
+    def wait_until_written(self) -> None:
+        """Until this rank has done its own part, or failed."""
+        self._written.wait()
+
+    def join(self, patience: float) -> None:
+        """Until the commit, or until the other ranks have been silent for `patience` seconds."""
+        self._patience = patience
+        self._wake.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            contents = self._write_share()
+            self._written.set()
+            if self._world.rank == 0:
+                self._commit(contents)
+        except Exception as error:
+            self._clean_up()
+            self.error = self._explain(error)
+        finally:
+            self._written.set()
+
+    def _write_share(self) -> Contents:
+        self._staging.mkdir(exist_ok=True)
+        self._receipts.mkdir(exist_ok=True)
+        streams = {name: serialize(arrays) for name, arrays in self._share.tensor_files.items()}
+        streams |= {name: iter([content]) for name, content in self._share.byte_files.items()}
+        contents = Contents(files={}, learners=self._share.learners)
+        for name, chunks in streams.items():
+            size, checksums = write_durably(self._staging / name, chunks)
+            contents.files[name] = FileRecord(size=size, crc32=checksums)
+        if self._world.rank != 0:
+            sync_folder(self._staging)
+            draft = self._receipts / f"{self._world.rank}.draft"
+            draft.write_text(contents.model_dump_json(), encoding="utf-8")
+            draft.rename(draft.with_suffix(".json"))
+        return contents
+
+    def _commit(self, contents: Contents) -> None:
+        for receipt in self._await_receipts():
+            contents.add(Contents.model_validate_json(receipt.read_bytes()))
+        shutil.rmtree(self._receipts)
+        manifest = Manifest(**dict(self._share.description), **dict(contents))
+        if manifest.metric is None and manifest.tag is None and self._target.is_dir():
+            # Saving an evaluated step again must not lose it its place among the best.
+            with contextlib.suppress(CheckpointError):
+                manifest.metric = read_manifest(self._target).metric
+        write_durably(self._staging / MANIFEST, [manifest.to_bytes()])
+        folder.publish(self._staging, self._target)
+        try:
+            self._retention.apply(folder.Found(manifest.step, manifest.epoch, manifest.tag is None, self._target))
+        except CheckpointError as error:
+            notice(f"Old checkpoints were not removed. {error}")
+
+    def _await_receipts(self) -> list[Path]:
+        expected = {f"{rank}.json" for rank in range(1, self._world.size)}
+        pause, activity, active_at = 0.002, -1, time.monotonic()
+        while missing := expected - (present := set(os.listdir(self._receipts))):
+            if failed := sorted(name for name in present if name.endswith(".failed")):
+                why = (self._receipts / failed[0]).read_text(errors="replace") or "it could not write"
+                raise RunError(f"rank {Path(failed[0]).stem}: {why}")
+            patience = self._patience
+            if patience is None and not threading.main_thread().is_alive():
+                patience = ABANDON_SECONDS
+            if patience is not None:
+                if activity != (activity := self._bytes_written()):
+                    active_at = time.monotonic()
+                if time.monotonic() - active_at >= patience:
+                    raise RunError(f"rank {min(int(Path(name).stem) for name in missing)} did not finish its part")
+            if self._wake.wait(pause):
+                self._wake.clear()
+            pause = min(2 * pause, 0.25)
+        return [self._receipts / f"{rank}.json" for rank in range(1, self._world.size)]
+
+    def _bytes_written(self) -> int:
+        total = 0
+        for path in self._staging.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                total += path.stat().st_size
+        return total
+
+    def _clean_up(self) -> None:
+        """Give the space back: the disk may be full."""
+        if self._world.rank == 0:
+            shutil.rmtree(self._staging, ignore_errors=True)
+            return
+        for name in self._share.tensor_files:
+            with contextlib.suppress(OSError):
+                (self._staging / name).unlink()
+
+    def _explain(self, error: Exception) -> RunError:
+        why = (error.strerror if isinstance(error, OSError) else None) or str(error) or type(error).__name__
+        if self._world.rank != 0:
+            with contextlib.suppress(OSError):
+                (self._receipts / f"{self._world.rank}.failed").write_text(why)
+        mend = "Mend that"
+        if any(os.strerror(number) in why for number in (errno.ENOSPC, errno.EDQUOT)):
+            mend = "Free some space, or set Engine.save_load.keep_last or max_total_gb"
+        failure = RunError(
+            f"Could not save {self._target}: {why}. Earlier checkpoints are untouched. {mend}, and run again."
+        )
+        failure.__cause__ = error
+        return failure
