@@ -25,6 +25,9 @@ class Plan:
     divisible: Mapping[str, int] = field(default_factory=dict)
     """Counts that `mp_degree` must divide, such as attention heads, by the name that an error should give."""
 
+    partial: Sequence[str] = ()
+    """Layers with whole weights that run between a column and a row layer, such as a norm of each attention head."""
+
     sequence: Sequence[str] = ()
     """Consecutive blocks, each taking and returning [batch, length, width], that `sequence_parallel` may split."""
 
