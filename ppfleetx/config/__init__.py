@@ -1,6 +1,8 @@
 """Reading, checking and completing configs. Nothing here imports Paddle."""
 
 from ppfleetx.config.attrdict import AttrDict
+from ppfleetx.config.loading import dump, get_config
 from ppfleetx.config.naming import construct, load_named
+from ppfleetx.config.resolving import resolve
 
-__all__ = ["AttrDict", "construct", "load_named"]
+__all__ = ["AttrDict", "construct", "dump", "get_config", "load_named", "resolve"]

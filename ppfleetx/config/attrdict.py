@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +11,12 @@ from typing import Any
 class AttrDict(dict[str, Any]):
     """A dictionary whose keys are also attributes. Dictionaries put into it become AttrDicts too."""
 
+    _derived: set[str]
+    """The keys that `resolve` worked out from others, and that have not been assigned since."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
+        vars(self)["_derived"] = set()
         self.update(*args, **kwargs)
 
     def __getattr__(self, key: str) -> Any:
@@ -29,6 +35,10 @@ class AttrDict(dict[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, _wrapped(value))
+        self._derived.discard(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),), {"_derived": set(self._derived)}
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         for key, value in dict(*args, **kwargs).items():
@@ -40,7 +50,7 @@ class AttrDict(dict[str, Any]):
         return self[key]
 
     def copy(self) -> AttrDict:
-        return AttrDict(self)
+        return copy.copy(self)
 
     def to_dict(self) -> dict[str, Any]:
         """A deep copy made of plain dictionaries and lists."""
@@ -48,11 +58,15 @@ class AttrDict(dict[str, Any]):
 
 
 def plain(value: Any) -> Any:
-    """Copy mappings and lists all the way down. Other objects are shared."""
+    """Copy mappings and lists all the way down, with paths and NumPy's numbers as plain values."""
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return [plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        return value.item()
     return value
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+from ppfleetx.config.scalars import read_number
 
 
 class Section(BaseModel):
@@ -19,17 +21,27 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_a_switch_as_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        # Pydantic would read `max_steps: yes` as 1.
-        if isinstance(value, bool):
-            kinds = _kinds(cls.model_fields[info.field_name or ""].annotation)
-            if bool not in kinds and kinds & {int, float}:
-                raise ValueError("must be a number")
-        return value
+    def _read_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        return _with_numbers(value, types_in(cls.model_fields[info.field_name or ""].annotation))
 
 
-def _kinds(annotation: Any) -> set[Any]:
+def types_in(annotation: Any) -> set[type]:
+    """The plain types that an annotation is made of: `list[int] | None` has `int` and `NoneType`."""
     arguments = get_args(annotation)
     if not arguments:
         return {annotation} if isinstance(annotation, type) else set()
-    return set().union(*map(_kinds, arguments))
+    if get_origin(annotation) is Literal:
+        return {type(choice) for choice in arguments}
+    return set().union(*map(types_in, arguments))
+
+
+def _with_numbers(value: Any, types: set[type]) -> Any:
+    if not types & {int, float}:
+        return value
+    if isinstance(value, list):
+        return [_with_numbers(item, types) for item in value]
+    if isinstance(value, bool) and bool not in types:  # Pydantic would read `max_steps: yes` as 1.
+        raise ValueError("must be a number")
+    if isinstance(value, str) and str not in types and (number := read_number(value.strip())) is not None:
+        return number
+    return value

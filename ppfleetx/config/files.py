@@ -1,0 +1,195 @@
+"""A config as it is written: its file, the files that it builds on, and overrides."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ppfleetx.config.suggest import nearest
+from ppfleetx.config.yaml_text import MAX_DEPTH, KeyPath, key_paths, parse_yaml
+from ppfleetx.errors import ConfigError, DataError
+from ppfleetx.textfile import read_text
+
+MAX_CHARACTERS = 1_000_000
+MAX_BASES = 32
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel has the checkout's configs/ inside the package.
+RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+
+
+@dataclass(frozen=True)
+class Origin:
+    source: str
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return self.source if self.line is None else f"{self.source}, line {self.line}"
+
+
+@dataclass
+class WrittenConfig:
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[KeyPath, Origin] = field(default_factory=dict)
+    created: dict[KeyPath, list[str]] = field(default_factory=dict)
+    """The keys that an override without `+` created, each with the keys that stood beside it."""
+
+    def located(self, message: str) -> str:
+        """Put before a message the place where the first key that it names was written."""
+        present = set(key_paths(self.values))
+        places = {dotted(path): origin for path, origin in self.origins.items() if path and path in present}
+        names = re.findall(r"[\w-]+(?:\.[\w-]+)*", message)
+        names = [name for index, name in enumerate(names) if "." in name or index == 0]
+        found = [places[name] for name in names if name in places]
+        # An override is the likelier cause when keys disagree.
+        found.sort(key=lambda origin: origin.line is not None)
+        if not found:  # A key that is missing is best shown by its section, and one with odd characters by its start.
+            starts = [name for name in places if message.startswith(name) and not message[len(name) :][:1].isalnum()]
+            found = [places[max(starts, key=len)]] if starts else []
+        return f"{found[0]}: {message}" if found else message
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
+def recipes() -> dict[str, Path]:
+    """The shipped recipes by name."""
+    return {path.stem: path for path in sorted(RECIPES.rglob("*.yaml"))}
+
+
+def read_config(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> WrittenConfig:
+    written = _read_file(_find(os.fspath(name), Path(), ""), ())
+    for override in overrides:
+        _apply_override(written, override)
+    return written
+
+
+def _find(name: str, folder: Path, asked_at: str) -> Path:
+    path = folder / os.path.expanduser(name)
+    if not os.path.exists(path) and "\\" in name:  # As written on Windows.
+        path = folder / name.replace("\\", "/")
+    if os.path.exists(path) and not path.is_dir():
+        return path
+    shipped = recipes()
+    recipe = name.removesuffix(".yaml")
+    if recipe in shipped:
+        return shipped[recipe]
+    if os.path.isdir(path):
+        inside = sorted(path.glob("*.yaml"))
+        raise ConfigError(
+            f"{asked_at}{path} is a folder. Name a YAML file{f', such as {inside[0]}' if inside else ''}."
+        )
+    neighbours = [str(path.parent / file) for file in _listing(path.parent) if file.endswith((".yaml", ".yml"))]
+    match = nearest(str(path), neighbours, cutoff=0.75) or nearest(Path(recipe).name, shipped, cutoff=0.75)
+    hint = f"Did you mean {match}?" if match else f"The shipped recipes are {', '.join(shipped)}."
+    raise ConfigError(f"{asked_at}{path} is neither a file nor a shipped recipe. {hint}")
+
+
+def _listing(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (OSError, ValueError):
+        return []
+
+
+def _read_file(path: Path, children: tuple[Path, ...]) -> WrittenConfig:
+    parsed = parse_yaml(_read_limited(path), str(path))
+    if parsed.value is None:
+        raise ConfigError(f"{path} is empty. `ppfleetx init DIR` writes a config to start from.")
+    if not isinstance(parsed.value, dict):
+        kind = "a list" if isinstance(parsed.value, list) else "plain text"
+        raise ConfigError(f"{path}, line 1: a config is a mapping of sections such as `Model:`, but this is {kind}.")
+    origins = {key: Origin(str(path), line) for key, line in parsed.lines.items()}
+
+    written = WrittenConfig()
+    base = parsed.value.pop("_base_", None)
+    if base is not None:
+        asked_at = f"{origins['_base_',]}: _base_ "
+        if not isinstance(base, str):
+            raise ConfigError(f"{asked_at}must name one file or shipped recipe, not {base!r}.")
+        base_path = _find(base, path.parent, asked_at)
+        chain = (*children, path)
+        if any(base_path.resolve() == earlier.resolve() for earlier in chain):
+            circle = " -> ".join(map(str, (*chain, base_path)))
+            raise ConfigError(f"{asked_at}goes in a circle: {circle}. Remove it, or rename the file.")
+        if len(chain) > MAX_BASES:
+            raise ConfigError(f"{asked_at}may be followed {MAX_BASES} times.")
+        written = _read_file(base_path, chain)
+    written.values = _merged(written.values, parsed.value, (), origins)
+    written.origins.update(origins)
+    return written
+
+
+def _read_limited(path: Path) -> str:
+    try:
+        return read_text(path, limit=MAX_CHARACTERS)
+    except DataError as error:
+        raise ConfigError(str(error)) from None
+
+
+def _merged(base: Any, new: Any, path: KeyPath, origins: dict[KeyPath, Origin]) -> Any:
+    if not isinstance(new, dict):
+        return new
+    inherited = new.get("_inherited_", True)
+    if not isinstance(inherited, bool):
+        raise ConfigError(f"{origins[(*path, '_inherited_')]}: _inherited_ must be true or false, not {inherited!r}.")
+    merged = dict(base) if inherited and isinstance(base, dict) else {}
+    for key, value in new.items():
+        if key == "_base_":
+            raise ConfigError(
+                f"{origins[(*path, key)]}: _base_ belongs at the top level of a file, without indentation."
+            )
+        if key != "_inherited_":
+            merged[key] = _merged(merged.get(key), value, (*path, key), origins)
+    return merged
+
+
+def _apply_override(written: WrittenConfig, override: str) -> None:
+    origin = Origin(f"-o {override if len(override) < 100 else override[:96] + '...'}")
+    name, equals, text = override.partition("=")
+    name = name.strip()
+    parts = name.removeprefix("+").split(".")
+    if not equals or not all(parts) or len(parts) > MAX_DEPTH:
+        raise ConfigError(f"{origin}: an override is KEY=VALUE, as in -o Engine.max_steps=100.")
+    if {"_base_", "_inherited_"} & set(parts):
+        raise ConfigError(f"{origin}: _base_ and _inherited_ can only be written in a file.")
+    value = _override_value(text.strip(), origin)
+
+    container: Any = written.values
+    path: KeyPath = ()
+    for position, part in enumerate(parts):
+        key = _key_within(container, part, path, origin)
+        path = (*path, key)
+        if isinstance(container, dict) and key not in container:
+            if not name.startswith("+"):
+                written.created[path] = [str(sibling) for sibling in container]
+            written.origins[path] = origin
+            container[key] = None
+        if position == len(parts) - 1:
+            container[key] = value
+        elif container[key] is None:
+            container[key] = {}
+        container = container[key]
+    written.origins.update(dict.fromkeys(key_paths(value, path), origin))
+
+
+def _override_value(text: str, origin: Origin) -> Any:
+    if text.startswith("#") or (" #" in text and text[0] not in "[{'\""):
+        return text  # A command line has no comments.
+    return parse_yaml(text, str(origin), name_lines=False).value
+
+
+def _key_within(container: Any, part: str, path: KeyPath, origin: Origin) -> Any:
+    index = int(part) if re.fullmatch(r"-?[0-9]{1,18}", part) else None
+    if isinstance(container, dict):
+        return index if index is not None and index in container else part
+    if not isinstance(container, list):
+        raise ConfigError(f"{origin}: {dotted(path)} is {container!r}, which has no keys.")
+    if index is None or not -len(container) <= index < len(container):
+        raise ConfigError(f"{origin}: {dotted(path)} is a list of {len(container)}, counted from 0: it has no {part}.")
+    return index % len(container)

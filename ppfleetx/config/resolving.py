@@ -1,0 +1,287 @@
+"""From a config as it is written to one that is checked and complete."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from ppfleetx import log
+from ppfleetx.config.arithmetic import derive_batch_sizes, derive_degrees
+from ppfleetx.config.attrdict import AttrDict
+from ppfleetx.config.checking import as_mapping, check, schema_named, unknown_key
+from ppfleetx.config.data_keys import DATASETS, LoaderKeys, SamplerKeys
+from ppfleetx.config.derived import (
+    DERIVED,
+    derive_if_unset,
+    forget_derived,
+    listing_derived,
+    marking_derived,
+    pin_global_batch,
+    set_derived,
+    value_at,
+)
+from ppfleetx.config.engine_keys import DistributedKeys, EngineKeys, GlobalKeys, ProfilerKeys
+from ppfleetx.config.layouts import check_layout
+from ppfleetx.config.model_keys import MODULES, REFUSED_MODULES
+from ppfleetx.config.naming import is_users_own
+from ppfleetx.config.optimizer_keys import (
+    OPTIMIZERS,
+    SCHEDULES,
+    ConstantKeys,
+    OwnOptimizerKeys,
+    OwnScheduleKeys,
+    ScheduleKeys,
+)
+from ppfleetx.config.section import Section
+from ppfleetx.config.serving_keys import ExportKeys, GenerationKeys, InferenceKeys, OfflineEvalKeys
+from ppfleetx.config.suggest import nearest
+from ppfleetx.errors import ConfigError
+
+DEFAULT_MAX_STEPS = 500_000
+MODES = ("Train", "Eval", "Test")
+FIXED_SECTIONS: dict[str, type[BaseModel]] = {
+    "Global": GlobalKeys,
+    "Engine": EngineKeys,
+    "Distributed": DistributedKeys,
+    "Profiler": ProfilerKeys,
+    "Generation": GenerationKeys,
+    "Export": ExportKeys,
+    "Inference": InferenceKeys,
+}
+SECTIONS = ["Global", "Engine", "Model", "Data", "Optimizer", *list(FIXED_SECTIONS)[2:], "Offline_Eval"]
+_OLDER_PLACES = {
+    "Engine.mix_precision.enable": "Engine.mix_precision.use_pure_fp16",
+    "Distributed.virtual_pp_degree": "Model.virtual_pp_degree",
+    "Distributed.sequence_parallel": "Model.sequence_parallel",
+    "Distributed.tensor_fusion": "Optimizer.tensor_fusion",
+}
+
+
+class OwnModelKeys(Section):
+    """The keys that the engine itself reads from the `Model` section of a user's module."""
+
+    model_config = ConfigDict(extra="allow")
+
+    module: Any = None
+    use_recompute: bool | None = None
+    sequence_parallel: bool | None = None
+    virtual_pp_degree: int | None = None
+
+
+class OwnDatasetKeys(Section):
+    model_config = ConfigDict(extra="allow")
+
+    name: Any
+
+
+def resolve(configs: Mapping[str, Any] | None, *, world_size: int | None = None, one_process: bool = False) -> AttrDict:
+    """Check a config, and return a copy with every default and every derived value filled in.
+
+    `world_size` is by default the launcher's. `one_process` drops the layout and keeps the global batch.
+    """
+    return Resolver(configs).resolve(world_size, one_process)
+
+
+def check_schedule(lr: Any) -> ScheduleKeys:
+    values = {"learning_rate": lr} if isinstance(lr, int | float | str) else as_mapping(lr, "Optimizer.lr")
+    if values.get("name") is not None:
+        schema = schema_named(values["name"], SCHEDULES, OwnScheduleKeys, "Optimizer.lr.name")
+        return check(schema, values, "Optimizer.lr")
+    for key in values:
+        owners = [name for name, schema in SCHEDULES.items() if key in schema.model_fields]
+        if owners and key not in ConstantKeys.model_fields:
+            raise ConfigError(f"Optimizer.lr.{key} needs a schedule. Set Optimizer.lr.name to {' or '.join(owners)}.")
+    return check(ConstantKeys, values, "Optimizer.lr")
+
+
+class Resolver:
+    def __init__(self, configs: Mapping[str, Any] | None) -> None:
+        self.written = listing_derived(as_mapping(configs, "A config"))
+        self.config: dict[str, Any] = {**dict.fromkeys(SECTIONS), DERIVED: {}}
+        self.unchecked: set[str] = set()
+        """The keys that were passed on as they are, because the user's own code defines them."""
+
+    def resolve(self, world_size: int | None, one_process: bool) -> AttrDict:
+        if one_process:
+            _drop_layout(self.written)
+        forget_derived(self.written)
+
+        self._model()
+        self._own_sections()
+        for name, schema in FIXED_SECTIONS.items():
+            self.config[name] = check(schema, self.written.get(name), name).model_dump()
+        if self.written.get("Offline_Eval") is not None:
+            keys = check(OfflineEvalKeys, self.written["Offline_Eval"], "Offline_Eval")
+            self.config["Offline_Eval"] = keys.model_dump()
+        self._data()
+        self._optimizer()
+        self._take_from_older_places()
+        self._run_length()
+
+        derive_degrees(self.config, 1 if one_process else _launched_ranks() if world_size is None else world_size)
+        derive_batch_sizes(self.config)
+        self._fill_in_data()
+        config = marking_derived(self.config)
+        check_layout(config)
+        return config
+
+    @property
+    def _has_own_module(self) -> bool:
+        """Without a name, the module is one that the user's script builds."""
+        name = self.config["Model"].get("module")
+        return name is None or is_users_own(name)
+
+    def _check(self, schema: type[BaseModel], values: Any, key: str, *, defaults: bool) -> dict[str, Any]:
+        keys = check(schema, values, key)
+        extra = keys.model_extra or {}
+        self.unchecked.update(f"{key}.{name}" for name in extra)
+        return keys.model_dump(exclude_unset=not defaults, exclude=set(extra)) | extra
+
+    def _model(self) -> None:
+        values = as_mapping(self.written.get("Model"), "Model")
+        name = values.get("module")
+        if isinstance(name, str) and name in REFUSED_MODULES:
+            raise ConfigError(f"Model.module: {name} is not available. {REFUSED_MODULES[name]}")
+        if name is not None:
+            schema = schema_named(name, MODULES, OwnModelKeys, "Model.module")
+        else:
+            schema = OwnModelKeys
+            for key, value in values.items():
+                names_a_module = isinstance(value, str) and (value in MODULES or is_users_own(value))
+                if names_a_module and nearest(key, ["module"]):
+                    raise unknown_key("Model", key, ["module"])
+        self.config["Model"] = self._check(schema, values, "Model", defaults=False)
+
+    def _own_sections(self) -> None:
+        for name, values in self.written.items():
+            if name not in SECTIONS:
+                if not self._has_own_module or _is_misspelt_section(name, values):
+                    raise unknown_key("", name, SECTIONS)
+                self.config[name] = values
+                self.unchecked.add(name)
+
+    def _data(self) -> None:
+        data = self.config["Data"] = {}
+        for mode, values in as_mapping(self.written.get("Data"), "Data").items():
+            if mode in MODES:
+                if values is not None:
+                    data[mode] = self._data_mode(as_mapping(values, f"Data.{mode}"), f"Data.{mode}")
+            elif self._has_own_module and not (isinstance(values, dict) and "dataset" in values):
+                data[mode] = values
+                self.unchecked.add(f"Data.{mode}")
+            else:
+                raise unknown_key("Data", mode, list(MODES))
+
+    def _data_mode(self, values: dict[str, Any], key: str) -> dict[str, Any]:
+        parts = ["dataset", "sampler", "loader"]
+        for part in values:
+            if part not in parts:
+                raise unknown_key(key, part, parts)
+        dataset = as_mapping(values.get("dataset"), f"{key}.dataset")
+        if dataset.get("name") is None:
+            raise ConfigError(f"{key}.dataset.name is missing. Name one of {', '.join(DATASETS)}, or your own.")
+        schema = schema_named(dataset["name"], DATASETS, OwnDatasetKeys, f"{key}.dataset.name")
+        return {
+            "dataset": self._check(schema, dataset, f"{key}.dataset", defaults=True),
+            "sampler": self._check(SamplerKeys, values.get("sampler"), f"{key}.sampler", defaults=False),
+            "loader": self._check(LoaderKeys, values.get("loader"), f"{key}.loader", defaults=False),
+        }
+
+    def _fill_in_data(self) -> None:
+        model, seed = self.config["Model"], self.config["Global"]["seed"]
+        for mode in [mode for mode in MODES if mode in self.config["Data"]]:
+            derive_if_unset(self.config, f"Data.{mode}.sampler.batch_size", self.config["Global"]["local_batch_size"])
+            derive_if_unset(self.config, f"Data.{mode}.sampler.seed", seed)
+            dataset = self.config["Data"][mode]["dataset"]
+            if is_users_own(dataset["name"]):
+                continue
+            filled = {"mode": mode, "seed": seed, "tokenizer": model.get("tokenizer") or model.get("pretrained")}
+            for name, value in filled.items():
+                key = f"Data.{mode}.dataset.{name}"
+                if name in dataset and value_at(self.written, key) is None:
+                    set_derived(self.config, key, value)
+
+    def _optimizer(self) -> None:
+        if self.written.get("Optimizer") is None:
+            return
+        values = as_mapping(self.written["Optimizer"], "Optimizer")
+        name = "AdamW" if values.get("name") is None else values["name"]
+        schema = schema_named(name, OPTIMIZERS, OwnOptimizerKeys, "Optimizer.name")
+        if schema is not OwnOptimizerKeys:
+            # A recipe may choose another optimizer than its base, whose keys it still inherits.
+            others = {key for other in OPTIMIZERS.values() for key in other.model_fields} - set(schema.model_fields)
+            for key in sorted(others & set(values)):
+                if values.pop(key) is not None:
+                    log.notice(f"Optimizer.{key} has no effect: {name} does not use it.")
+        optimizer = self.config["Optimizer"] = self._check(schema, values, "Optimizer", defaults=True)
+        for key in schema.model_fields.keys() - OwnOptimizerKeys.model_fields.keys():
+            if values.get(key) is None:  # Defaults differ between optimizers.
+                set_derived(self.config, f"Optimizer.{key}", optimizer[key])
+        if optimizer["grad_clip"] and optimizer["grad_clip"]["clip_norm"] == 0:
+            optimizer["grad_clip"] = None
+
+        schedule = check_schedule(values.get("lr"))
+        extra = schedule.model_extra or {}
+        self.unchecked.update(f"Optimizer.lr.{key}" for key in extra)
+        optimizer["lr"] = schedule.model_dump(exclude_none=True, exclude=set(extra)) | extra
+
+    def _take_from_older_places(self) -> None:
+        for key, older in _OLDER_PLACES.items():
+            section, _, name = older.rpartition(".")
+            values = value_at(self.config, section) or {}
+            stays = section == "Model" and self._has_own_module  # The user's module may read it there.
+            old_value = values.get(name) if stays else values.pop(name, None)
+            if value_at(self.written, key) is not None:
+                if old_value not in (None, value_at(self.config, key)):
+                    log.notice(f"{older} has no effect, because {key} is set.")
+                continue
+            set_derived(self.config, key, value_at(self.config, key) if old_value is None else old_value)
+            if old_value is not None and not stays:
+                del self.config[DERIVED][key]
+        precision = self.config["Engine"]["mix_precision"]
+        if "Engine.mix_precision.enable" in self.config[DERIVED] and precision["dtype"] != "float16":
+            log.notice("Engine.mix_precision.dtype has no effect until Engine.mix_precision.enable is true.")
+
+    def _run_length(self) -> None:
+        engine = self.config["Engine"]
+        derive_if_unset(self.config, "Engine.test_iters", 10 * engine["eval_iters"])
+        if engine["run_mode"] == "step":
+            if value_at(self.written, "Engine.max_steps") == -1:
+                raise ConfigError("Engine.max_steps must be above 0, unless Engine.run_mode is epoch.")
+            derive_if_unset(self.config, "Engine.max_steps", DEFAULT_MAX_STEPS)
+        lr = value_at(self.config, "Optimizer.lr") or {}
+        is_cosine = lr.get("name") == "CosineAnnealingWithWarmupDecay"
+        if is_cosine and engine["run_mode"] == lr["run_mode"] == "step":
+            derive_if_unset(self.config, "Optimizer.lr.decay_steps", engine["max_steps"])
+
+
+def _is_misspelt_section(name: Any, values: Any) -> bool:
+    """A user's own section may be named like one of ours, but then it does not hold our keys."""
+    meant = nearest(name, SECTIONS, cutoff=0.75)
+    if meant is None or not isinstance(values, dict):
+        return False
+    usual_keys = {"Model": ["module", "pretrained"], "Data": MODES, "Optimizer": ["lr", "grad_clip"]}
+    known = FIXED_SECTIONS[meant].model_fields if meant in FIXED_SECTIONS else usual_keys.get(meant, ())
+    return any(key in known for key in values)
+
+
+def _drop_layout(written: dict[str, Any]) -> None:
+    if value_at(written, "Global.global_batch_size") is not None:
+        written[DERIVED] = as_mapping(written.get(DERIVED), DERIVED)
+        pin_global_batch(written)
+        written[DERIVED].pop("Global.micro_batch_size", None)
+    written["Distributed"] = {"timeout": value_at(written, "Distributed.timeout")}
+    for older in _OLDER_PLACES.values():
+        section, _, name = older.rpartition(".")
+        if section in ("Model", "Optimizer") and value_at(written, older) is not None:
+            written[section][name] = False if name != "virtual_pp_degree" else 1
+
+
+def _launched_ranks() -> int:
+    text = os.environ.get("PADDLE_TRAINERS_NUM") or "1"
+    if not text.isdecimal() or int(text) < 1:
+        raise ConfigError(f"The environment variable PADDLE_TRAINERS_NUM must be a number of ranks, not {text!r}.")
+    return int(text)

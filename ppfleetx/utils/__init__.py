@@ -1,0 +1,1 @@
+"""PaddleFleetX's import paths, for scripts that were written against it."""
