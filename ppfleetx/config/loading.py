@@ -48,7 +48,7 @@ def dump(config: Mapping[str, Any]) -> str:
     pin_global_batch(values)
     # Whoever edits the optimizer's name in the file expects the weight decay that stands beside it.
     derived = {key: value for key, value in values.pop(DERIVED).items() if key.rpartition(".")[0] != "Optimizer"}
-    return format_yaml(values) + _DERIVED_COMMENT + format_yaml({DERIVED: derived})
+    return format_yaml(values) + _DERIVED_COMMENT + format_yaml({DERIVED: dict(sorted(derived.items()))})
 
 
 def print_config(config: Mapping[str, Any]) -> None:
