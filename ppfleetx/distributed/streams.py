@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import random
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -37,6 +38,18 @@ def seed_streams(*keys: int | str) -> None:
     random.seed(seed)
     np.random.seed(seed)
     paddle.seed(seed)
+
+
+@contextlib.contextmanager
+def preserved_streams() -> Iterator[None]:
+    """Leave the global generators as they were, for the user's code outside a step."""
+    python_state, numpy_state, paddle_state = random.getstate(), np.random.get_state(), paddle.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        paddle.set_rng_state(paddle_state)
 
 
 def split_stream() -> AbstractContextManager[None]:

@@ -1,0 +1,206 @@
+"""One model and its optimizer: an update, an evaluation step, and their state, in any layout."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.optimizer import Optimizer
+
+from ppfleetx import device, ops
+from ppfleetx.checkpoint import Checkpoint, LearnerState
+from ppfleetx.core import weights
+from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.recompute import recomputed_blocks, recomputing
+from ppfleetx.core.totals import Totals
+from ppfleetx.core.work import BatchWork, Hook
+from ppfleetx.data.feed import GlobalBatch
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.executor import Held
+from ppfleetx.distributed.parallelize import parallelize
+from ppfleetx.distributed.slices import LocalTensor, TensorSource
+from ppfleetx.distributed.streams import preserved_streams
+from ppfleetx.errors import CheckpointError, ConfigError
+from ppfleetx.log import notice
+from ppfleetx.optims import binding, state
+from ppfleetx.optims.offload import keep_state_on_host
+from ppfleetx.optims.precision import Precision
+from ppfleetx.optims.rate import Rate
+
+Gradients = list[tuple[Held, paddle.Tensor]]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What came of one global batch. It is the same on every rank."""
+
+    totals: Totals
+    lr: float
+    loss_scale: float
+    grad_norm: float
+    """Before clipping."""
+    skipped: Literal["overflow", "not finite", "no targets"] | None
+    """Why it was not applied. An overflow is what a lower loss scale may mend."""
+
+
+class Learner:
+    """Without an optimizer it only evaluates. All ranks must call each method together."""
+
+    def __init__(
+        self,
+        module: BasicModule,
+        config: Any,
+        optimizer: Optimizer | None = None,
+        schedule: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`schedule` is a config's `Optimizer.lr`, for an optimizer whose rate is still to be built from it."""
+        self.module = module
+        self.optimizer = optimizer
+        self.precision = Precision(config.Engine.mix_precision)
+        self.mid_update = False
+        """True while the weights may be partly updated, and so must not be saved."""
+        self._seed = config.Global.seed
+        job, sharding = topology.current(), config.Distributed.sharding
+        with preserved_streams():
+            self.state, self.pretrained = weights.describe(module, self._seed, optimizer)
+            if optimizer is None:
+                self.executor = parallelize(module, self.state, None, config)
+                return
+            sliced = job.mp.size > 1 or (job.sharding.size > 1 and sharding.sharding_stage == 3)
+            self._clip_norm = binding.lift_clipping(optimizer, weights_are_split=sliced)
+            self.executor = parallelize(
+                module, self.state, lambda parameters: binding.rebind(optimizer, self.state, parameters), config
+            )
+        if sharding.sharding_offload:
+            keep_state_on_host(optimizer)
+            if device.is_cpu():
+                notice("Distributed.sharding.sharding_offload saves nothing on CPU, where all memory is the host's.")
+        lr_settings = config.Optimizer.lr if config.Optimizer else {}
+        self.rate = Rate(optimizer, schedule, per_epoch=lr_settings.get("run_mode") == "epoch")
+        self._recomputed: list[nn.Layer] = []
+        if config.Model.get("use_recompute") and not module.handles_recompute:
+            self._recomputed = recomputed_blocks(module)
+            if not self._recomputed:
+                raise ConfigError("Model.use_recompute needs a model that is an nn.Layer, or a list of layers.")
+
+    def update(self, batch: GlobalBatch) -> Update:
+        """One update that equals that of a single large batch. It is never applied with a value that is not finite."""
+        try:
+            with preserved_streams(), recomputing(self._recomputed):
+                work = BatchWork(self.module, batch, "training_step", self.precision, self._seed)
+                self.executor.run(work)
+            return self._apply(work, self.executor.reduce_gradients())
+        finally:
+            self.executor.clear_gradients()
+
+    def evaluate(self, batch: GlobalBatch, hook: Hook = "validation_step") -> tuple[Totals, list[tuple[int, Any]]]:
+        """The global batch's totals, and for `test_step` its outputs in sample order. Call it inside `evaluating`."""
+        with preserved_streams(), paddle.no_grad():
+            work = BatchWork(self.module, batch, hook, self.precision, self._seed)
+            self.executor.run(work)
+        shares = topology.current().world.gather((work.totals(), work.predictions))
+        predictions = sorted((row for _, rows in shares for row in rows), key=lambda row: row[0])
+        return Totals.of(totals for totals, _ in shares), predictions
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Afterwards each layer is back in its own mode, since a user may keep some out of training."""
+        modes = [(layer, layer.training) for layer in self.module.sublayers(include_self=True)]
+        ops.weights_changed()  # The user's own code may have written to them.
+        self.module.eval()
+        try:
+            yield
+        finally:
+            self.module.train()
+            for layer, training in modes:
+                layer.training = training
+
+    def local_state(self) -> LearnerState:
+        """Views of what this rank must save."""
+        moments: dict[str, LocalTensor] = {}
+        meta: dict[str, Any] = {}
+        if self.optimizer is not None:
+            moments = state.local_state(self.optimizer, self.executor.optimized())
+            meta = {"optimizer": type(self.optimizer).__name__, "precision": self.precision.state_dict()}
+        return LearnerState(weights.primary_slices(self.executor), moments, meta)
+
+    def load_weights(self, source: TensorSource, origin: str) -> None:
+        weights.load(self.executor, self.state, source, origin)
+
+    def load(self, checkpoint: Checkpoint, name: str = "main") -> None:
+        """The weights, and the optimizer's state if there is an optimizer."""
+        meta = checkpoint.meta(name)
+        if self.optimizer is not None and meta.get("optimizer") != type(self.optimizer).__name__:
+            raise CheckpointError(
+                f"{checkpoint.path} was saved with {meta.get('optimizer', 'no optimizer')}, and this run uses "
+                f"{type(self.optimizer).__name__}. To start a new run from its weights, name it as "
+                "Engine.save_load.ckpt_dir, set weights_only, and choose another output_dir."
+            )
+        self.load_weights(checkpoint.weights(name), str(checkpoint.path))
+        if self.optimizer is not None:
+            state.load_state(self.optimizer, self.executor.optimized(), checkpoint.optimizer(name))
+            self.precision.load_state_dict(meta["precision"])
+
+    def whole_weights(self) -> dict[str, np.ndarray]:
+        """A copy of the whole model on every rank."""
+        return weights.gather(self.executor, self.state)
+
+    def _apply(self, work: BatchWork, gradients: Gradients) -> Update:
+        job = topology.current()
+        clipped: Gradients = []
+        exempt: Gradients = []
+        for pair in gradients:
+            (clipped if self.state.entries[pair[0].name].tensor.need_clip else exempt).append(pair)
+        shares = job.world.gather((work.totals(), work.nominal_weight, _squares(clipped), _squares(exempt)))
+        totals = Totals.of(share[0] for share in shares)
+        nominal_weight = next(share[1] for share in shares if share[1] is not None)
+        clipped_squares, exempt_squares = (sum(share[column] for share in shares) for column in (2, 3))
+
+        lr, loss_scale = self.rate.value, self.precision.loss_scale
+        if totals.weight == 0:
+            return Update(totals, lr, loss_scale, 0.0, "no targets")
+        # Fleet has averaged over the data ranks, where the sum is wanted.
+        correction = job.data.size * nominal_weight / (loss_scale * totals.weight)
+        norm = math.sqrt(clipped_squares + exempt_squares) * correction
+        if not (math.isfinite(norm) and math.isfinite(totals.means()["loss"])):
+            return Update(totals, lr, loss_scale, norm, "overflow" if self.precision.lower_scale() else "not finite")
+
+        factor = correction
+        if self._clip_norm is not None:
+            factor *= self._clip_norm / max(math.sqrt(clipped_squares) * correction, self._clip_norm)
+        _scale(exempt, correction / factor)
+        self.mid_update = True
+        self._step(gradients, factor)
+        self.rate.after_update()
+        self.precision.after_finite_gradients()
+        self.mid_update = False
+        return Update(totals, lr, loss_scale, norm, None)
+
+    def _step(self, gradients: Gradients, factor: float) -> None:
+        optimizer: Any = self.optimizer
+        if getattr(optimizer, "scales_gradients", False):
+            optimizer.gradient_scale = factor
+        else:
+            _scale(gradients, factor)
+        self.executor.step()
+        optimizer.gradient_scale = 1.0
+        ops.weights_changed()
+
+
+def _squares(gradients: Gradients) -> float:
+    """Each element is counted on one rank only. Its replicas are equal, so none can overflow unseen."""
+    tensors = [gradient for held, gradient in gradients if held.primary]
+    return float(ops.sum_of_squares(tensors).item()) if tensors else 0.0
+
+
+def _scale(gradients: Gradients, factor: float) -> None:
+    if factor != 1:
+        with paddle.no_grad():
+            for _, gradient in gradients:
+                gradient.scale_(factor)

@@ -1,0 +1,100 @@
+"""Moving weights between a running model and whole tensors by structural name."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import paddle
+from paddle.optimizer import Optimizer
+
+from ppfleetx import device, ops
+from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.executor import Executor
+from ppfleetx.distributed.parameters import ModelState
+from ppfleetx.distributed.slices import LocalTensor, Shape, TensorSource
+from ppfleetx.errors import CheckpointError, ModuleError
+from ppfleetx.log import notice
+from ppfleetx.optims.binding import parameters_of
+
+
+def describe(module: BasicModule, seed: int, optimizer: Optimizer | None) -> tuple[ModelState, bool]:
+    """The module's record, and whether it starts from pretrained weights."""
+    job = topology.current()
+    earlier = vars(module).get("_engine_layout")
+    if earlier == "split":
+        raise ModuleError("An earlier engine has split this module over the ranks. Build the module anew.")
+    vars(module)["_engine_layout"] = "split" if job.world.size > job.dp.size else "whole"
+
+    # A module that an engine has had keeps the weights that it has by now.
+    source = module.pretrained_weights() if earlier is None else None
+    state = ModelState(module, seed, source, _loose_parameters(module, optimizer))
+    if source is not None:
+        shapes = source.shapes()
+        _check_shapes(state.shapes, shapes, "Model.pretrained")
+        if missing := [name for name in state.shapes if name not in shapes]:
+            notice(f"The pretrained weights lack {_some(missing)}, which start from their initialisers.")
+        if unused := [name for name in shapes if name not in state.shapes]:
+            notice(f"The model has no place for the pretrained {_some(unused)}.")
+    return state, source is not None
+
+
+def load(executor: Executor, state: ModelState, source: TensorSource, origin: str) -> None:
+    """Nothing is written unless every name and shape agrees."""
+    shapes = source.shapes()
+    if missing := [name for name in state.shapes if name not in shapes]:
+        raise CheckpointError(f"{origin} lacks {_some(missing)}. {_OTHER_MODEL}")
+    if unused := [name for name in shapes if name not in state.shapes]:
+        raise CheckpointError(f"{origin} holds {_some(unused)}, which this model lacks. {_OTHER_MODEL}")
+    _check_shapes(state.shapes, shapes, origin)
+    for held in executor.weights():
+        dtype = np.dtype(paddle.base.data_feeder.convert_dtype(held.tensor.dtype))
+        device.assign(held.tensor, held.slicing.read(source, held.name, dtype))
+    ops.weights_changed()
+
+
+def primary_slices(executor: Executor) -> dict[str, LocalTensor]:
+    return {
+        held.name: LocalTensor(device.host_array(held.tensor), held.slicing)
+        for held in executor.weights()
+        if held.primary
+    }
+
+
+def gather(executor: Executor, state: ModelState) -> dict[str, np.ndarray]:
+    mine = primary_slices(executor)
+    whole = {}
+    for name, shape in state.shapes.items():
+        parts = [part for part in topology.current().world.gather(mine.get(name)) if part is not None]
+        whole[name] = np.zeros(shape, parts[0].array.dtype)
+        for part in parts:
+            for box, view in part.slicing.views(part.array):
+                box.cut(whole[name])[...] = view
+    return whole
+
+
+_OTHER_MODEL = "It belongs to another model: use the Model settings that saved it, or another folder."
+
+
+def _loose_parameters(module: BasicModule, optimizer: Optimizer | None) -> list[paddle.Tensor]:
+    """Parameters that the optimizer updates and no layer of the module owns, such as those in a closure."""
+    owned = {id(parameter) for parameter in module.parameters()}
+    given = [] if optimizer is None else parameters_of(optimizer)
+    loose = [parameter for parameter in given if id(parameter) not in owned]
+    if len(loose) == len(given) > 0 and isinstance(module.model, paddle.nn.Layer) and owned:
+        raise ModuleError("The optimizer was built for another model. Build it from this module's parameters.")
+    return loose
+
+
+def _check_shapes(wanted: Mapping[str, Shape], found: Mapping[str, Shape], origin: str) -> None:
+    for name, shape in wanted.items():
+        if tuple(found.get(name, shape)) != shape:
+            raise CheckpointError(
+                f"{name} has shape {list(found[name])} in {origin}, and {list(shape)} in this model. {_OTHER_MODEL}"
+            )
+
+
+def _some(names: Collection[str]) -> str:
+    shown = ", ".join(list(names)[:4])
+    return shown if len(names) <= 4 else f"{shown} and {len(names) - 4} more"

@@ -1,0 +1,35 @@
+"""Choosing how a module runs in the job's layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.executor import Executor
+from ppfleetx.distributed.parameters import ModelState
+from ppfleetx.distributed.reduction import MakeOptimizer
+from ppfleetx.distributed.replicated import ReplicatedExecutor
+
+
+def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | None, config: Any) -> Executor:
+    """Apply the module's plan, give this rank its weights, and bind the optimizer to them."""
+    job = topology.current()
+    if job.mp.size > 1:
+        from ppfleetx.distributed.tensor import apply_plan
+
+        apply_plan(module.model, module.parallel_plan(), state, config)
+    executor = _executor_class(job, config.Distributed.sharding.sharding_stage)(module, state, make_optimizer, config)
+    state.release_source()
+    return executor
+
+
+def _executor_class(job: topology.Topology, stage: int) -> Any:
+    if job.pp.size > 1:
+        from ppfleetx.distributed.pipeline import PipelineExecutor
+
+        return PipelineExecutor
+    if job.sharding.size > 1 and stage > 1:
+        from ppfleetx.distributed.sharded import Stage2Executor, Stage3Executor
+
+        return Stage2Executor if stage == 2 else Stage3Executor
+    return ReplicatedExecutor
