@@ -18,6 +18,8 @@ _TOKENIZER = "A tokenizer file, folder or hub name. By default `Model.tokenizer`
 
 
 class JsonlDatasetKeys(Section):
+    """Rows of text, prompts with responses, chats or token ids."""
+
     name: str = "JsonlDataset"
     path: str | list[str] = Field(description="A JSON Lines file, or a list of them.")
     max_seq_len: int = Field(1024, ge=2, description="Longer rows are cut to this many tokens, and counted in the log.")
@@ -27,6 +29,8 @@ class JsonlDatasetKeys(Section):
 
 
 class GPTDatasetKeys(Section):
+    """Windows over corpora that `ppfleetx preprocess` or PaddleFleetX tokenized."""
+
     without_effect: ClassVar[dict[str, str]] = {
         "num_samples": "the data repeats for as long as the run needs it",
         "model_type": "the files hold token ids, whichever tokenizer made them",
@@ -63,6 +67,8 @@ class GPTDatasetKeys(Section):
 
 
 class GeneralClsDatasetKeys(Section):
+    """Images listed in a text file with their labels."""
+
     name: str = "GeneralClsDataset"
     image_root: str = Field(description="The folder that the listed paths are relative to.")
     cls_label_path: str = Field(description="A text file with an image's path and its label on each line.")
@@ -73,6 +79,8 @@ class GeneralClsDatasetKeys(Section):
 
 
 class ImageFolderKeys(Section):
+    """Images in one folder for each class."""
+
     name: str = "ImageFolder"
     root: str = Field(description="A folder with one folder of images for each class.")
     classes: list[str | int] | None = Field(
@@ -82,6 +90,8 @@ class ImageFolderKeys(Section):
 
 
 class SamplerKeys(Section):
+    """The order of samples and the size of batches."""
+
     name: Literal["GPTBatchSampler", "DistributedBatchSampler", "BatchSampler"] | None = Field(
         None, description="Accepted for older recipes. All three names give the same sampler."
     )
@@ -95,6 +105,8 @@ class SamplerKeys(Section):
 
 
 class LoaderKeys(Section):
+    """How samples are read and joined."""
+
     without_effect: ClassVar[dict[str, str]] = {
         "return_list": "a batch keeps the form that its collator gives it",
         "use_shared_memory": "workers send their batches through pipes",

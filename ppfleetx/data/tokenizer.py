@@ -106,6 +106,12 @@ class Tokenizer:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=not special_tokens)
 
     @functools.cached_property
+    def opening_ids(self) -> list[int]:
+        """What `encode` puts before every text, such as BOS."""
+        encoding = self.backend.encode("a")
+        return encoding.ids[: encoding.sequence_ids.index(0)] if 0 in encoding.sequence_ids else []
+
+    @functools.cached_property
     def added_tokens(self) -> tuple[str, ...]:
         """The tokens that are matched whole, such as the marks of a chat's turns."""
         return tuple(token.content for token in self.backend.get_added_tokens_decoder().values())

@@ -1,0 +1,107 @@
+"""Batches, and what can be done to one of any shape: tensors and arrays in lists, tuples and mappings."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+
+@dataclass
+class MicroBatch:
+    batch: Any
+    index: int
+    """Its place in the global batch."""
+    samples: int
+    """0 for a filler: a valid batch that keeps this rank in step with the others, and must not count."""
+    sample_ids: Sequence[int]
+
+
+@dataclass
+class GlobalBatch:
+    """This rank's part of one update."""
+
+    micro_batches: list[MicroBatch]
+    samples: int
+    """Over all ranks."""
+    epoch: int
+    index: int
+    """Its place in the epoch."""
+    ends_epoch: bool
+    position: dict[str, Any]
+    """Where the data stands after this batch."""
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def to_tensors(batch: Any) -> Any:
+    return _map_leaves(batch, _to_tensor)
+
+
+def count_samples(batch: Any) -> int | None:
+    """The first axis of the first array, or the length of the first list of plain values."""
+    for leaf in _leaves(batch):
+        if _has_rows(leaf):
+            return len(leaf)
+    return None
+
+
+def take_rows(batch: Any, start: int, stop: int, size: int) -> Any:
+    """Those samples of a batch of `size`. What has no entry for each sample is passed on whole."""
+    return _map_leaves(batch, lambda leaf: leaf[start:stop] if _has_rows(leaf) and len(leaf) == size else leaf)
+
+
+def fingerprint(batch: Any) -> str:
+    """Equal in two processes that hold equal data."""
+    digest = hashlib.blake2b(digest_size=16)
+    for leaf in _leaves(batch):
+        if isinstance(leaf, paddle.Tensor) or hasattr(leaf, "__array_interface__"):
+            array = np.asarray(leaf)
+            digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
+        elif isinstance(leaf, _PLAIN) or _is_column(leaf):
+            digest.update(repr(leaf).encode())
+        elif hasattr(leaf, "__dict__"):
+            fields = [value for value in vars(leaf).values() if _has_rows(value) or isinstance(value, _PLAIN)]
+            digest.update(fingerprint(fields).encode())
+    return digest.hexdigest()
+
+
+_PLAIN = (str, bytes, int, float)
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, _PLAIN) for item in value)
+
+
+def _has_rows(leaf: Any) -> bool:
+    return (isinstance(leaf, np.ndarray | paddle.Tensor) and leaf.ndim > 0) or _is_column(leaf)
+
+
+def _leaves(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, Mapping | list | tuple) and not _is_column(batch):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _leaves(part)
+    else:
+        yield batch
+
+
+def _map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _map_leaves(part, change) for key, part in batch.items()}
+    if isinstance(batch, list | tuple) and not _is_column(batch):
+        parts = [_map_leaves(part, change) for part in batch]
+        return getattr(batch, "_make", type(batch))(parts)
+    return change(batch)
+
+
+def _to_tensor(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
+        return leaf
+    # Paddle reads uint16 as bfloat16, and has few kernels for wider unsigned types.
+    return paddle.to_tensor(leaf.astype(np.int64) if leaf.dtype.kind == "u" and leaf.itemsize > 1 else leaf)

@@ -1,0 +1,81 @@
+"""Building a loader from the config's `Data` section."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from paddle.io.dataloader.collate import default_collate_fn
+
+from ppfleetx import data, log
+from ppfleetx.config.data_keys import DATASETS
+from ppfleetx.config.naming import construct, load_named
+from ppfleetx.data.collate import gpt_collate_fn
+from ppfleetx.data.loader import Loader, is_endless, is_stream
+from ppfleetx.data.sampler import Sampler
+from ppfleetx.data.workers import Prefetch
+from ppfleetx.errors import ConfigError
+
+_MODES = ("Train", "Eval", "Test")
+_COLLATORS = {"gpt_collate_fn": gpt_collate_fn, "default_collate_fn": default_collate_fn}
+
+
+def build_dataloader(config: Mapping[str, Any] | None, mode: str) -> Loader | None:
+    """The loader for `Train`, `Eval` or `Test`, or None if `config`, which is `Data`, has no such section."""
+    if mode not in _MODES:
+        raise ConfigError(f"A loader's mode is one of {', '.join(_MODES)}, not {mode!r}.")
+    section = (config or {}).get(mode)
+    if not section:
+        return None
+    key = f"Data.{mode}"
+    dataset = _build_dataset(section["dataset"], f"{key}.dataset")
+    loading = section.get("loader") or {}
+    return Loader(
+        dataset,
+        _build_sampler(section.get("sampler") or {}, dataset, mode),
+        _build_collator(loading.get("collate_fn"), dataset, f"{key}.loader.collate_fn"),
+        Prefetch(**_written(loading, "num_workers", "prefetch_factor", "timeout")),
+    )
+
+
+def _build_dataset(section: Mapping[str, Any], key: str) -> Any:
+    arguments = dict(section)
+    name = arguments.pop("name")
+    # `data` imports a class only when asked for it.
+    factory = getattr(data, name) if name in DATASETS else load_named(name, DATASETS, f"{key}.name")
+    dataset = construct(factory, arguments, key)
+    if is_stream(dataset) and not hasattr(dataset, "__iter__"):
+        raise ConfigError(f"{key}: {name} is no dataset. It needs __getitem__ and __len__, or __iter__.")
+    return dataset
+
+
+def _build_sampler(section: Mapping[str, Any], dataset: Any, mode: str) -> Sampler:
+    written = _written(section, "batch_size", "shuffle", "drop_last", "consumed_samples", "seed")
+    name, key = type(dataset).__name__, f"Data.{mode}.sampler"
+    if is_stream(dataset):
+        for setting in ("shuffle", "consumed_samples"):
+            if written.get(setting):
+                log.notice(f"{key}.{setting} has no effect: {name} is a stream, and is read in its own order.")
+    elif is_endless(dataset):
+        if written.get("shuffle") is False:
+            log.notice(f"{key}.shuffle has no effect: {name} shuffles every pass itself.")
+        written["shuffle"] = False
+    return Sampler(**{"shuffle": mode == "Train", **written})
+
+
+def _build_collator(setting: str | Mapping[str, Any] | None, dataset: Any, key: str) -> Callable[[list[Any]], Any]:
+    own = getattr(dataset, "collate_fn", None)
+    if setting is None:
+        return own or default_collate_fn
+    arguments = {"name": setting} if isinstance(setting, str) else dict(setting)
+    if "name" not in arguments:
+        raise ConfigError(f"{key} needs a name.")
+    collator = load_named(arguments.pop("name"), _COLLATORS, key)
+    if isinstance(collator, type) or arguments:
+        return construct(collator, arguments, key)
+    # Recipes name gpt_collate_fn for every language dataset, and that must not turn packing off.
+    return own if own and collator is gpt_collate_fn else collator
+
+
+def _written(section: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: section[key] for key in keys if section.get(key) is not None}

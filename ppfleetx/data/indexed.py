@@ -1,0 +1,92 @@
+"""Global batches from a dataset that every rank can index, in our own order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ppfleetx import log
+from ppfleetx.data.batches import GlobalBatch, MicroBatch
+from ppfleetx.data.loader import is_endless
+from ppfleetx.data.reader import Request
+from ppfleetx.data.sampler import Sampler
+from ppfleetx.data.sizes import Sizes
+from ppfleetx.errors import DataError
+
+
+class IndexedSchedule:
+    """Any batch follows from its position by arithmetic, so ranks need not talk and a resume reads nothing."""
+
+    def __init__(self, dataset: Any, sampler: Sampler, sizes: Sizes, step_mode: bool) -> None:
+        self._sizes = sizes
+        self._name = type(dataset).__name__
+        self._length = len(dataset)
+        self._endless = is_endless(dataset)
+        self.repeats = self._endless and sizes.training and step_mode
+        local, self._micro = sizes.fit(sampler.batch_size or sizes.local)
+        self._global = local * sizes.ranks.size
+        if not self._length:
+            raise DataError(f"{self._name} has no samples.")
+        self._sampler = replace(
+            sampler, drop_last=sampler.drop_last and self._may_drop(), shuffle=sampler.shuffle and not self._endless
+        )
+        self._pass = self._sampler.pass_length(self._length, self._global)
+        self.batches_per_epoch = None if self.repeats else -(-self._pass // self._global)
+        consumed = sampler.consumed_samples
+        self.start = {"samples": consumed, "epoch": 0 if self.repeats else consumed // self._pass}
+
+    def plan(self, position: Mapping[str, Any], epochs: int | None) -> Iterator[GlobalBatch]:
+        samples = position["samples"]
+        epoch, offset = (0, samples) if self.repeats else divmod(samples, self._pass)
+        # The two differ only if the dataset's length, or what drop_last leaves of it, has changed during the run.
+        if "offset" in position and not self.repeats:
+            epoch, offset = position["epoch"], position["offset"]
+            if self._endless:
+                epoch, offset = epoch + offset // self._pass, offset % self._pass
+            elif offset >= self._pass:
+                epoch, offset = epoch + 1, 0
+        while self.repeats or epochs is None or epoch < epochs:
+            size = self._global if self.repeats else min(self._global, self._pass - offset)
+            ends_epoch = not self.repeats and offset + size == self._pass
+            samples += size
+            after = {"samples": samples, "epoch": epoch + ends_epoch, "offset": 0 if ends_epoch else offset + size}
+            yield GlobalBatch(self._deal(epoch, offset, size), size, epoch, offset // self._global, ends_epoch, after)
+            epoch, offset = after["epoch"], after["offset"]
+
+    def _deal(self, epoch: int, offset: int, size: int) -> list[MicroBatch]:
+        """Cut the global batch into the same micro-batches in any layout, and give this rank a run of them."""
+        ranks, micro = self._sizes.ranks, self._micro
+        count = -(-size // micro)
+        share = -(-count // ranks.size)
+        slots = self._sizes.slots(share)
+        first, last = min(ranks.rank * share, count), min((ranks.rank + 1) * share, count)
+        start = offset + first * micro
+        indices = self._indices(epoch, start, offset + min(last * micro, size))
+        dealt = []
+        for at in range(0, len(indices), micro):
+            ids = indices[at : at + micro]
+            dealt.append(MicroBatch(Request(ids, epoch, start + at), first + at // micro, len(ids), ids))
+        if len(dealt) < slots:
+            filler = Request(self._indices(epoch, offset, offset + min(micro, size)), epoch, offset)
+            dealt += [MicroBatch(filler, count + ranks.rank * slots + slot, 0, ()) for slot in range(len(dealt), slots)]
+        return dealt
+
+    def _indices(self, epoch: int, start: int, stop: int) -> list[int]:
+        skip = epoch * self._length if self._endless else 0
+        return self._sampler.indices(self._length, epoch, skip + start, skip + max(start, stop))
+
+    def _may_drop(self) -> bool:
+        left_over = self._length % self._global
+        if self.repeats or not left_over:
+            return False
+        if not self._sizes.training:
+            log.notice("drop_last applies only to training: evaluation and prediction use every sample.")
+            return False
+        if left_over == self._length:
+            raise DataError(
+                f"{self._name} has {self._length} samples, fewer than a global batch of {self._global}, "
+                "so drop_last leaves none. Turn it off, or use a smaller batch."
+            )
+        log.notice(f"drop_last leaves out {left_over} of the {self._length} samples of {self._name} in each epoch.")
+        return True

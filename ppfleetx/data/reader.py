@@ -1,0 +1,82 @@
+"""Reading and joining the samples of a micro-batch."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from ppfleetx.data.randomness import generators_restored, seed_generators
+from ppfleetx.errors import DataError, FleetXError
+
+_LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), str(Path(paddle.__file__).parents[1]))
+
+
+@dataclass(frozen=True)
+class Request:
+    """Samples that are yet to be read."""
+
+    indices: Sequence[Any]
+    epoch: int
+    place: int
+    """The first one's place in the epoch. With the epoch, it seeds each sample's random draws."""
+    owner: int = 0
+    """The data rank, if each has an order of its own."""
+
+
+@dataclass
+class Reader:
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    seed: int
+    _epoch: int | None = None
+
+    @property
+    def draws(self) -> bool:
+        """Whether reading may use the global generators. Our token datasets say that it does not."""
+        return not (getattr(type(self.dataset).__getitem__, "pure", False) and getattr(self.collate, "pure", False))
+
+    def read(self, requests: Sequence[Request]) -> list[Any]:
+        draws = self.draws
+        with generators_restored() if draws else contextlib.nullcontext():
+            return [self._read(request, draws) for request in requests]
+
+    def _read(self, request: Request, draws: bool) -> Any:
+        if request.epoch != self._epoch:
+            self._epoch = request.epoch
+            set_epoch(self.dataset, request.epoch)
+        name, samples = type(self.dataset).__name__, []
+        for place, index in enumerate(request.indices, request.place):
+            if draws:
+                seed_generators("sample", self.seed, request.epoch, place, request.owner)
+            try:
+                samples.append(self.dataset[index])
+            except Exception as error:
+                raise blame(f"{name} failed on sample {index}", error) from error
+        try:
+            return self.collate(samples)
+        except Exception as error:
+            shown = ", ".join(map(str, request.indices[:8])) + (", ..." if len(samples) > 8 else "")
+            raise blame(f"Samples {shown} of {name} could not be joined into a batch", error) from error
+
+
+def set_epoch(target: Any, epoch: int) -> bool:
+    """Tell a dataset, sampler or stream the epoch, if it wants to know."""
+    if callable(getattr(target, "set_epoch", None)):
+        target.set_epoch(epoch)
+        return True
+    return False
+
+
+def blame(what: str, error: Exception) -> FleetXError:
+    """One message for an exception in the user's data code, with the line of theirs that raised it."""
+    if isinstance(error, FleetXError):
+        return type(error)(str(error))
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARY_FOLDERS)]
+    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return DataError(f"{what}: {type(error).__name__}: {error}{where}")

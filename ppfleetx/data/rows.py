@@ -1,0 +1,76 @@
+"""Reading JSON Lines."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from ppfleetx.errors import DataError
+from ppfleetx.textfile import Advance, read_lines
+
+
+def read_rows(path: str | os.PathLike[str], advance: Advance | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object with its line number. Blank lines are skipped; a file without rows is an error."""
+    found = False
+    for number, line in read_lines(path, advance):
+        if line and not line.isspace():
+            try:
+                row = _parse(line.strip(), first=not found)
+            except DataError as error:
+                raise DataError(f"{path}, line {number}: {error}") from None
+            found = True
+            yield number, row
+    if not found:
+        raise DataError(f"{path} is empty: it has no rows.")
+
+
+def check_text(value: Any, field: str) -> str:
+    if not isinstance(value, str):
+        raise DataError(f'"{field}" must be a string, not {describe(value)}.')
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            half = f"\\u{ord(value[error.start]):04x}"
+            raise DataError(f'"{field}" holds {half}, which is half of a character. Remove it.') from None
+    return value
+
+
+def describe(value: Any) -> str:
+    text = json.dumps(value, default=str)
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        twice = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        raise DataError(f"the field {describe(twice)} is written twice. Keep one.")
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates)
+
+
+def _parse(line: str, first: bool) -> dict[str, Any]:
+    if first and line.startswith("["):
+        raise DataError("this is a JSON array, but JSON Lines has one object a line. Convert it with: jq -c '.[]'")
+    if line == "{":
+        raise DataError(
+            "the object goes on over several lines, but JSON Lines has one a line. Convert it with: jq -c ."
+        )
+    try:
+        row = _DECODER.decode(line)
+    except json.JSONDecodeError as error:
+        reason = error.msg.removesuffix(" at")
+        raise DataError(f"not valid JSON: {reason} at column {error.colno}. Mend or remove the row.") from None
+    except RecursionError:
+        raise DataError("the row is nested too deeply.") from None
+    except ValueError as error:  # A duplicate, or a number with thousands of digits.
+        raise DataError(str(error)) from None
+    if not isinstance(row, dict):
+        raise DataError(f'a row must be an object, such as {{"text": "..."}}, not {describe(row)}.')
+    return row

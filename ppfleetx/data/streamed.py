@@ -1,0 +1,170 @@
+"""Global batches from an order that can only be walked: an iterable, or a user's own sampler."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ppfleetx import log
+from ppfleetx.data.batches import GlobalBatch, MicroBatch, fingerprint
+from ppfleetx.data.randomness import PrivateGenerators
+from ppfleetx.data.reader import blame
+from ppfleetx.data.sizes import Sizes
+from ppfleetx.data.sources import Item, Stream
+from ppfleetx.errors import DataError
+
+_EMPTY = object()
+
+
+class StreamedSchedule:
+    """Ranks tell each other what they have for each global batch. An epoch lasts until the last one runs out."""
+
+    repeats = False
+
+    def __init__(self, stream: Stream, sizes: Sizes, seed: int) -> None:
+        self._stream = stream
+        self._sizes = sizes
+        self._seed = seed
+        self._filler: Any = _EMPTY
+        self.start = {"samples": 0, "epoch": 0}
+        self.batches_per_epoch = self._count_batches()
+
+    def plan(self, position: Mapping[str, Any], epochs: int | None) -> Iterator[GlobalBatch]:
+        samples, first_epoch = position["samples"], position.get("epoch", 0)
+        self._stream.catch_up(first_epoch, self._seed)
+        for epoch in itertools.count(first_epoch) if epochs is None else range(first_epoch, epochs):
+            resumed = position if epoch == first_epoch else {}
+            offset, index = resumed.get("offset", 0), resumed.get("index", 0)
+            cursor = _Cursor(self._stream, epoch, self._seed, self._batches_to_skip(resumed))
+            ends_epoch = False
+            while not ends_epoch:
+                mine, counts, taken, ends_epoch = self._take(cursor, compare=epoch == 0 and index == 0)
+                size = sum(map(sum, counts))
+                if not size:
+                    if offset:  # The data has become shorter since the checkpoint.
+                        break
+                    raise self._no_data(epoch)
+                dealt = self._deal(mine, counts, offset)
+                samples, offset, index = samples + size, offset + size, index + 1
+                after = {"epoch": epoch + 1} if ends_epoch else {"offset": offset, "index": index, "taken": taken}
+                yield GlobalBatch(
+                    dealt, size, epoch, index - 1, ends_epoch, {"samples": samples, "epoch": epoch} | after
+                )
+
+    def _take(self, cursor: _Cursor, compare: bool) -> tuple[list[Item], list[list[int]], list[int], bool]:
+        """This rank's micro-batches, every rank's micro-batch sizes and place in its stream, and whether all are done."""
+        ranks = self._sizes.ranks
+        if self._stream.shared:
+            groups = [self._gather(cursor) for _ in range(ranks.size)]
+            return groups[ranks.rank], [[item.size for item in group] for group in groups], [cursor.taken], cursor.done
+        mine = self._gather(cursor)
+        mark = fingerprint([item.batch for item in mine]) if compare and ranks.size > 1 and mine else None
+        reports = ranks.gather(([item.size for item in mine], cursor.taken, cursor.done, mark))
+        counts, taken, done, marks = (list(column) for column in zip(*reports, strict=True))
+        if len(set(filter(None, marks))) < len(list(filter(None, marks))):
+            log.notice(
+                f"Several data ranks read the same first batch from {self._stream.name}, so samples probably count "
+                "more than once. Give each rank its own part, by env.get_data_world_rank() and "
+                "env.get_data_world_size(), or use a dataset with __getitem__ and __len__."
+            )
+        return mine, counts, taken, all(done)
+
+    def _gather(self, cursor: _Cursor) -> list[Item]:
+        """As many of the stream's batches as fit into a local batch, and at least one, cut into micro-batches."""
+        pieces: list[Item] = []
+        held = 0
+        while cursor.ahead is not None and (not held or held + cursor.ahead.size <= self._sizes.local):
+            item = cursor.take()
+            if cursor.taken == 1 and not cursor.done:
+                self._sizes.fit(item.size)
+            held += item.size
+            pieces += item.split(self._sizes.micro_size(item.size))
+        return pieces
+
+    def _deal(self, mine: list[Item], counts: list[list[int]], offset: int) -> list[MicroBatch]:
+        rank = self._sizes.ranks.rank
+        index, place = sum(map(len, counts[:rank])), offset + sum(map(sum, counts[:rank]))
+        dealt = []
+        for item in mine:
+            ids = range(place, place + item.size) if item.ids is None else item.ids
+            dealt.append(MicroBatch(item.batch, index + len(dealt), item.size, ids))
+            place += item.size
+        self._keep_filler(mine, counts)
+        slots = self._sizes.slots(max(map(len, counts)))
+        spare = sum(map(len, counts)) + rank * slots
+        return dealt + [MicroBatch(self._filler, spare + slot, 0, ()) for slot in range(len(dealt), slots)]
+
+    def _keep_filler(self, mine: list[Item], counts: list[list[int]]) -> None:
+        if mine:
+            self._filler = mine[0].batch
+        if all(counts):
+            return
+        # A rank that has had no batch yet borrows one.
+        ranks = self._sizes.ranks
+        if any(ranks.gather(self._filler is _EMPTY)):
+            lender = next(rank for rank, sizes in enumerate(counts) if sizes)
+            lent = ranks.gather(self._stream.portable(self._filler) if ranks.rank == lender else None)[lender]
+            self._filler = lent if self._filler is _EMPTY else self._filler
+
+    def _batches_to_skip(self, position: Mapping[str, Any]) -> int:
+        ranks = self._sizes.ranks
+        taken = position.get("taken")
+        if taken is None:
+            if position.get("offset"):
+                log.notice(f"The run was saved with another kind of loader, so {self._stream.name} restarts its epoch.")
+            return 0
+        if self._stream.shared:
+            return sum(taken)
+        if len(taken) == ranks.size:
+            return taken[ranks.rank]
+        log.notice(
+            f"The run was saved on {len(taken)} data ranks and now has {ranks.size}. Each rank has its own part of "
+            f"{self._stream.name}, so some samples of this epoch may be repeated or missed."
+        )
+        return sum(taken) // ranks.size
+
+    def _count_batches(self) -> int | None:
+        ranks, length, size = self._sizes.ranks, self._stream.length, self._stream.batch_size
+        count = None
+        if length is not None and size:
+            count = -(-length // (max(self._sizes.local // size, 1) * (ranks.size if self._stream.shared else 1)))
+        counts = ranks.gather(count)
+        return None if None in counts else max(count or 0 for count in counts)
+
+    def _no_data(self, epoch: int) -> DataError:
+        if epoch == 0:
+            return DataError(f"{self._stream.name} gave no batches. It is empty, or an iterator that was used up.")
+        return DataError(
+            f"{self._stream.name} gave no batches in epoch {epoch + 1}: it can be read only once. "
+            "Pass something that can be iterated again, or train for fewer steps."
+        )
+
+
+class _Cursor:
+    """One pass over a stream, read one batch ahead so that the last is known to be the last."""
+
+    def __init__(self, stream: Stream, epoch: int, seed: int, skip: int) -> None:
+        self._stream = stream
+        self._generators = PrivateGenerators("stream", seed, epoch, stream.seed_rank)
+        self._items = stream.items(epoch, skip)
+        self.taken = skip
+        self.ahead = self._pull()
+
+    @property
+    def done(self) -> bool:
+        return self.ahead is None
+
+    def take(self) -> Item:
+        assert self.ahead is not None
+        item = self.ahead
+        self.taken += 1
+        self.ahead = self._pull()
+        return item
+
+    def _pull(self) -> Item | None:
+        try:
+            with self._generators.active():
+                return next(self._items, None)
+        except Exception as error:
+            raise blame(f"{self._stream.name} failed on batch {self.taken}", error) from error
