@@ -17,10 +17,6 @@ from ppfleetx.textfile import read_text
 MAX_CHARACTERS = 1_000_000
 MAX_BASES = 32
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has the checkout's configs/ inside the package.
-RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
-
 
 @dataclass(frozen=True)
 class Origin:
@@ -57,9 +53,15 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
+def shipped_folder(name: str, in_checkout: str) -> Path:
+    """A folder that a wheel has inside the package, and a checkout beside it."""
+    package = Path(__file__).resolve().parents[1]
+    return package / name if (package / name).is_dir() else package.parent / in_checkout
+
+
 def recipes() -> dict[str, Path]:
     """The shipped recipes by name."""
-    return {path.stem: path for path in sorted(RECIPES.rglob("*.yaml"))}
+    return {path.stem: path for path in sorted(shipped_folder("recipes", in_checkout="configs").rglob("*.yaml"))}
 
 
 def read_config(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> WrittenConfig:
