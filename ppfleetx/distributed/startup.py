@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from ppfleetx.distributed.topology import Axis, Topology
 from ppfleetx.errors import ConfigError
 
 # Groups are never freed, so a layout that comes back takes its old ones.
-_topologies: dict[tuple[int, ...], Topology] = {}
+_layouts: dict[tuple[int, ...], tuple[Any, Topology]] = {}
 
 
 def start(config: AttrDict) -> Topology:
@@ -34,11 +35,13 @@ def start(config: AttrDict) -> Topology:
         layout = ", ".join(f"{key} {value}" for key, value in degrees.items())
         raise ConfigError(f"Distributed ({layout}) needs {wanted} ranks, and has {world_size}. Pass --nproc {wanted}.")
 
-    if world_size == 1:
-        place = Topology()
+    if device.is_cpu():
+        from ppfleetx.distributed import gloo
+
+        gloo.install(world_size, config.Distributed.timeout)
     else:
-        _connect(config.Distributed.timeout)
-        place = _enter_layout(config)
+        os.environ["PADDLE_PG_TIMEOUT"] = str(round(config.Distributed.timeout * 1000))
+    place = _enter_layout(config)
     topology.set_current(place)
     return place
 
@@ -68,34 +71,29 @@ def _degrees(config: AttrDict) -> dict[str, int]:
     }
 
 
-def _connect(timeout: float) -> None:
-    if device.is_cpu():
-        from ppfleetx.distributed import gloo
-
-        gloo.install(timeout)
-    else:
-        os.environ["PADDLE_PG_TIMEOUT"] = str(round(timeout * 1000))
-    if not dist.is_initialized():
-        # Paddle lists every flag that differs from its default here.
-        with contextlib.redirect_stderr(io.StringIO()):
-            dist.init_parallel_env()
-
-
 def _enter_layout(config: AttrDict) -> Topology:
     key = tuple(_degrees(config).values())
-    known = _topologies.get(key)
     # `fleet.init` builds groups only while it has none. It is called regardless, as it also keeps the strategy.
-    fleet_topology._HYBRID_PARALLEL_GROUP = known.hcg if known else None
-    with _tracker_kept():
+    fleet_topology._HYBRID_PARALLEL_GROUP = _layouts[key][0] if key in _layouts else None
+    with _tracker_kept(), _quietly():
         fleet.init(is_collective=True, strategy=strategy(config), log_level="ERROR")
     set_log_level("WARNING")
-    if known:
-        fleet.fleet._hcg, fleet.fleet._topology = known.hcg, known.hcg.topology()
-        return known
-    _topologies[key] = _describe(fleet.get_hybrid_communicate_group())
-    # The first rank serves the rendezvous, so it must not run ahead and exit.
-    dist.barrier()
-    return _topologies[key]
+    hcg = fleet.fleet._hcg = fleet_topology._HYBRID_PARALLEL_GROUP
+    fleet.fleet._topology = hcg.topology()
+    if key not in _layouts:
+        # One process has fleet's groups too, for a module that is built on fleet's layers.
+        _layouts[key] = hcg, _describe(hcg) if hcg.nranks > 1 else Topology()
+        if hcg.nranks > 1:
+            dist.barrier()  # The first rank serves the rendezvous, so it must not run ahead and exit.
+    return _layouts[key][1]
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Paddle lists every flag that differs from its default, and warns of each group that has only one rank."""
+    with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Current global rank .* is not in group|Currently not a parallel execution")
+        yield
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What fleet lacks on CPU. Only a job of several CPU ranks imports this package.
+"""What fleet lacks on CPU. A job on an accelerator never imports this package.
 
 Each stand-in says what it stands in for. tests/distributed/gloo/test_gaps.py fails when Paddle closes a gap.
 """
@@ -10,7 +10,7 @@ import os
 from typing import Any
 
 from paddle.base import core
-from paddle.distributed import ParallelEnv, collective
+from paddle.distributed import ParallelEnv, collective, parallel
 
 from ppfleetx.distributed.gloo import tensor_ops
 from ppfleetx.distributed.gloo.group import CpuProcessGroup, Reducer
@@ -19,9 +19,13 @@ from ppfleetx.distributed.gloo.peers import Peers
 _peers: Peers | None = None
 
 
-def install(timeout: float) -> None:
+def install(world_size: int, timeout: float) -> None:
     """Join the other ranks, and fill the gaps. A later call only changes the timeout."""
     global _peers
+    # Stands in for the device's number, which a CPU build leaves unset and `PipelineLayer` reads.
+    ParallelEnv._device_id = 0
+    if world_size == 1:
+        return
     if _peers is not None:
         _peers.timeout = timeout
         return
@@ -31,8 +35,6 @@ def install(timeout: float) -> None:
     core.create_or_get_global_tcp_store = functools.cache(functools.partial(_peers.store, "global"))
     _replace_group_factory(_peers)
     core.EagerReducer = functools.partial(Reducer, core.EagerReducer)
-    # Stands in for the device's number, which a CPU build leaves unset and `PipelineLayer` reads.
-    ParallelEnv._device_id = 0
     tensor_ops.install()
 
 
@@ -42,8 +44,6 @@ def peers() -> Peers | None:
 
 
 def _replace_group_factory(peers: Peers) -> None:
-    from paddle.distributed import parallel
-
     def new_group(backend: str, store: Any, rank: int, size: int, *_: Any, group_id: int = 0, **__: Any) -> Any:
         return CpuProcessGroup(peers, group_id, rank, size)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import itertools
 import math
 import socket
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,17 +58,15 @@ class CpuProcessGroup:
         return Task()
 
     def all_reduce(self, tensor: Tensor, op: Any = _SUM, sync_op: bool = True) -> Task:
-        with contiguous(tensor) as whole:
-            self._run("all_reduce", whole, lambda: self.gloo.all_reduce(whole, _plain(op), True))
-            self._finish_average(whole, op)
+        with contiguous(tensor) as whole, self._reducing(whole, op) as (wide, plain):
+            self._run("all_reduce", wide, lambda: self.gloo.all_reduce(wide, plain, True))
         return Task()
 
     def reduce(self, tensor: Tensor, dst: int, op: Any = _SUM, sync_op: bool = True) -> Task:
         # Gloo leaves partial sums in the other ranks' tensors, which NCCL does not touch.
-        with contiguous(tensor if dst == self._rank else copy_of(tensor)) as whole:
-            self._run(f"reduce to {dst}", whole, lambda: self.gloo.reduce(whole, dst, _plain(op), True))
-            if dst == self._rank:
-                self._finish_average(whole, op)
+        target = tensor if dst == self._rank else copy_of(tensor)
+        with contiguous(target) as whole, self._reducing(whole, op) as (wide, plain):
+            self._run(f"reduce to {dst}", wide, lambda: self.gloo.reduce(wide, dst, plain, True))
         return Task()
 
     def broadcast(self, tensor: Tensor, src: int, sync_op: bool = True) -> Task:
@@ -83,7 +81,9 @@ class CpuProcessGroup:
             self._run("all_gather", part, lambda: self.gloo.all_gather_into_tensor(whole, part, True))
         return Task()
 
-    def all_gather(self, outs: Sequence[Tensor], tensor: Tensor, sync_op: bool = True) -> Task:
+    def all_gather(self, outs: Sequence[Tensor] | Tensor, tensor: Tensor, sync_op: bool = True) -> Task:
+        if isinstance(outs, Tensor):  # Paddle's other signature: the part first, then the whole.
+            return self.all_gather_into_tensor(tensor, outs)
         whole = paddle.empty([self.size(), math.prod(tensor.shape)], tensor.dtype)
         self.all_gather_into_tensor(whole, tensor)
         for out, values in zip(outs, elements(whole), strict=True):
@@ -187,23 +187,20 @@ class CpuProcessGroup:
                 self._peers.raise_if_any_is_gone(self._others)
             raise
 
-    def _finish_average(self, tensor: Tensor, op: Any) -> None:
-        """Stands in for `ReduceOp.AVG`."""
-        if op == _AVG:
-            with paddle.no_grad():
-                wide = tensor.astype("float32" if tensor.element_size() == 2 else tensor.dtype)
-                mean = (wide / self.size()).astype(tensor.dtype)
-            fill(tensor, elements(mean))
+    @contextlib.contextmanager
+    def _reducing(self, tensor: Tensor, op: Any) -> Iterator[tuple[Tensor, Any]]:
+        """Stands in for `ReduceOp.AVG`, and for sums in half precision, which gloo gets wrong without a word."""
+        with paddle.no_grad():
+            wide = tensor.astype("float32") if tensor.dtype in (paddle.bfloat16, paddle.float16) else tensor
+            yield wide, _SUM if op == _AVG else op
+            result = (wide / self.size() if op == _AVG else wide).astype(tensor.dtype)
+        if wide is not tensor or op == _AVG:
+            fill(tensor, elements(result))
 
     def _reduce_parts(self, out: Tensor, parts: Sequence[np.ndarray], op: Any) -> Task:
-        mine = None
+        mine = _tensor_of(parts[self._rank], out.dtype)
         for member, values in enumerate(parts):
-            part = _tensor_of(values, out.dtype)
-            self._run("reduce_scatter", part, functools.partial(self.gloo.reduce, part, member, _plain(op), True))
-            if member == self._rank:
-                mine = part
-        assert mine is not None
-        self._finish_average(mine, op)
+            self.reduce(mine if member == self._rank else _tensor_of(values, out.dtype), member, op)
         fill(out, elements(mine))
         return Task()
 
@@ -240,10 +237,6 @@ class Reducer:
     def prepare_for_backward(self, outputs: Any) -> None:
         self._group.barrier()  # The reducer goes straight to gloo, so wait for late ranks here.
         self._reducer.prepare_for_backward(outputs)
-
-
-def _plain(op: Any) -> Any:
-    return _SUM if op == _AVG else op
 
 
 def _describe(tensor: Tensor) -> str:

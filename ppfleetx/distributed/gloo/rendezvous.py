@@ -57,7 +57,7 @@ class Server:
         with connection, contextlib.suppress(OSError):
             while (command := _receive_number(connection, _ENUM)) in range(5):
                 name = _receive_value(connection)
-                if command == _SET and name == NAMESPACE.encode():
+                if command == _SET and name.endswith(NAMESPACE.encode()):  # Paddle prefixes its keys.
                     prefix = _receive_value(connection) + b"/"
                 else:
                     connection.sendall(self._reply(connection, command, prefix + name))

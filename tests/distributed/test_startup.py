@@ -1,0 +1,145 @@
+import contextlib
+import ipaddress
+import os
+import socket
+import struct
+import sys
+import time
+from pathlib import Path
+
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+
+from ppfleetx.config import resolve
+from ppfleetx.distributed import startup, topology
+from ppfleetx.distributed.apis import env
+from ppfleetx.distributed.failure import PeerError
+from ppfleetx.errors import ConfigError, ModuleError, RunError, UserError
+from tests.support.ranks import run_ranks
+
+
+def start(**layout):
+    return startup.start(resolve({"Global": {"device": "cpu"}, "Distributed": layout}))
+
+
+def test_one_process_has_axes_of_one_and_can_build_fleets_layers(capfd):
+    assert start() == topology.Topology()
+    assert fleet.meta_parallel.ColumnParallelLinear(2, 4)(paddle.ones([1, 2])).shape == [1, 4]
+    assert dist.ParallelEnv().device_id == 0
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_layout_for_more_ranks_is_refused():
+    with pytest.raises(ConfigError, match=r"mp_degree 2.*needs 2 ranks, and has 1.*--nproc 2"):
+        startup.start(resolve({"Distributed": {"mp_degree": 2}}, world_size=2))
+
+
+def members_of_each_axis():
+    layouts = [{"sharding": {"sharding_degree": 2}}, {"mp_degree": 2, "pp_degree": 2}]
+    found = []
+    for layout in [*layouts, layouts[0]]:
+        job = start(**layout)
+        assert fleet.get_hybrid_communicate_group() is job.hcg is env.get_hcg()
+        axes = {name: getattr(job, name) for name in ("world", "dp", "sharding", "data", "mp", "pp")}
+        found.append({name: axis.gather(job.world.rank) for name, axis in axes.items()})
+        assert all(found[-1][name][axis.rank] == job.world.rank for name, axis in axes.items())
+    return found, listening_addresses()
+
+
+def listening_addresses():
+    if sys.platform != "linux":
+        return None
+    mine = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            mine.add(os.readlink(descriptor))
+    tables = [path.read_text().splitlines()[1:] for path in Path("/proc/self/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table]
+    addresses = [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in mine]
+    return [
+        socket.inet_ntoa(struct.pack("I", int(address, 16))) if len(address) == 8 else "::" for address in addresses
+    ]
+
+
+def test_layouts_follow_one_another_quietly_and_on_loopback(capsys):
+    (sharded, split, again), addresses = run_ranks(members_of_each_axis, 4)[0]
+    everyone = [0, 1, 2, 3]
+    assert (
+        sharded
+        == again
+        == {"world": everyone, "dp": [0, 2], "sharding": [0, 1], "data": everyone, "mp": [0], "pp": [0]}
+    )
+    assert split == {"world": everyone, "dp": [0], "sharding": [0], "data": [0], "mp": [0, 1], "pp": [0, 2]}
+    assert capsys.readouterr().out == ""
+    if addresses is not None:
+        assert addresses
+        assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
+
+
+def a_fleetx_script():
+    strategy = env.init_dist_env({"Global": {"device": "cpu"}, "Distributed": {"mp_degree": 2}})
+    fleet.init(is_collective=True, strategy=strategy)
+    env.set_hcg(fleet.get_hybrid_communicate_group())
+    with pytest.raises(ModuleError, match="Distributed section"):
+        env.set_hcg(object())
+    env.set_seed(7)
+    start(mp_degree=2)
+    draws = {"plain": paddle.rand([1]).item()}
+    for stream in ("global_seed", "local_seed"):
+        with get_rng_state_tracker().rng_state(stream):
+            draws[stream] = paddle.rand([1]).item()
+    return draws, (env.get_local_rank(), env.get_data_world_rank(), env.get_data_world_size(), env.get_seed())
+
+
+def test_fleetx_scripts_find_their_place_and_streams():
+    draws, places = zip(*run_ranks(a_fleetx_script, 4), strict=True)
+    assert places == ((0, 0, 2, 7), (1, 0, 2, 7), (2, 1, 2, 7), (3, 1, 2, 7))
+    for stream in ("plain", "global_seed"):
+        assert draws[0][stream] == draws[1][stream] != draws[2][stream] == draws[3][stream]
+    assert len({draw["local_seed"] for draw in draws}) == 4
+
+
+def one_rank_is_late(exchange):
+    rank = start(timeout=100).world.rank
+    tensor = paddle.to_tensor([rank + 1])
+    time.sleep(0.5 * rank)
+    dist.all_reduce(tensor)
+    assert tensor.item() == 3
+    job = start()
+    from ppfleetx.distributed import gloo
+
+    gloo.peers().timeout = 0.5
+    if job.world.rank == 1:
+        gloo.peers().failed.wait()
+    with pytest.raises(PeerError) as raised:
+        dist.recv(tensor, 1 - rank) if exchange == "recv" else dist.all_reduce(tensor)
+        dist.barrier()
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("exchange", ["all_reduce", "recv"])
+def test_only_the_timeout_ends_a_wait_and_every_rank_learns_who_was_late(exchange):
+    message = "rank 1: kept rank 0 waiting for 0.5 s. If so long a wait is expected, raise Distributed.timeout."
+    assert run_ranks(one_rank_is_late, 2, exchange) == [message, message]
+
+
+def start_alone(variables):
+    os.environ.update(variables)
+    with pytest.raises((RunError, UserError)) as raised:
+        start(timeout=1)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"PADDLE_TRAINER_ID": "0"}, "rank 1: kept rank 0 waiting for 1 s"),
+        ({"PADDLE_TRAINER_ID": "1"}, "Rank 0 did not answer at 127.0.0.1:"),
+        ({"PADDLE_MASTER": "nonsense"}, "PADDLE_MASTER is 'nonsense', not HOST:PORT"),
+    ],
+)
+def test_a_job_that_never_forms_says_why(variables, message):
+    assert message in run_ranks(start_alone, 1, {"PADDLE_TRAINERS_NUM": "2", **variables})[0]
