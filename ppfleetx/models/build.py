@@ -1,0 +1,43 @@
+"""From a config to the module that it names."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+
+from ppfleetx.config import load_named, resolve
+from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.distributed import startup
+from ppfleetx.distributed.streams import seed_streams
+from ppfleetx.errors import ConfigError, ModuleError
+
+_PLACES = {
+    "CausalLMModule": "language_module",
+    "GPTModule": "language_module",
+    "GPTGenerationModule": "generation_module",
+    "GPTEvalModule": "eval_module",
+    "GeneralClsModule": "vit.module",
+}
+
+
+def build_module(config: Mapping[str, Any]) -> BasicModule:
+    """Build `Model.module` with the whole config. A built-in gets its weights only from the engine that takes it."""
+    resolved = resolve(config)
+    name = resolved.Model.get("module")
+    if name is None:
+        raise ConfigError(f"Model.module is not set. Name one of {', '.join(_PLACES)}, or path/file.py:Class.")
+    startup.start(resolved)
+    if name in _PLACES:
+        name = f"ppfleetx.models.{_PLACES[name]}:{name}"
+    factory = load_named(name, {}, "Model.module")
+    seed_streams(resolved.Global.seed, "build")
+    with paddle.LazyGuard() if getattr(factory, "lazy_init", False) else contextlib.nullcontext():
+        module = factory(resolved) if callable(factory) else factory
+    if not isinstance(module, BasicModule):
+        raise ModuleError(
+            f"Model.module: {name} gave a {type(module).__name__}. Derive it from ppfleetx.core.BasicModule."
+        )
+    return module

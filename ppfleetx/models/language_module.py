@@ -1,0 +1,173 @@
+"""Training a language model to predict the next token."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.static import InputSpec
+
+from ppfleetx.core.loss import Loss
+from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.distributed.plan import Plan
+from ppfleetx.distributed.slices import TensorSource
+from ppfleetx.errors import ConfigError, UserError
+from ppfleetx.log import notice
+from ppfleetx.models.blocks import Context, Execution, written
+from ppfleetx.models.causal_lm import CausalLM
+from ppfleetx.models.fitting import fit_language_weights, grow_vocabulary
+from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
+from ppfleetx.models.language_batch import LanguageBatch, read_batch
+from ppfleetx.models.layout import Weights
+from ppfleetx.models.loading import with_tokenizer
+from ppfleetx.models.origin import find_origin, saved_model, spec_of
+from ppfleetx.models.pretrained import config_file
+from ppfleetx.models.spec import SIZE_KEYS, LanguageSpec, language_spec
+
+
+class CausalLMModule(BasicModule):
+    """GPT or a model of the Llama family, from `Model.pretrained` or from scratch."""
+
+    lazy_init = True
+    handles_recompute = True
+    model: CausalLM
+    tokenizer: Tokenizer | None
+
+    def get_model(self) -> CausalLM:
+        self._keys = keys = written((self.configs or {}).get("Model"))
+        self._origin = find_origin(self.configs or {}, described=bool(SIZE_KEYS & keys.keys()))
+        self._last: tuple[Any, LanguageBatch, Context] | None = None
+        base = None if self._origin is None else spec_of(self._origin, LanguageSpec)
+        self.tokenizer = self._find_tokenizer()
+        if base is None and self.tokenizer is not None:
+            keys = {"vocab_size": self.tokenizer.vocab_size} | keys
+        spec = with_tokenizer(language_spec(keys, base), self.tokenizer)
+        return CausalLM(spec, Execution.from_config(self.configs, spec.num_layers))
+
+    def _find_tokenizer(self) -> Tokenizer | None:
+        source = self._keys.get("tokenizer")
+        if source is None:
+            holder = self._origin or saved_model(self.configs or {})
+            tokenizer = None if holder is None else holder.tokenizer
+            if holder and tokenizer and self._keys.get("pretrained", holder.source) != holder.source:
+                Tokenizer.stand_in(self._keys["pretrained"], tokenizer)
+            return tokenizer
+        try:
+            return Tokenizer.load(source)
+        except UserError as error:
+            saved = saved_model(self.configs)
+            if saved is None or saved.tokenizer is None:
+                raise
+            notice(f"Model.tokenizer cannot be read, so the tokenizer comes from {saved.folder}. ({error})")
+            Tokenizer.stand_in(source, saved.tokenizer)
+            return saved.tokenizer
+
+    def check_dataset(self, dataset: Any) -> None:
+        theirs = getattr(dataset, "tokenizer", None)
+        if isinstance(theirs, Tokenizer):
+            if self.tokenizer is None:
+                self.tokenizer = theirs
+                self.model.spec = with_tokenizer(self.model.spec, theirs)
+            _check_same_tokens(self.tokenizer, theirs)
+        if hasattr(dataset, "check_fits"):
+            dataset.check_fits(self.model.spec.vocab_size, self.model.spec.max_positions)
+
+    # One step
+
+    def _read(self, batch: Any) -> tuple[LanguageBatch, Context]:
+        # A pipeline asks once for each unit.
+        if self._last is None or self._last[0] is not batch:
+            rows = read_batch(batch, self.model.spec)
+            self._last = batch, rows, self.model.context(rows.position_ids, rows.starts)
+        return self._last[1:]
+
+    def _run_layers(self, batch: Any) -> paddle.Tensor:
+        self._last = None  # The caller may have changed the batch in place.
+        rows, context = self._read(batch)
+        return self.model.run_layers(rows.tokens, rows.position_ids, context)
+
+    def training_step(self, batch: Any) -> Any:
+        return self.loss_from_output(self._run_layers(batch), batch)
+
+    def test_step(self, batch: Any) -> Any:
+        return self.predict_from_output(self._run_layers(batch), batch)
+
+    def run_unit(self, unit: nn.Layer, hidden: Any, batch: Any) -> Any:
+        rows, context = self._read(batch)
+        return unit(rows.tokens, rows.position_ids) if hidden is None else unit(hidden, context)
+
+    def loss_from_output(self, output: Any, batch: Any) -> Any:
+        """`output` is that of the last block."""
+        rows, _ = self._read(batch)
+        return Loss(self.model.head(self.model.norm(output), rows.labels, rows.loss_mask), rows.weight)
+
+    def predict_from_output(self, output: Any, batch: Any) -> Any:
+        """Each row's mean loss, and the weight of the tokens that it is taken over."""
+        rows, _ = self._read(batch)
+        sums = (self.model.head(self.model.norm(output), rows.labels) * rows.loss_mask).sum(axis=1)
+        weights = rows.loss_mask.sum(axis=1).tolist()
+        losses = [total / weight if weight else None for total, weight in zip(sums.tolist(), weights, strict=True)]
+        return Loss(sums.sum(), rows.weight, predictions={"loss": losses, "tokens": weights})
+
+    def loss_weight(self, batch: Any) -> float:
+        return read_batch(batch, self.model.spec).weight
+
+    def count_tokens(self, batch: Any) -> int:
+        return read_batch(batch, self.model.spec).token_count
+
+    def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
+        loss = metrics.get("loss")
+        return {"perplexity": math.exp(loss)} if loss is not None and loss < 700 else {}
+
+    def parallel_plan(self) -> Plan:
+        return self.model.parallel_plan()
+
+    # Weights and checkpoints
+
+    def pretrained_weights(self) -> TensorSource | None:
+        if self._origin is None or "pretrained" not in self._keys:
+            return None
+        return fit_language_weights(self._origin.weights(), spec_of(self._origin, LanguageSpec), self.model.spec)
+
+    def foreign_weights(self, path: Path) -> TensorSource | None:
+        if not is_fleetx_checkpoint(path):
+            return None
+        stored, weights = fleetx_weights(path, self.model.spec), Weights()
+        for name, shape in stored.shapes().items():
+            if name == "embeddings.tokens.weight" and shape[0] < self.model.spec.vocab_size:
+                grow_vocabulary(weights, name, stored, name, self.model.spec.vocab_size)
+            else:
+                weights.take(name, stored)
+        return weights
+
+    def architecture(self) -> dict[str, Any]:
+        return self.model.spec.architecture()
+
+    def checkpoint_files(self) -> Mapping[str, bytes]:
+        files = {"config.json": config_file(self.model.spec)}
+        files |= {} if self._origin is None else self._origin.side_files
+        return files | ({} if self.tokenizer is None else self.tokenizer.files())
+
+    def input_spec(self) -> list[InputSpec]:
+        return [InputSpec([None, None], "int64", "tokens"), InputSpec([None, None], "int64", "ids")]
+
+
+class GPTModule(CausalLMModule):
+    """PaddleFleetX's name for `CausalLMModule`."""
+
+
+def _check_same_tokens(ours: Tokenizer, theirs: Tokenizer) -> None:
+    """Either may have more tokens at its end."""
+    shared = min(ours.vocab_size, theirs.vocab_size)
+    for token in range(0, shared, max(1, shared // 512)):
+        texts = ours.backend.id_to_token(token), theirs.backend.id_to_token(token)
+        if texts[0] != texts[1]:
+            raise ConfigError(
+                f"The data has another tokenizer than the model: token {token} is {texts[1]!r} in the data, and "
+                f"{texts[0]!r} in the model. Tokenize the data with the model's, or name the data's as Model.tokenizer."
+            )

@@ -1,0 +1,53 @@
+"""Where a built-in module learns what its model is, when the config does not say it all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ppfleetx.checkpoint import is_checkpoint
+from ppfleetx.errors import ConfigError, UserError
+from ppfleetx.log import notice
+from ppfleetx.models.blocks import written
+from ppfleetx.models.pretrained import Pretrained
+from ppfleetx.models.spec import LanguageSpec
+
+S = TypeVar("S")
+
+
+def saved_model(configs: Mapping[str, Any]) -> Pretrained | None:
+    """The checkpoint of a built-in module from which this run will take its weights, if there is one."""
+    save_load = written(written(configs.get("Engine")).get("save_load"))
+    own = save_load.get("output_dir") if save_load.get("resume") != "never" else None
+    for folder in filter(None, (own, save_load.get("ckpt_dir"))):
+        path = Path(folder).expanduser()
+        try:
+            if is_checkpoint(path):
+                return Pretrained(path)
+        except UserError:  # The engine reports it, if it needs this checkpoint.
+            continue
+    return None
+
+
+def find_origin(configs: Mapping[str, Any], *, described: bool) -> Pretrained | None:
+    """`Model.pretrained`. A run's checkpoint stands in if that is lost, or if the config does not describe a model."""
+    source = written(configs.get("Model")).get("pretrained")
+    if source is None:
+        return None if described else saved_model(configs)
+    try:
+        return Pretrained(source)
+    except UserError as error:
+        saved = saved_model(configs)
+        if saved is None:
+            raise
+        notice(f"Model.pretrained cannot be read, so the model's config comes from {saved.folder}. ({error})")
+        return saved
+
+
+def spec_of(origin: Pretrained, kind: type[S]) -> S:
+    if not isinstance(origin.spec, kind):
+        is_language = isinstance(origin.spec, LanguageSpec)
+        what, module = ("a language model", "CausalLMModule") if is_language else ("a ViT", "GeneralClsModule")
+        raise ConfigError(f"{origin.source} is {what}, which only Model.module: {module} can run.")
+    return origin.spec

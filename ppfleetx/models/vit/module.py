@@ -1,0 +1,176 @@
+"""Training a vision transformer to classify images."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+from paddle import nn
+from paddle.static import InputSpec
+
+from ppfleetx import device, ops
+from ppfleetx.core.loss import Loss
+from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.distributed.plan import Plan
+from ppfleetx.distributed.slices import TensorSource
+from ppfleetx.errors import ConfigError, DataError
+from ppfleetx.models.blocks import Execution, written
+from ppfleetx.models.fitting import fit_vit_weights
+from ppfleetx.models.origin import find_origin, spec_of
+from ppfleetx.models.pretrained import config_file
+from ppfleetx.models.vit.model import ViT
+from ppfleetx.models.vit.spec import ViTSpec, vit_spec
+
+
+class GeneralClsModule(BasicModule):
+    """A ViT, with a loss and top-k accuracy for training and for evaluation."""
+
+    lazy_init = True
+    handles_recompute = True
+    model: ViT
+
+    def get_model(self) -> ViT:
+        self._keys = written((self.configs or {}).get("Model"))
+        sizes = written(self._keys.get("model"))
+        self._origin = find_origin(self.configs or {}, described=any("drop" not in key for key in sizes))
+        spec = vit_spec(sizes, None if self._origin is None else spec_of(self._origin, ViTSpec))
+        if not spec.class_num:
+            raise ConfigError(f"{self._keys['pretrained']} has no classifier. Set Model.model.class_num for a new one.")
+        return ViT(spec, Execution.from_config(self.configs or {}, spec.depth))
+
+    def check_dataset(self, dataset: Any) -> None:
+        spec = self.model.spec
+        if hasattr(dataset, "check_fits"):
+            dataset.check_fits(spec.class_num)
+        classes = getattr(dataset, "classes", None)
+        if isinstance(classes, list | tuple) and len(classes) == spec.class_num and self._names() is None:
+            names = {str(index): str(name) for index, name in enumerate(classes)}
+            self.model.spec = dataclasses.replace(spec, carried=spec.carried | {"id2label": names})
+
+    def _names(self) -> Mapping[str, str] | None:
+        names = self.model.spec.carried.get("id2label")
+        return names if names and names.get("0") != "LABEL_0" else None
+
+    # One step
+
+    def training_step(self, batch: Any) -> Any:
+        return self.loss_from_output(self.model.run_layers(self._images(batch)), batch)
+
+    def test_step(self, batch: Any) -> Any:
+        return self.predict_from_output(self.model.run_layers(self._images(batch)), batch)
+
+    def run_unit(self, unit: nn.Layer, hidden: Any, batch: Any) -> Any:
+        return unit(self._images(batch) if hidden is None else hidden)
+
+    def loss_from_output(self, output: Any, batch: Any) -> Loss:
+        """`output` is that of the last block."""
+        return self._score(self.model.head(output), batch)
+
+    def predict_from_output(self, output: Any, batch: Any) -> Any:
+        logits = self.model.head(output)
+        with ops.autocast("float32"):
+            sigmoid = self._option("loss", "train").get("name") == "ViTCELoss"
+            probabilities = F.sigmoid(logits) if sigmoid else F.softmax(logits)
+        predictions = {"class": logits.argmax(axis=1).tolist(), "probability": probabilities.max(axis=1).tolist()}
+        if names := self._names():
+            predictions["name"] = [names.get(str(index)) for index in predictions["class"]]
+        if len(_parts(batch)) == 1:
+            return predictions
+        return dataclasses.replace(self._score(logits, batch), predictions=predictions)
+
+    def loss_weight(self, batch: Any) -> float:
+        return float(len(_parts(batch)[0]))
+
+    def _option(self, kind: str, mode: str) -> dict[str, Any]:
+        return written(written(self._keys.get(kind)).get(mode))
+
+    def _score(self, logits: paddle.Tensor, batch: Any) -> Loss:
+        mode = "train" if self.model.training else "eval"
+        loss = self._option("loss", mode)
+        if mode == "eval" and not loss:  # The kind that was trained with, without its smoothing.
+            loss = {"name": self._option("loss", "train").get("name")}
+        count, classes = logits.shape
+        smoothing = loss.get("epsilon", 0.0)
+        with ops.autocast("float32"):
+            targets = self._targets(batch, count)
+            if loss.get("name") == "ViTCELoss":
+                smoothed = targets * (1 - smoothing) + smoothing
+                total = F.binary_cross_entropy_with_logits(logits, smoothed, reduction="sum")
+            else:
+                total = -((targets * (1 - smoothing) + smoothing / classes) * F.log_softmax(logits)).sum()
+
+            ks = self._option("metric", mode).get("topk", [k for k in (1, 5) if k == 1 or k < classes])
+            ks = [ks] if isinstance(ks, int) else ks
+            best = paddle.topk(logits.detach(), min(max(ks, default=1), classes))[1]
+            right = paddle.take_along_axis(targets, best, 1) == targets.max(axis=1, keepdim=True)
+            right = right & (targets.max(axis=1, keepdim=True) > 0)
+            metrics = {f"top{k}": right[:, :k].any(axis=1).astype("float32").sum() for k in ks}
+        return Loss(total, float(count), metrics)
+
+    def _images(self, batch: Any) -> paddle.Tensor:
+        images, spec = _tensor(_parts(batch)[0]), self.model.spec
+        wanted = [spec.in_chans, spec.img_size, spec.img_size]
+        if images.shape[1:] != wanted:
+            raise DataError(
+                f"The images have shape {images.shape[1:]}, but the model takes {wanted} (channels, height, width). "
+                "Resize them and end transform_ops with ToCHWImage, or set Model.model.img_size and in_chans."
+            )
+        return images.astype("float32")
+
+    def _targets(self, batch: Any, count: int) -> paddle.Tensor:
+        """A vector for each image, from its class or as the batch gives it."""
+        classes = self.model.spec.class_num
+        if len(_parts(batch)) == 1:
+            raise DataError("The batch has images but no labels. A batch for training or evaluation is both.")
+        labels = _tensor(batch[1])
+        if labels.shape == [count, classes] and (classes > 1 or labels.is_floating_point()):
+            return labels.astype("float32")
+        if labels.shape not in ([count], [count, 1]) or labels.is_floating_point():
+            raise DataError(
+                f"The labels of {count} images are {labels.dtype} of shape {labels.shape}. "
+                f"Give a whole number for each, or a vector of Model.model.class_num ({classes}) entries."
+            )
+        values = device.host_array(labels)
+        if values.min() < 0 or values.max() >= classes:
+            raise DataError(
+                f"The batch has the label {values.min() if values.min() < 0 else values.max()}, but the model's "
+                f"classes are 0 to {classes - 1}. Mend the label, or set Model.model.class_num."
+            )
+        return F.one_hot(labels.astype("int64").reshape([count]), classes)
+
+    def parallel_plan(self) -> Plan:
+        return self.model.parallel_plan()
+
+    # Weights and checkpoints
+
+    def pretrained_weights(self) -> TensorSource | None:
+        if self._origin is None or "pretrained" not in self._keys:
+            return None
+        return fit_vit_weights(self._origin.weights(), spec_of(self._origin, ViTSpec), self.model.spec)
+
+    def architecture(self) -> dict[str, Any]:
+        return {f"model.{key}": value for key, value in self.model.spec.architecture().items()}
+
+    def checkpoint_files(self) -> Mapping[str, bytes]:
+        files = {"config.json": config_file(self.model.spec)}
+        if self._origin is not None and spec_of(self._origin, ViTSpec).img_size == self.model.spec.img_size:
+            files |= self._origin.side_files
+        return files
+
+    def input_spec(self) -> list[InputSpec]:
+        spec = self.model.spec
+        return [InputSpec([None, spec.in_chans, spec.img_size, spec.img_size], "float32", "images")]
+
+
+def _parts(batch: Any) -> list[Any]:
+    parts = list(batch) if isinstance(batch, list | tuple) else [batch]
+    if len(parts) not in (1, 2) or isinstance(batch, Mapping):
+        raise DataError(f"An image batch is [images, labels]. This one is a {type(batch).__name__} of {len(batch)}.")
+    return parts
+
+
+def _tensor(part: Any) -> paddle.Tensor:
+    return part if isinstance(part, paddle.Tensor) else paddle.to_tensor(part)
