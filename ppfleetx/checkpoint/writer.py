@@ -54,6 +54,9 @@ class Writer:
         self._patience = patience
         self._wake.set()
         self._thread.join()
+        if self.error is not None:
+            # A slower rank may have gone on writing since.
+            self._clean_up()
 
     def _run(self) -> None:
         try:
@@ -63,7 +66,9 @@ class Writer:
                 self._commit(contents)
         except Exception as error:
             self._clean_up()
-            self.error = self._explain(error)
+            # If rank 0 has given up and deleted the folder, the cause is for it to tell.
+            if self._world.rank == 0 or not isinstance(error, FileNotFoundError) or not self._abandoned():
+                self.error = self._explain(error)
         finally:
             self._written.set()
 
@@ -126,9 +131,13 @@ class Writer:
                 total += path.stat().st_size
         return total
 
+    def _abandoned(self) -> bool:
+        return self._target.parent.is_dir() and not self._receipts.is_dir()
+
     def _clean_up(self) -> None:
         """Give the space back: the disk may be full."""
         if self._world.rank == 0:
+            shutil.rmtree(self._receipts, ignore_errors=True)
             shutil.rmtree(self._staging, ignore_errors=True)
             return
         for name in self._share.tensor_files:
