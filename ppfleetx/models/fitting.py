@@ -65,6 +65,7 @@ def grow_vocabulary(weights: Weights, name: str, source: TensorSource, theirs: s
 
 
 def fit_vit_weights(source: TensorSource, trained: ViTSpec, spec: ViTSpec) -> TensorSource:
+    """A head that no longer fits is left out, and the engine initialises it."""
     free = {"epsilon", "class_num", "img_size", "representation_size"}
     _refuse_changes(trained, spec, free | ({"depth"} if spec.depth < trained.depth else set()), "Model.model")
     if spec.depth < trained.depth:
@@ -74,8 +75,6 @@ def fit_vit_weights(source: TensorSource, trained: ViTSpec, spec: ViTSpec) -> Te
         fresh = ("head.representation.", "head.classifier.")
     elif spec.class_num != trained.class_num:
         fresh = ("head.classifier.",)
-    if fresh:
-        notice(f"The pretrained model has no head like this one for {spec.class_num} classes, so it starts untrained.")
     weights = Weights()
     for name, shape in our_shapes(layout_of(spec)).items():
         if name == "embeddings.positions" and spec.grid != trained.grid:

@@ -25,7 +25,7 @@ from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
 from ppfleetx.models.language_batch import LanguageBatch, read_batch
 from ppfleetx.models.layout import Weights
 from ppfleetx.models.loading import with_tokenizer
-from ppfleetx.models.origin import find_origin, saved_model, spec_of
+from ppfleetx.models.origin import find_origin, saved_model, spec_of, starting_weights
 from ppfleetx.models.pretrained import config_file
 from ppfleetx.models.spec import SIZE_KEYS, LanguageSpec, language_spec
 
@@ -115,6 +115,7 @@ class CausalLMModule(BasicModule):
         return Loss(sums.sum(), rows.weight, predictions={"loss": losses, "tokens": weights})
 
     def loss_weight(self, batch: Any) -> float:
+        self._last = None
         return read_batch(batch, self.model.spec).weight
 
     def count_tokens(self, batch: Any) -> int:
@@ -130,9 +131,7 @@ class CausalLMModule(BasicModule):
     # Weights and checkpoints
 
     def pretrained_weights(self) -> TensorSource | None:
-        if self._origin is None or "pretrained" not in self._keys:
-            return None
-        return fit_language_weights(self._origin.weights(), spec_of(self._origin, LanguageSpec), self.model.spec)
+        return starting_weights(self.configs, self._origin, fit_language_weights, self.model.spec)
 
     def foreign_weights(self, path: Path) -> TensorSource | None:
         if not is_fleetx_checkpoint(path):

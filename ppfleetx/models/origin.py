@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ppfleetx.checkpoint import is_checkpoint
+from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import notice
 from ppfleetx.models.blocks import written
 from ppfleetx.models.pretrained import Pretrained
 from ppfleetx.models.spec import LanguageSpec
+from ppfleetx.models.vit.spec import ViTSpec
 
-S = TypeVar("S")
+S = TypeVar("S", LanguageSpec, ViTSpec)
 
 
 def saved_model(configs: Mapping[str, Any]) -> Pretrained | None:
@@ -43,6 +45,22 @@ def find_origin(configs: Mapping[str, Any], *, described: bool) -> Pretrained | 
             raise
         notice(f"Model.pretrained cannot be read, so the model's config comes from {saved.folder}. ({error})")
         return saved
+
+
+def starting_weights(
+    configs: Mapping[str, Any], origin: Pretrained | None, fit: Callable[[TensorSource, S, S], TensorSource], spec: S
+) -> TensorSource | None:
+    """The weights of `Model.pretrained`, fitted to `spec`. A run that has a checkpoint does not need them."""
+    if origin is None or "pretrained" not in written(configs.get("Model")):
+        return None
+    try:
+        return fit(origin.weights(), spec_of(origin, type(spec)), spec)
+    except UserError as error:
+        saved = saved_model(configs)
+        if saved is None or saved.spec.architecture() != spec.architecture():
+            raise
+        notice(f"The weights of Model.pretrained cannot be used, so they come from {saved.folder}. ({error})")
+        return saved.weights()
 
 
 def spec_of(origin: Pretrained, kind: type[S]) -> S:
