@@ -1,0 +1,182 @@
+import dataclasses
+
+import numpy as np
+import paddle
+import pytest
+
+from ppfleetx.errors import ConfigError, DataError, RunError
+from ppfleetx.generation import Generator, Sampling, batch
+from ppfleetx.models.causal_lm import CausalLM
+from tests.support.decoding import assert_greedy, fixture_model, greedy_cases, log_probabilities
+
+
+def greedy(count, **more):
+    return Sampling(max_new_tokens=count, temperature=0, ignore_eos=True, **more)
+
+
+@pytest.fixture
+def generator():
+    return Generator(*fixture_model("llama"))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "llama3", "qwen2", "qwen3"])
+def test_a_batch_of_unequal_prompts_gives_the_tokens_of_transformers(name):
+    cases = greedy_cases(name)
+    completions = Generator(*fixture_model(name)).generate(
+        [case["prompt"] for case in cases], [greedy(len(case["tokens"])) for case in cases]
+    )
+    assert [completion.token_ids for completion in completions] == [case["tokens"] for case in cases]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_rows_that_join_leave_and_outgrow_the_cache_match_recomputation(name, monkeypatch):
+    monkeypatch.setattr(batch, "PROMPT_CHUNK", 7)
+    monkeypatch.setattr(batch, "RESERVE", 2)
+    model, _ = fixture_model(name)
+    generator, random = Generator(model, max_batch_size=4), np.random.default_rng(0)
+    prompts = [random.integers(0, 257, length).tolist() for length in (1, 2, 30, 3, 17, 1, 40, 9, 5, 22)]
+    prompts.insert(4, prompts[4])
+    completions = [
+        generator.prepare(prompt, greedy(int(random.integers(1, 20)), logprobs=3, prompt_logprobs=2))
+        for prompt in prompts
+    ]
+    running, waiting = generator.new_batch(), list(completions)
+    abandoned = generator.prepare([1, 2, 3], greedy(50))
+    running.add(abandoned)
+    while waiting or running:
+        for _ in range(min(len(waiting), random.integers(0, 4))):
+            running.add(waiting.pop(0))
+        running.step()
+        if len(abandoned.token_ids) == 4:
+            running.drop(abandoned)
+
+    assert len(abandoned.token_ids) == 4
+    for prompt, completion in zip(prompts, completions, strict=True):
+        assert len(completion.token_ids) == completion.sampling.max_new_tokens
+        assert_greedy(model, prompt, completion.token_ids)
+        ids = prompt + completion.token_ids
+        scores = completion.prompt_logprobs + completion.logprobs
+        for token, score, row in zip(ids[1:], scores, log_probabilities(model, ids[:-1]), strict=True):
+            assert (score.token_id, score.rank) == (token, 1 + (row > row[token]).sum())
+            assert score.logprob == pytest.approx(row[token], abs=1e-4)
+            assert dict(score.top) == pytest.approx({i: row[i] for i in np.argsort(-row)[: len(score.top)]}, abs=1e-4)
+
+
+def test_the_cache_is_allocated_once_and_each_step_runs_one_token(generator, monkeypatch):
+    model, steps = fixture_model("llama")[0], []
+    hidden_states = model.hidden_states
+
+    def recording(input_ids, position_ids, *, starts, cache):
+        hidden = hidden_states(input_ids, position_ids, starts=starts, cache=cache)
+        steps.append((tuple(input_ids.shape), [keys.data_ptr() for keys in cache.past(0)]))
+        return hidden
+
+    monkeypatch.setattr(model, "hidden_states", recording)
+    generator.generate([[1, 2, 3], [4]], greedy(30))
+    assert [shape for shape, _ in steps] == [(1, 4)] + [(2, 1)] * 29
+    assert all(addresses == steps[1][1] for _, addresses in steps[1:])
+
+
+def test_a_seed_fixes_a_completion_whatever_shares_its_batch(generator):
+    sampling = Sampling(max_new_tokens=8, temperature=1.5, top_p=0.95, seed=7)
+    alone = generator.generate(["ab"], sampling)[0].token_ids
+    others = [Sampling(max_new_tokens=3), dataclasses.replace(sampling, seed=8), sampling]
+    _, reseeded, among = generator.generate(["a longer one", "ab", "ab"], others)
+    assert among.token_ids == alone != reseeded.token_ids
+    assert len({tuple(completion.token_ids) for completion in generator.generate(["ab"] * 4, sampling)}) == 4
+
+
+def test_the_end_token_is_kept_in_the_ids_and_left_out_of_the_text(generator):
+    wants_to_end = Sampling(temperature=0, logit_bias={256: 100.0, 65: 50.0}, min_new_tokens=2)
+    completion = generator.generate(["x"], wants_to_end)[0]
+    assert (completion.token_ids, completion.finish_reason) == ([65, 65, 256], "stop")
+    assert completion.text == generator.tokenizer.decode([65, 65])
+
+
+def test_a_stop_string_or_token_ends_the_text(generator):
+    case = greedy_cases("llama")[0]
+    tokens, decode = case["tokens"], generator.tokenizer.decode
+    by_text, by_id = generator.generate(
+        [case["prompt"]] * 2, [greedy(12, stop=decode(tokens[4:6])), greedy(12, stop_token_ids=[tokens[3]])]
+    )
+    assert (by_text.text, by_text.token_ids, by_text.finish_reason) == (decode(tokens[:4]), tokens[:6], "stop")
+    assert (by_id.text, by_id.token_ids, by_id.finish_reason) == (decode(tokens[:3]), tokens[:4], "stop")
+
+
+def test_a_stream_joins_to_the_decoded_tokens(generator):
+    sampling = Sampling(max_new_tokens=30, temperature=2, seed=1)
+    completion = generator.generate(["héllo"], sampling)[0]
+    assert "".join(generator.stream("héllo", sampling)) == generator.tokenizer.decode(completion.token_ids)
+
+
+def test_generation_ends_when_the_context_is_full():
+    model, _ = fixture_model("gpt2")
+    nearly, full = Generator(model).generate([[3] * 60, [3] * 64], greedy(None))
+    assert [len(nearly.token_ids), len(full.token_ids), nearly.finish_reason] == [5, 1, "length"]
+    assert_greedy(model, nearly.prompt_ids, nearly.token_ids)
+
+
+def test_only_a_chat_gets_the_template(generator):
+    encode = generator.tokenizer.encode
+    assert generator.chat_prompt([{"role": "user", "content": "hi"}]) == [*encode("u:hi"), 256, *encode("a:")]
+    assert generator.encode("hi") == encode("hi")
+    assert generator.encode("") == [256]
+
+
+def test_a_model_in_training_generates_without_dropout_and_stays_in_training():
+    spec = dataclasses.replace(fixture_model("gpt2")[0].spec, num_layers=1, hidden_dropout_prob=0.5)
+    model = CausalLM(spec)
+    completion = Generator(model).generate([[1, 2]], greedy(6, logprobs=0))[0]
+    assert all(layer.training for layer in model.sublayers(include_self=True))
+    assert paddle.is_grad_enabled()
+    for layer in model.sublayers(include_self=True):
+        layer.training = False
+    expected = log_probabilities(model, [1, 2, *completion.token_ids[:-1]])[1:].max(-1)
+    np.testing.assert_allclose([score.logprob for score in completion.logprobs], expected, atol=1e-4)
+
+    model.norm.weight.set_value(np.full(model.norm.weight.shape, np.nan, np.float32))
+    with pytest.raises(RunError, match="not finite"):
+        Generator(model).generate([[1, 2]])
+
+
+def test_bfloat16_stays_close_to_float32():
+    model, _ = fixture_model("llama")
+    for completion in Generator(model, dtype="bfloat16").generate([[1, 2, 3], [9]], greedy(6, logprobs=0)):
+        ids = completion.prompt_ids + completion.token_ids
+        exact = log_probabilities(model, ids[:-1])[np.arange(len(ids) - 1), ids[1:]][-6:]
+        assert 0 < np.abs([score.logprob for score in completion.logprobs] - exact).max() < 0.15
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "message"),
+    [
+        ("text", {}, "list of prompts"),
+        ([[]], {}, "empty"),
+        ([[1] * 65], {}, "65 tokens.*context is 64"),
+        ([[257]], {}, "token 257"),
+        ([[-1]], {}, "token -1"),
+        ([[1.5]], {}, "list of token ids"),
+        ([1, 2], {}, "list of token ids"),
+        (["\udc80"], {}, "not valid Unicode"),
+        ([[1]], {"logit_bias": {300: 1.0}}, "logit_bias has the token 300"),
+    ],
+)
+def test_a_bad_prompt_is_refused(generator, prompts, settings, message):
+    with pytest.raises(DataError, match=message):
+        generator.generate(prompts, Sampling(**settings))
+
+
+def test_text_needs_a_tokenizer():
+    generator = Generator(fixture_model("llama")[0])
+    for prompt, sampling in (("text", Sampling()), ([1], Sampling(stop="x"))):
+        with pytest.raises(DataError, match="no tokenizer"):
+            generator.generate([prompt], sampling)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 0}, {"top_k": 0.5}, {"stop": [""]}, {"seed": -1}],
+)
+def test_a_bad_setting_is_refused_by_name(settings):
+    with pytest.raises(ConfigError, match=next(iter(settings))):
+        Sampling(**settings)
