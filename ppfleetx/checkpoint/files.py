@@ -39,18 +39,16 @@ def write_durably(path: Path, chunks: Iterable[bytes | memoryview]) -> tuple[int
     """Write a new file through to the disk. Returns its size and the CRC-32 of each block."""
     size = 0
     checksums: list[int] = []
-    with path.open("xb") as file:
+    # Unbuffered, so that a data worker forked meanwhile has nothing of ours to flush.
+    with path.open("xb", buffering=0) as file:
         for chunk in chunks:
             rest = memoryview(chunk)
             while rest:
-                if size % BLOCK_BYTES == 0:
+                written = file.write(rest[: BLOCK_BYTES - size % BLOCK_BYTES])
+                if size // BLOCK_BYTES == len(checksums):
                     checksums.append(0)
-                room = BLOCK_BYTES - size % BLOCK_BYTES
-                part, rest = rest[:room], rest[room:]
-                checksums[-1] = zlib.crc32(part, checksums[-1])
-                file.write(part)
-                size += len(part)
-        file.flush()
+                checksums[-1] = zlib.crc32(rest[:written], checksums[-1])
+                rest, size = rest[written:], size + written
         os.fsync(file.fileno())
     return size, checksums
 

@@ -88,11 +88,17 @@ def find_checkpoints(run: Path, *, tags: bool = True) -> list[Found]:
     return sorted(found, reverse=True)
 
 
+def find_broken_tags(run: Path) -> list[Path]:
+    """Checkpoints under other names whose manifest is damaged, so that their step is unknown."""
+    names = [name for name in names_in(run) if not NUMBERED.fullmatch(name) and not _SET_ASIDE.fullmatch(name)]
+    paths = [run / name for name in names if _TAG.fullmatch(name) and os.access(run / name, os.R_OK | os.X_OK)]
+    return [path for path in paths if looks_like_checkpoint(path) and not _has_readable_manifest(path)]
+
+
 def find_unusable(run: Path) -> list[Path]:
-    """Checkpoints that `find_checkpoints` leaves out: those set aside, and tags whose step cannot be read."""
-    paths = [run / name for name in names_in(run) if _TAG.match(name) and not NUMBERED.fullmatch(name)]
-    ours = [path for path in paths if os.access(path, os.R_OK | os.X_OK) and looks_like_checkpoint(path)]
-    return [path for path in ours if _SET_ASIDE.fullmatch(path.name) or not _has_readable_manifest(path)]
+    """The checkpoints that `find_checkpoints` leaves out."""
+    aside = [run / name for name in names_in(run) if _SET_ASIDE.fullmatch(name)]
+    return [*filter(looks_like_checkpoint, aside), *find_broken_tags(run)]
 
 
 def find_foreign(run: Path) -> list[Path]:

@@ -170,6 +170,8 @@ class Store:
         for path, problem in damaged.items():
             moved = f" The checkpoint is set aside as {folder.set_aside(path).name}." if self._lock else ""
             logger.warning("%s%s Using %s.", problem, moved, used.path)
+        for path in folder.find_broken_tags(self.path):
+            logger.warning("The manifest of %s is damaged. Using %s, which may be older.", path, used.path)
 
     def _require_new_run(self, problems: list[str]) -> None:
         problems = [*problems, *map(str, folder.find_unusable(self.path))]

@@ -235,6 +235,15 @@ def test_a_tag_is_a_folder_that_can_be_saved_again_and_resumed(tmp_path):
     assert_holds(open_checkpoint(tmp_path / "before-decay"), 3)
 
 
+def test_a_tag_whose_step_cannot_be_read_is_reported(tmp_path, notices):
+    save(tmp_path, 1)
+    (save(tmp_path, 2, tag="mine") / "manifest.json").unlink()
+    assert_holds(resume(tmp_path), 1)
+    assert f"{tmp_path}/mine is damaged" in notices[0]
+    save(tmp_path, 3, tag="mine")
+    assert names(tmp_path) == ["epoch_0_step_1", "mine", "mine.damaged"]
+
+
 @pytest.mark.parametrize("tag", ["", "../up", ".hidden", "a/b", "export", "epoch_0_step_9", "x.damaged", "mine", 7])
 def test_a_tag_cannot_take_the_place_of_anything(tmp_path, tag):
     (tmp_path / "mine").mkdir()

@@ -87,12 +87,9 @@ def last_disk_is_full(path, rank):
 
 
 def one_rank_falls_silent(path, rank):
-    def write_share(self):
-        return None
-
-    with mock.patch.object(writer, "ABANDON_SECONDS", 0.1):
-        with mock.patch.object(writer.Writer, "_write_share", write_share if rank else writer.Writer._write_share):
-            save(path, share(1, rank))
+    write = mock.Mock() if rank else writer.Writer._write_share
+    with mock.patch.object(writer, "ABANDON_SECONDS", 0.1), mock.patch.object(writer.Writer, "_write_share", write):
+        save(path, share(1, rank))
 
 
 def saves_a_replica_twice(path, rank):
