@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from paddle.io.dataloader.collate import default_collate_fn
@@ -28,7 +29,7 @@ def build_dataloader(config: Mapping[str, Any] | None, mode: str) -> Loader | No
     if not section:
         return None
     key = f"Data.{mode}"
-    dataset = _build_dataset(section["dataset"], f"{key}.dataset")
+    dataset = _build_dataset(_with_training_classes(section["dataset"], config or {}), f"{key}.dataset")
     loading = section.get("loader") or {}
     return Loader(
         dataset,
@@ -36,6 +37,16 @@ def build_dataloader(config: Mapping[str, Any] | None, mode: str) -> Loader | No
         _build_collator(loading.get("collate_fn"), dataset, f"{key}.loader.collate_fn"),
         Prefetch(**_written(loading, "num_workers", "prefetch_factor", "timeout")),
     )
+
+
+def _with_training_classes(section: Mapping[str, Any], config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An evaluation folder that lacks a class must not shift the labels of the others."""
+    training = (config.get("Train") or {}).get("dataset") or {}
+    if section["name"] != "ImageFolder" or training.get("name") != "ImageFolder" or section.get("classes"):
+        return section
+    if training.get("classes") or not Path(training["root"]).expanduser().is_dir():
+        return {**section, "classes": training.get("classes")}
+    return {**section, "classes": data.ImageFolder.find_classes(training["root"])}
 
 
 def _build_dataset(section: Mapping[str, Any], key: str) -> Any:

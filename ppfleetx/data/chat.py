@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,8 +43,13 @@ def render_with_spans(tokenizer: Tokenizer, messages: Messages, **variables: Any
 
 def _difference(text: str, changed: str) -> tuple[int, int]:
     head, _, tail = changed.partition(_STAND_IN)
-    start = len(os.path.commonprefix([text, head]))
-    return start, len(text) - len(os.path.commonprefix([text[start:][::-1], tail[::-1]]))
+    start = _shared_length(text, head)
+    return start, len(text) - _shared_length(text[start:][::-1], tail[::-1])
+
+
+def _shared_length(one: str, other: str) -> int:
+    differences = (at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
+    return next(differences, min(len(one), len(other)))
 
 
 def _after_closing_token(tokenizer: Tokenizer, text: str, end: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ppfleetx.config.suggest import suggestion
+from ppfleetx.config.suggest import nearest
 from ppfleetx.data.chat import render_with_spans
 from ppfleetx.data.rows import check_text, describe
 from ppfleetx.data.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class RowEncoder:
             text = check_text(row["text"], "text")
             self._get_tokenizer()
             return Draft([text], self._finish_text)
-        hints = filter(None, (suggestion(name, _FIELDS) for name in row if name not in _FIELDS))
+        hints = (f' Did you mean "{near}"?' for name in row if (near := nearest(name, _FIELDS)) not in (None, name))
         raise DataError(f"the row has the fields {describe(list(row))}, but needs {_FORMS}.{next(hints, '')}")
 
     def finish(self, drafts: Sequence[Draft]) -> Iterator[Encoded]:
@@ -120,9 +120,8 @@ def _read_ids(row: dict[str, Any]) -> Encoded:
             raise DataError(f'"labels" has {len(labels)} entries and "input_ids" {len(ids)}. They must be as long.')
         if (wrong := labels[(labels < 0) & (labels != IGNORED)]).size:
             raise DataError(f'"labels" holds {wrong[0]}. A label is a token id, or {IGNORED} to leave it out.')
-    elif misspelt := [name for name in row if name != "labels" and name.lower().rstrip("s") in ("label", "lable")]:
-        if isinstance(row[misspelt[0]], list):
-            raise DataError(f'the row has "{misspelt[0]}" but no "labels". Rename the field.')
+    elif misspelt := nearest("labels", (name for name in row if isinstance(row[name], list)), cutoff=0.65):
+        raise DataError(f'the row has "{misspelt}" but no "labels". Rename the field.')
     if row.get("attention_mask") is None:
         return ids, labels
     real = _integers(row["attention_mask"], "attention_mask") != 0

@@ -18,7 +18,7 @@ from ppfleetx.data.workers import Prefetch
 
 @dataclass
 class Loader:
-    """What `build_dataloader` returns. The engine reads it by position; iterating gives this rank's batches of a pass."""
+    """What `build_dataloader` returns. Iterating gives this rank's batches of one pass."""
 
     dataset: Any
     sampler: Sampler = field(default_factory=Sampler)

@@ -53,7 +53,7 @@ class StreamedSchedule:
                 )
 
     def _take(self, cursor: _Cursor, compare: bool) -> tuple[list[Item], list[list[int]], list[int], bool]:
-        """This rank's micro-batches, every rank's micro-batch sizes and place in its stream, and whether all are done."""
+        """This rank's micro-batches; each rank's micro-batch sizes and batches taken; whether all are done."""
         ranks = self._sizes.ranks
         if self._stream.shared:
             groups = [self._gather(cursor) for _ in range(ranks.size)]

@@ -139,6 +139,11 @@ class Tokenizer:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise DataError(f"The chat template failed on these messages: {error}") from error
 
+    def agrees_with(self, other: Tokenizer) -> bool:
+        """Whether each id that both know stands for the same token. One may have added tokens of its own."""
+        ours, theirs = ({index: token for token, index in one.backend.get_vocab().items()} for one in (self, other))
+        return all(theirs.get(index, token) == token for index, token in ours.items())
+
     def files(self) -> dict[str, bytes]:
         """Files from which `load`, and transformers, get this tokenizer back."""
         settings = {key: value for key, value in self._settings.items() if value is not None}
