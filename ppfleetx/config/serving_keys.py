@@ -81,6 +81,8 @@ class OfflineEvalKeys(Section):
     """Windows or rows in a batch."""
     max_seq_len: int = Field(1024, ge=1)
     """Tokens in a window."""
+    detokenize: bool | None = None
+    """Undo WikiText's spaces around punctuation. By default, if the file has its ` @-@ `."""
 
     @model_validator(mode="after")
     def _check_stride(self) -> OfflineEvalKeys:
