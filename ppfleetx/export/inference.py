@@ -116,6 +116,8 @@ class InferenceEngine:
             raise DataError(f"The rows have {tokens.shape[-1]} tokens; the model's context is {language.max_positions}.")
         for index, (array, info) in enumerate(zip(arrays, self._manifest.inputs, strict=True)):
             if index == 0 or info.name in ("ids", "position_ids"):
+                if array.shape != tokens.shape:
+                    raise DataError(f"The input {info.name} must have the tokens' shape, {list(tokens.shape)}.")
                 limit = language.max_positions if index else language.vocab_size
                 if (outside := array[(array < 0) | (array >= limit)]).size:
                     raise DataError(f"The input {info.name} holds {outside[0]}, but must be from 0 to {limit - 1}.")

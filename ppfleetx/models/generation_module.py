@@ -36,7 +36,7 @@ class GPTGenerationModule(TextModule):
 
     def test_step(self, batch: Any) -> Any:
         """For each row, a list of continuations."""
-        completions, count = self._complete(self._prompts(batch)), self.generation["num_return_sequences"]
+        completions, count = self._complete(self.prompts_of(batch)), self.generation["num_return_sequences"]
         rows = [completions[start : start + count] for start in range(0, len(completions), count)]
         predictions: dict[str, Any] = {"ids": [[completion.token_ids for completion in row] for row in rows]}
         if self.tokenizer is not None:
@@ -63,7 +63,7 @@ class GPTGenerationModule(TextModule):
         generator = Generator(self.model, self.tokenizer, dtype=precision["dtype"] if precision["enable"] else "float32")
         return recipe.complete(generator, prompts, self.generation, self.configs["Global"]["seed"])
 
-    def _prompts(self, batch: Any) -> list[Prompt]:
+    def prompts_of(self, batch: Any) -> list[Prompt]:
         """What precedes a row's first token with loss, or the whole row if the loss starts at once."""
         rows = read_batch(batch, self.model.spec)
         if rows.starts is not None:
