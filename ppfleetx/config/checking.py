@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
@@ -63,11 +63,11 @@ def schema_named(name: Any, builtins: Mapping[str, type[Keys]], own: type[Keys],
 
 def unknown_key(section: str, name: Any, known: list[str]) -> ConfigError:
     key = f"{section}.{name}" if section else str(name)
-    homes = [f"{home}.{name}" for home, fields in _common_keys() if name in fields and home != section]
+    usual = usual_place(name)
     if "." in str(name):
         hint = "In a file, write each part of a dotted name as a level of its own."
-    elif homes and not nearest(name, known, cutoff=0.85):
-        hint = f"Did you mean {homes[0]}?"
+    elif usual and not nearest(name, known, cutoff=0.85):
+        hint = f"Did you mean {usual}?"
     else:
         hint = suggestion(name, known)
     return ConfigError(f"{key} is not a known {'key' if section else 'section'}. {hint}")
@@ -80,8 +80,8 @@ def inner_schema(annotation: Any) -> type[BaseModel] | None:
     return schemas[0] if len(schemas) == 1 else None
 
 
-def _common_keys() -> Iterator[tuple[str, list[str]]]:
-    """Where the keys live that are most often put into the wrong section."""
+def usual_place(name: Any) -> str | None:
+    """The full key, for the keys that are most often put into the wrong section."""
     pending: list[tuple[str, type[BaseModel]]] = [
         ("Global", GlobalKeys),
         ("Engine", EngineKeys),
@@ -90,10 +90,12 @@ def _common_keys() -> Iterator[tuple[str, list[str]]]:
         ("Optimizer.lr", ConstantKeys),
     ]
     for section, schema in pending:
-        yield section, [name for name in schema.model_fields if name != "name"]
-        for name, field in schema.model_fields.items():
+        for known, field in schema.model_fields.items():
+            if known == name != "name":
+                return f"{section}.{name}"
             if inner := inner_schema(field.annotation):
-                pending.append((f"{section}.{name}", inner))
+                pending.append((f"{section}.{known}", inner))
+    return None
 
 
 def _prepared(schema: type[BaseModel], values: Mapping[str, Any], key: str) -> dict[str, Any]:

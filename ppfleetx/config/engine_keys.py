@@ -58,6 +58,14 @@ class GlobalKeys(Section):
     flags: dict[str, Any] = Field(default_factory=dict)
     """Paddle's `FLAGS_*` settings."""
 
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, device: str) -> str:
+        device = device.lower()
+        if device.startswith("cuda") or not re.fullmatch(r"[a-z0-9_]+(:[0-9]+)?", device):
+            raise ValueError("must be auto, cpu, gpu or the name of another Paddle device")
+        return device
+
 
 class PrecisionKeys(Section):
     """Mixed precision. Weights and gradient sums stay in float32."""
@@ -167,7 +175,7 @@ class ShardingKeys(Section):
 
     sharding_degree: PositiveInt = 1
     """The ranks that share one copy of the state."""
-    sharding_stage: int = Field(1, ge=1, le=3)
+    sharding_stage: int = Field(default=1, ge=1, le=3)
     """1 shards the optimizer's state, 2 also the gradients, 3 also the weights. It has no effect at degree 1."""
     sharding_offload: bool = False
     """Keep the optimizer's state off the device between updates."""

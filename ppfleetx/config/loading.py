@@ -8,6 +8,7 @@ from typing import Any
 
 from ppfleetx import log
 from ppfleetx.config.attrdict import AttrDict
+from ppfleetx.config.checking import usual_place
 from ppfleetx.config.derived import DERIVED, listing_derived, pin_global_batch
 from ppfleetx.config.files import WrittenConfig, dotted, read_config
 from ppfleetx.config.resolving import Resolver
@@ -68,7 +69,7 @@ def _refuse_unmarked_additions(written: WrittenConfig, unchecked: set[str]) -> N
     """No schema guards the user's own keys, so a misspelt override of one would do nothing."""
     for path, siblings in written.created.items():
         if any(dotted(path[:length]) in unchecked for length in range(1, len(path) + 1)):
-            match = nearest(path[-1], siblings)
+            match = nearest(path[-1], siblings) or usual_place(path[-1])
             hint = f"Did you mean {match}? To add it" if match else "To add it"
             raise ConfigError(
                 f"{written.origins[path]}: {dotted(path)} is not in the config. {hint}, write -o +KEY=VALUE."

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from ppfleetx import log
 from ppfleetx.config.arithmetic import derive_batch_sizes, derive_degrees
 from ppfleetx.config.attrdict import AttrDict
-from ppfleetx.config.checking import as_mapping, check, schema_named, unknown_key
+from ppfleetx.config.checking import as_mapping, check, schema_named, unknown_key, usual_place
 from ppfleetx.config.data_keys import DATASETS, LoaderKeys, SamplerKeys
 from ppfleetx.config.derived import (
     DERIVED,
@@ -160,6 +160,8 @@ class Resolver:
             if name not in SECTIONS:
                 if not self._has_own_module or _is_misspelt_section(name, values):
                     raise unknown_key("", name, SECTIONS)
+                if usual := usual_place(name):
+                    log.notice(f"The top-level key {name} is left to your own module. The engine reads {usual}.")
                 self.config[name] = values
                 self.unchecked.add(name)
 
@@ -260,10 +262,12 @@ class Resolver:
 
 def _is_misspelt_section(name: Any, values: Any) -> bool:
     """A user's own section may be named like one of ours, but then it does not hold our keys."""
+    if str(name).partition(".")[0] in SECTIONS:
+        return True
     meant = nearest(name, SECTIONS, cutoff=0.75)
     if meant is None or not isinstance(values, dict):
         return False
-    usual_keys = {"Model": ["module", "pretrained"], "Data": MODES, "Optimizer": ["lr", "grad_clip"]}
+    usual_keys = {"Model": ["module", "pretrained"], "Data": MODES, "Optimizer": ["name", "lr", "grad_clip"]}
     known = FIXED_SECTIONS[meant].model_fields if meant in FIXED_SECTIONS else usual_keys.get(meant, ())
     return any(key in known for key in values)
 

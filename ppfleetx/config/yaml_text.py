@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -21,6 +22,8 @@ MAX_VALUES = 100_000
 KeyPath = tuple[Any, ...]
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _MERGE_KEY = object()
+# From web pages and Chinese keyboards: they look like the space and the colon.
+_ODD_CHARACTER = re.compile("[\xa0\u200b\u3000\uff1a]")
 
 
 @dataclass
@@ -76,6 +79,12 @@ class _Reader:
         line = mark.line + 1 if mark else 1
         if "'\\t'" in problem:
             self.fail(line, "YAML does not allow a tab here. Use spaces.")
+        near = self.text.split("\n")[max(line - 2, 0) : line]
+        for number, text in enumerate(near, start=line - len(near) + 1):
+            if odd := _ODD_CHARACTER.search(text):
+                self.fail(number, _mend_character(odd[0]))
+        if near and near[-1].startswith("```"):
+            self.fail(line, "``` belongs to Markdown. Remove it.")
         if "escape" in problem:
             self.fail(line, "within double quotes a backslash starts an escape. Use single quotes.")
         if "flow" in (error.context or "") and error.context_mark and error.context != "while parsing a flow node":
@@ -156,8 +165,8 @@ class _Reader:
             return text
         if text == "<<":
             return _MERGE_KEY
-        if "\xa0" in text or "\u3000" in text:
-            self.fail(_line(event), f"{text!r} holds a space that YAML does not count as one. Use plain spaces.")
+        if odd := _ODD_CHARACTER.search(text):
+            self.fail(_line(event), _mend_character(odd[0]))
         return int(text) if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text) else text
 
 
@@ -174,6 +183,10 @@ def _note_lines(parent: Parsed, key: Any, line: int, child: Parsed) -> None:
     parent.lines.update({(key, *path): inner for path, inner in child.lines.items()})
 
 
+def _mend_character(character: str) -> str:
+    return f"YAML gives no meaning to the {unicodedata.name(character).lower()} here. Use plain spaces and colons."
+
+
 def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
@@ -184,7 +197,7 @@ class _Writer(yaml.SafeDumper):
 
     def text(self, value: str) -> yaml.Node:
         # PyYAML quotes what it would misread itself, which is not all that `read_scalar` would.
-        needs_escapes = not value.isprintable()
+        needs_escapes = not value.isprintable() or _ODD_CHARACTER.search(value)
         style = '"' if needs_escapes else None if isinstance(read_scalar(value), str) else "'"
         return self.represent_scalar(f"{_STANDARD_TAG}str", value, style)
 
