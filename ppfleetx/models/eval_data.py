@@ -18,7 +18,10 @@ _WIKITEXT_RULES = (
     (r"s '", "s'"),
     (r" @([-,.])@ ", r"\1"),
     *((rf" \{mark} ", f"{mark} ") for mark in ":;.!?,"),
-    *((rf"\{left}\s*([^\{right}]*?)\s*\{right}", rf"{left}\1{right}") for left, right in ("()", "[]", "{}", '""', "''")),
+    *(
+        (rf"\{left}\s*([^\{right}]*?)\s*\{right}", rf"{left}\1{right}")
+        for left, right in ("()", "[]", "{}", '""', "''")
+    ),
     *((" ".join("=" * count), "=" * count) for count in (4, 3, 2)),
     (" ° ", "°"),
     (" \n", "\n"),

@@ -1,0 +1,80 @@
+import json
+
+import numpy as np
+import paddle
+import pytest
+import safetensors
+
+from ppfleetx.cli.main import main
+from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.pretrained import Pretrained
+from tests.models.helpers import LANGUAGE_MODELS, edited, folder, recipe, sample, train, whole
+
+
+def stored(path):
+    """Each tensor's type, shape and bytes, as the safetensors library reads them."""
+    files = path.glob("*.safetensors")
+    return {name: tensor for file in files for name, tensor in safetensors.deserialize(file.read_bytes())}
+
+
+def convert(source, destination, *flags):
+    return main(["convert", str(source), str(destination), "--to", "hf", *flags])
+
+
+@pytest.mark.parametrize("fixture", [*LANGUAGE_MODELS, "vit"])
+def test_the_round_trip_through_a_run_is_bit_equal(tmp_path, fixture):
+    unmoved = {"Optimizer": {"name": "SGD", "lr": {"learning_rate": 0.0}}}
+    train(recipe(tmp_path / "run", fixture, steps=1, sections=unmoved))
+    for name, source in (("direct", folder(fixture)), ("trained", tmp_path / "run")):
+        assert convert(source, tmp_path / name) == 0
+        assert stored(tmp_path / name) == stored(folder(fixture))
+        assert Pretrained(tmp_path / name).spec.architecture() == Pretrained(folder(fixture)).spec.architecture()
+
+
+def test_the_tokenizer_and_generation_settings_come_along(tmp_path):
+    train(recipe(tmp_path / "run", "llama", steps=1))
+    convert(tmp_path / "run", tmp_path / "out")
+    chats = [
+        tokenizer.encode(tokenizer.render_chat([{"role": "user", "content": "héllo"}], True))
+        for tokenizer in map(Tokenizer.load, (tmp_path / "out", folder("llama")))
+    ]
+    assert chats[0] == chats[1]
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == 256
+
+
+def test_trained_weights_are_rounded_only_on_request(tmp_path):
+    train(recipe(tmp_path / "run", "llama3", steps=1))
+    trained = whole(Pretrained(tmp_path / "run").weights())
+    for dtype, step in {"auto": 0, "bfloat16": 2**-8, "float16": 2**-11}.items():
+        convert(tmp_path / "run", tmp_path / dtype, "--dtype", dtype)
+        for name, array in whole(Pretrained(tmp_path / dtype).weights()).items():
+            np.testing.assert_allclose(array, trained[name], rtol=step, atol=step * 2**-14)
+    assert {tensor["dtype"] for tensor in stored(tmp_path / "bfloat16").values()} == {"BF16"}
+
+
+def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path, capsys):
+    source = edited(tmp_path, "llama", lambda tensors: tensors | {"model.norm.weight": np.full(32, 1e6, np.float32)})
+    before = stored(source)
+    assert convert(folder("gpt2"), source) == 2
+    assert stored(source) == before
+    assert convert(source, tmp_path / "out", "--dtype", "float16") == 2
+    assert "model.norm.weight has values beyond" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("name", ["GPT", "Llama", "Qwen2", "Qwen3"])
+def test_transformers_runs_a_model_trained_from_scratch(tmp_path, name):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
+    if name != "GPT":
+        sizes |= {"rope_theta": 30.0, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}
+    train(recipe(tmp_path / "run", steps=2, pretrained=None, name=name, tokenizer=folder("gpt2"), **sizes))
+    convert(tmp_path / "run", tmp_path / "out")
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    ours, tokenizer = load_language_model(tmp_path / "run")
+    ids = sample("gpt2")["inputs"]
+    wanted = theirs(torch.tensor(ids)).logits.detach().numpy()
+    np.testing.assert_allclose(ours(paddle.to_tensor(ids)).numpy(), wanted, atol=2e-5)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("a b") == tokenizer.encode("a b")
