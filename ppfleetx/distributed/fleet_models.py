@@ -32,6 +32,8 @@ def prepare(module: nn.Layer) -> None:
             "Build it with topology=fleet.get_hybrid_communicate_group().topology()."
         )
     _name_by_position(model)
+    if model._recompute_interval:
+        module.handles_recompute = True
     if degree == 1 and _has_own_steps(module):
         return
     hooks = {"run_unit": _run_unit, "predict_from_output": lambda output, _batch: output}
@@ -49,7 +51,7 @@ def chunks_of(model: PipelineLayer) -> list[dict[str, Any]]:
     """The model's chunks, as `stages.assign_stages` gives them. Only this stage's can be run."""
     stages, per_stage = model._num_stages, model.get_num_virtual_stages()
     return [
-        {f"chunk {number}": partial(model.forward, chunk_id=number // stages if per_stage > 1 else None)}
+        {f"chunk {number}": partial(model, chunk_id=number // stages if per_stage > 1 else None)}
         for number in range(stages * per_stage)
     ]
 

@@ -10,10 +10,9 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 from paddle.base.framework import EagerParamBase
-from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from ppfleetx import device
-from ppfleetx.distributed import topology
+from ppfleetx.distributed import fleet_models, topology
 from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.slices import ArraySource, Shape, Slicing, TensorSource
 from ppfleetx.distributed.streams import derive_seed
@@ -66,6 +65,7 @@ class ModelState:
         self._source = source
         self._source_shapes = dict(source.shapes()) if source is not None else {}
         job = topology.current()
+        fleet_models.prepare(module)
         self._by_identity: dict[int, Entry] = {}
         for name, place in _places(module, loose):
             tensor = place[0][place[1]]
@@ -75,7 +75,7 @@ class ModelState:
                 self._by_identity[id(tensor)] = _describe(name, place, job)
         self.entries: dict[str, Entry] = {entry.name: entry for entry in self._by_identity.values()}
         self.shapes: dict[str, Shape] = self._find_whole_model(job)
-        self._agree_on_built_values(job, staged=isinstance(getattr(module, "model", None), PipelineLayer))
+        self._agree_on_built_values(job, staged=fleet_models.is_staged(getattr(module, "model", None)))
 
     def entry_of(self, tensor: paddle.Tensor) -> Entry:
         """The entry of a live tensor, or of the one that it replaced."""

@@ -24,11 +24,11 @@ _LARGE = 1 << 19
 class DataParallelUpdate:
     """The optimizer half of an `Executor`, for weights that are whole within the data-parallel group."""
 
-    def __init__(self, state: ModelState, make_optimizer: MakeOptimizer, config: Any) -> None:
+    def __init__(self, state: ModelState, entries: list[Entry], make_optimizer: MakeOptimizer, config: Any) -> None:
         self._state = state
         self._job = topology.current()
         self._fused = bool(config.Distributed.tensor_fusion)
-        self._entries = [entry for entry in state.entries.values() if entry.trainable]
+        self._entries = entries
         self.optimizer = make_optimizer([entry.tensor for entry in self._entries])
         self._sharding: Any = None
         if self._job.sharding.size > 1 and self.optimizer._parameter_list:

@@ -10,7 +10,7 @@ from paddle import nn
 from ppfleetx import ops
 from ppfleetx.distributed import sequence
 from ppfleetx.distributed.executor import Executor, Held, Work
-from ppfleetx.distributed.parameters import ModelState
+from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.reduction import DataParallelUpdate, MakeOptimizer
 
 
@@ -19,7 +19,7 @@ class ReplicatedExecutor(Executor):
         self._state = state
         state.materialise_all()
         if make_optimizer is not None:
-            self._update = DataParallelUpdate(state, make_optimizer, config)
+            self._update = DataParallelUpdate(state, self._trained(), make_optimizer, config)
             self.optimizer = self._update.optimizer
 
     def run(self, work: Work) -> None:
@@ -44,3 +44,6 @@ class ReplicatedExecutor(Executor):
 
     def optimized(self) -> list[Held]:
         return [] if self.optimizer is None else self._update.optimized()
+
+    def _trained(self) -> list[Entry]:
+        return [entry for entry in self._state.entries.values() if entry.trainable]

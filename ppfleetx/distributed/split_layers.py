@@ -7,18 +7,11 @@ from typing import Any
 import paddle
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from paddle.nn import functional
 
 from ppfleetx import device, ops
 from ppfleetx.distributed import sequence
 from ppfleetx.errors import DataError, ModuleError
-
-_ACTIVATIONS = {
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate=True),
-    "relu": functional.relu,
-    "silu": functional.silu,
-}
+from ppfleetx.ops.plain import ACTIVATIONS
 
 
 class ColumnLinear(ColumnParallelLinear):
@@ -74,9 +67,9 @@ class RowLinear(RowParallelLinear):
         else:
             output = mp_ops._mp_allreduce(part, group=self.model_parallel_group)
         if self.bias is not None:
-            output = ops.to_float32(output) + self.bias if device.is_cpu() else output + self.bias
+            output = ops.add(output, self.bias)
         if activation := getattr(self, "activation", None):
-            output = _ACTIVATIONS[activation](ops.to_float32(output))
+            output = ACTIVATIONS[activation](ops.to_float32(output))
         return output
 
 

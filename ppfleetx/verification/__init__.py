@@ -1,0 +1,1 @@
+"""`ppfleetx verify`: the first steps of a config in its layout, and again in one process."""

@@ -1,0 +1,72 @@
+"""What changes in a config for the comparison. This file does not import Paddle."""
+
+from __future__ import annotations
+
+import copy
+
+from ppfleetx.config import AttrDict, resolve
+from ppfleetx.config.model_keys import MODULES, ClassifierKeys
+from ppfleetx.errors import ConfigError
+from ppfleetx.log import notice
+
+_TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 2e-2}
+_SHRUNKEN_HEAD_WIDTH = 16
+
+
+def default_tolerance(config: AttrDict) -> float:
+    precision = config.Engine.mix_precision
+    return _TOLERANCES[precision.dtype if precision.enable else "float32"]
+
+
+def for_comparison(config: AttrDict, shrink: bool, world_size: int | None = None) -> AttrDict:
+    """A copy that starts from the model's first weights, and has no dropout among its `Model` keys."""
+    config = copy.deepcopy(config)
+    if config.Engine.save_load.ckpt_dir is not None:
+        notice("verify starts from the model's first weights, and does not read Engine.save_load.ckpt_dir.")
+    config.Engine.save_load.ckpt_dir = None
+    config.Engine.callbacks = []
+    for key, value in config.Model.items():
+        if is_dropout_rate(key, value):
+            config.Model[key] = 0.0
+    if shrink:
+        _shrink_model(config)
+        _shrink_batch(config)
+    return resolve(config, world_size=world_size)
+
+
+def is_dropout_rate(name: object, value: object) -> bool:
+    return "drop" in str(name).lower() and isinstance(value, float) and 0 < value <= 1
+
+
+def _shrink_model(config: AttrDict) -> None:
+    """Keep one block for each pipeline chunk, and every count that tensor parallelism divides."""
+    model, layout = config.Model, config.Distributed
+    layers = max(2, layout.pp_degree * layout.virtual_pp_degree)
+    schema = MODULES.get(model.get("module"))
+    if schema is None and not isinstance(model.get("num_layers"), int):
+        raise ConfigError(
+            "--shrink knows the built-in modules, and others that read Model.num_layers. "
+            "Make this model smaller with -o instead."
+        )
+    if schema is ClassifierKeys:
+        sizes = model.get("model") or {}
+        model.model = {**sizes, "depth": min(layers, sizes.get("depth") or layers)}
+    else:
+        model.num_layers = min(layers, model.get("num_layers") or layers)
+    if model.get("no_recompute_layers"):
+        model.no_recompute_layers = [index for index in model.no_recompute_layers if index < layers]
+    heads = model.get("num_attention_heads")
+    if schema is not None and heads and not model.get("pretrained"):
+        model.hidden_size = min(heads * _SHRUNKEN_HEAD_WIDTH, model.get("hidden_size") or heads * _SHRUNKEN_HEAD_WIDTH)
+        model.ffn_hidden_size = 4 * model.hidden_size
+        model.pop("head_dim", None)
+
+
+def _shrink_batch(config: AttrDict) -> None:
+    """Keep enough micro-batches for a pipeline to reach its steady state."""
+    sizes, layout = config.Global, config.Distributed
+    local = sizes.micro_batch_size * 2 * layout.pp_degree
+    if local < sizes.local_batch_size:
+        sizes.micro_batch_size = sizes.micro_batch_size  # An assigned value is no longer derived from the others.
+        sizes.local_batch_size = local
+        sizes.global_batch_size = local * layout.dp_degree * layout.sharding.sharding_degree

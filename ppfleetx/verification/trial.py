@@ -1,0 +1,98 @@
+"""A config's first updates, with the whole model's gradients and weights. It writes nothing in the run's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Generator, Mapping
+
+import numpy as np
+from paddle import nn
+
+from ppfleetx import device
+from ppfleetx.config import AttrDict
+from ppfleetx.core import EagerEngine
+from ppfleetx.core.learner import Gradients
+from ppfleetx.core.weights import primary_slices
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.slices import LocalTensor
+from ppfleetx.errors import RunError
+from ppfleetx.models import build_module
+from ppfleetx.verification.comparison import Outcome
+from ppfleetx.verification.settings import is_dropout_rate
+
+# More than it takes to halve any loss scale down to 1.
+_MOST_SKIPS = 64
+
+
+class Trial(EagerEngine):
+    """All ranks call each method together. Only the first gets the arrays."""
+
+    def __init__(self, config: AttrDict) -> None:
+        module = build_module(config)
+        _turn_off_dropout(module)
+        super().__init__(config, module)
+        self._gradients: dict[str, LocalTensor] = {}
+        self._reduce_gradients = self.learner.executor.reduce_gradients
+        self.learner.executor.reduce_gradients = self._reduce_and_keep  # type: ignore[method-assign]
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return self._assemble(primary_slices(self.learner.executor))
+
+    def outcomes(self) -> Generator[Outcome, None, None]:
+        """One for each update. The data repeats for as long as they are taken."""
+        with contextlib.ExitStack() as stack:
+            feed = self._open(stack, None, "Train")
+            length = self._length(None, feed)
+            self.learner.rate.prepare(
+                total_steps=length.total_steps, epochs=length.total_epochs, step_each_epoch=length.batches_per_epoch
+            )
+            self.module.train()
+            skips = 0
+            for batch in feed.batches(feed.start, epochs=None):
+                update = self.learner.update(batch)
+                # Layouts may overflow at different loss scales, and must stay on the same batch.
+                while update.skipped == "overflow":
+                    update = self.learner.update(batch)
+                skips = skips + 1 if update.skipped else 0
+                if update.skipped == "not finite" or skips > _MOST_SKIPS:
+                    raise RunError(f"There is nothing to compare: an update was skipped ({update.skipped}).")
+                if not update.skipped:
+                    gradients = _with_norm(self._assemble(self._gradients), update.grad_norm)
+                    yield Outcome(update.totals.means()["loss"], update.grad_norm, gradients, self.weights())
+
+    def _reduce_and_keep(self) -> Gradients:
+        gradients = self._reduce_gradients()
+        self._gradients = {
+            held.name: LocalTensor(device.host_array(gradient).reshape(held.slicing.local_shape).copy(), held.slicing)
+            for held, gradient in gradients
+            if held.primary
+        }
+        return gradients
+
+    def _assemble(self, mine: Mapping[str, LocalTensor]) -> dict[str, np.ndarray]:
+        world = topology.current().world
+        whole = {}
+        for name, shape in self.learner.state.shapes.items():
+            parts = [part for part in world.gather(mine.get(name)) if part is not None]
+            if parts and world.rank == 0:
+                whole[name] = np.zeros(shape, parts[0].array.dtype)
+                for box, view in (pair for part in parts for pair in part.slicing.views(part.array)):
+                    box.cut(whole[name])[...] = view
+        return whole
+
+
+def _with_norm(gradients: dict[str, np.ndarray], norm: float) -> dict[str, np.ndarray]:
+    """Undo the loss scale and the mean over ranks, which are one factor for all."""
+    found = math.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in gradients.values()))
+    for array in gradients.values():
+        array *= norm / found if found else 1.0
+    return gradients
+
+
+def _turn_off_dropout(module: nn.Layer) -> None:
+    for layer in module.sublayers(include_self=True):
+        is_dropout = any("drop" in kind.__name__.lower() for kind in type(layer).__mro__)
+        for name, value in vars(layer).items():
+            if is_dropout_rate(name, value) or (is_dropout and name == "p"):
+                vars(layer)[name] = 0.0

@@ -1,0 +1,118 @@
+"""Every layout, against the figures that transformers gives. For another reference folder, by hand:
+
+python -m tests.support.layouts FOLDER [--only NAME ...]
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support.ranks import run_ranks
+from tests.support.runs import OPTIMIZERS, tiny_config, train
+
+TOLERANCE = 1e-4
+
+_SETTINGS = {
+    "dp2": {"dp_degree": 2},
+    "mp2": {"mp_degree": 2},
+    "mp4": {"mp_degree": 4},
+    "pp2": {"pp_degree": 2},
+    "pp3": {"pp_degree": 3},
+    "pp4": {"pp_degree": 4},
+    "stage1": {"sharding.sharding_degree": 2, "sharding.sharding_stage": 1},
+    "stage2": {"sharding.sharding_degree": 2, "sharding.sharding_stage": 2},
+    "stage3": {"sharding.sharding_degree": 2, "sharding.sharding_stage": 3},
+    "sequence": {"sequence_parallel": True},
+    "interleaved": {"virtual_pp_degree": 2},
+    "offload": {"sharding.sharding_offload": True},
+    "fusion": {"tensor_fusion": True},
+}
+
+
+def layout_keys(layout):
+    """The overrides for a name such as `mp2+pp2+stage1`. The empty name is one process."""
+    parts = layout.split("+") if layout else []
+    return {f"Distributed.{key}": value for part in parts for key, value in _SETTINGS[part].items()}
+
+
+def ranks_of(layout):
+    ranks = 1
+    for key, value in layout_keys(layout).items():
+        ranks *= value if key.endswith("_degree") and "virtual" not in key else 1
+    return ranks
+
+
+def combinations():
+    """Each way to combine the kinds of parallelism, at degree 2."""
+    choices = (
+        ["", "dp2"],
+        ["", "mp2", "mp2+sequence"],
+        ["", "pp2", "pp2+interleaved"],
+        ["", "stage1", "stage2", "stage3"],
+    )
+    return [name for parts in itertools.product(*choices) if (name := "+".join(filter(None, parts)))]
+
+
+REFUSED = [name for name in combinations() if "pp2" in name and ("stage2" in name or "stage3" in name)]
+LAYOUTS = [
+    *(name for name in combinations() if name not in REFUSED),
+    *("pp3", "pp4", "pp3+interleaved", "stage1+offload", "stage2+offload", "stage3+offload"),
+    *("dp2+fusion", "stage1+fusion", "stage2+fusion", "stage3+fusion"),
+    "mp2+sequence+pp2+stage1+offload+fusion",
+]
+
+
+def by_ranks(layouts):
+    groups = {}
+    for layout in sorted(layouts, key=ranks_of):
+        groups.setdefault(ranks_of(layout), []).append(layout)
+    return groups
+
+
+def differences(folder, reference, cases, device="cpu"):
+    """On each rank: the largest relative difference in loss or gradient norm, for each (layout, optimizer)."""
+    expected = json.loads((Path(reference) / "expected.json").read_text())
+    found = {}
+    for layout, optimizer in cases:
+        output = Path(folder, Path(reference).name, layout, optimizer)
+        run = train(tiny_config(output, reference, optimizer, Global__device=device, **layout_keys(layout)))
+        errors = [
+            abs(value / wanted - 1)
+            for column in ("loss", "grad_norm")
+            for value, wanted in zip(run.column(column), expected[optimizer][column], strict=True)
+        ]
+        found[layout, optimizer] = max(errors) if all(error == error for error in errors) else float("inf")
+    return found
+
+
+def with_both_optimizers(layouts):
+    return list(itertools.product(layouts, OPTIMIZERS))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reference", type=Path, help="a folder with model/, rows.jsonl and expected.json")
+    parser.add_argument("--only", nargs="+", default=LAYOUTS, metavar="NAME")
+    args = parser.parse_args()
+    worst = 0.0
+    print(f"{'layout':<44}{'ranks':>6}" + "".join(f"{name:>10}" for name in OPTIMIZERS))
+    for ranks, layouts in by_ranks(args.only).items():
+        with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
+            cases = with_both_optimizers(layouts)
+            with contextlib.redirect_stdout(log):
+                results = run_ranks(differences, ranks, folder, args.reference.resolve(), cases, timeout=1800)
+        for layout in layouts:
+            row = [max(result[layout, name] for result in results) for name in OPTIMIZERS]
+            print(f"{layout:<44}{ranks:>6}" + "".join(f"{error:>10.1e}" for error in row), flush=True)
+            worst = max(worst, *row)
+    return int(worst > TOLERANCE)
+
+
+if __name__ == "__main__":
+    from tests.support import layouts  # The ranks find `differences` by its module's name.
+
+    sys.exit(layouts.main())
