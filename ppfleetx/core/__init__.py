@@ -1,0 +1,21 @@
+"""The module that a user writes, and the engine that runs it."""
+
+from ppfleetx.core.callbacks import Callback, Step
+from ppfleetx.core.engine import BasicEngine, EagerEngine, InferenceEngine, TensorRTConfig
+from ppfleetx.core.learner import Learner
+from ppfleetx.core.loss import Loss
+from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.distributed.plan import Plan
+
+__all__ = [
+    "BasicEngine",
+    "BasicModule",
+    "Callback",
+    "EagerEngine",
+    "InferenceEngine",
+    "Learner",
+    "Loss",
+    "Plan",
+    "Step",
+    "TensorRTConfig",
+]

@@ -58,17 +58,19 @@ class Learner:
         config: Any,
         optimizer: Optimizer | None = None,
         schedule: Mapping[str, Any] | None = None,
+        pretrained: bool = True,
     ) -> None:
-        """`schedule` is a config's `Optimizer.lr`, for an optimizer whose rate is still to be built from it."""
+        """`schedule` is a config's `Optimizer.lr`, for an optimizer whose rate is still to be built from it.
+
+        Without `pretrained`, the module's pretrained weights are not read, as others will be loaded.
+        """
         self.module = module
         self.optimizer = optimizer
         self.precision = Precision(config.Engine.mix_precision)
-        self.mid_update = False
-        """True while the weights may be partly updated, and so must not be saved."""
         self._seed = config.Global.seed
         job, sharding = topology.current(), config.Distributed.sharding
         with preserved_streams():
-            self.state, self.pretrained = weights.describe(module, self._seed, optimizer)
+            self.state, self.pretrained = weights.describe(module, self._seed, optimizer, pretrained)
             if optimizer is None:
                 self.executor = parallelize(module, self.state, None, config)
                 return
@@ -175,11 +177,9 @@ class Learner:
         if self._clip_norm is not None:
             factor *= self._clip_norm / max(math.sqrt(clipped_squares) * correction, self._clip_norm)
         _scale(exempt, correction / factor)
-        self.mid_update = True
         self._step(gradients, factor)
         self.rate.after_update()
         self.precision.after_finite_gradients()
-        self.mid_update = False
         return Update(totals, lr, loss_scale, norm, None)
 
     def _step(self, gradients: Gradients, factor: float) -> None:

@@ -19,7 +19,7 @@ from ppfleetx.log import notice
 from ppfleetx.optims.binding import parameters_of
 
 
-def describe(module: BasicModule, seed: int, optimizer: Optimizer | None) -> tuple[ModelState, bool]:
+def describe(module: BasicModule, seed: int, optimizer: Optimizer | None, pretrained: bool) -> tuple[ModelState, bool]:
     """The module's record, and whether it starts from pretrained weights."""
     job = topology.current()
     earlier = vars(module).get("_engine_layout")
@@ -28,7 +28,7 @@ def describe(module: BasicModule, seed: int, optimizer: Optimizer | None) -> tup
     vars(module)["_engine_layout"] = "split" if job.world.size > job.dp.size else "whole"
 
     # A module that an engine has had keeps the weights that it has by now.
-    source = module.pretrained_weights() if earlier is None else None
+    source = module.pretrained_weights() if pretrained and earlier is None else None
     state = ModelState(module, seed, source, _loose_parameters(module, optimizer))
     if source is not None:
         shapes = source.shapes()

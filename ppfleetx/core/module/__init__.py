@@ -1,0 +1,3 @@
+from ppfleetx.core.module.basic_module import BasicModule
+
+__all__ = ["BasicModule"]

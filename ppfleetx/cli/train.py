@@ -1,0 +1,23 @@
+"""Train, or continue the run in `output_dir`."""
+
+from __future__ import annotations
+
+import argparse
+
+from ppfleetx.cli.job import add_job_arguments, run_job
+from ppfleetx.config import AttrDict
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    return run_job(args, _train)
+
+
+def _train(config: AttrDict) -> None:
+    from ppfleetx.core import EagerEngine
+    from ppfleetx.models import build_module
+
+    EagerEngine(config, build_module(config), mode="train").fit()

@@ -1,0 +1,5 @@
+from ppfleetx.core.engine.basic_engine import BasicEngine
+from ppfleetx.core.engine.eager_engine import EagerEngine
+from ppfleetx.export import InferenceEngine, TensorRTConfig
+
+__all__ = ["BasicEngine", "EagerEngine", "InferenceEngine", "TensorRTConfig"]

@@ -1,0 +1,265 @@
+"""The loop: batches go to the `Learner`, and callbacks decide the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ppfleetx import device
+from ppfleetx.config import resolve
+from ppfleetx.core import construction, passes
+from ppfleetx.core.callbacks.base import Callback, Step, Task
+from ppfleetx.core.callbacks.policy import Periodic, SkipGuard
+from ppfleetx.core.callbacks.run_folder import RunFolder
+from ppfleetx.core.callbacks.window import LoggingWindow
+from ppfleetx.core.console import Console
+from ppfleetx.core.engine.basic_engine import BasicEngine
+from ppfleetx.core.learner import Learner
+from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.persistence import Persistence
+from ppfleetx.core.progress import Length, Progress
+from ppfleetx.core.requests import Requests
+from ppfleetx.data import build_dataloader
+from ppfleetx.data.feed import Feed
+from ppfleetx.distributed import startup, topology
+from ppfleetx.errors import CheckpointError, ConfigError, DataError, Stopped
+from ppfleetx.export import InferenceEngine, export_model
+from ppfleetx.log import logger, notice
+
+_MODES = ("train", "eval", "predict", "test", "export", "inference")
+
+
+class EagerEngine(BasicEngine):
+    """Runs a module in the layout of `configs`. Every rank builds one, and calls the same methods on it."""
+
+    def __init__(
+        self,
+        configs: Mapping[str, Any] | None,
+        module: BasicModule,
+        optimizer: Any = None,
+        lr: Any = None,
+        mode: str = "train",
+        callbacks: Iterable[Callback] | None = None,
+    ) -> None:
+        if mode not in _MODES:
+            raise ConfigError(f"mode is {mode!r}. It must be one of {', '.join(_MODES)}.")
+        self.mode = mode
+        self.module = construction.check_module(module)
+        self.configs = config = resolve(configs)
+        self._has_max_steps = ((configs or {}).get("Engine") or {}).get("max_steps") is not None
+        self.requests = Requests(config.Engine.time_limit)
+        self.progress, self.length, self.console = Progress(), Length(), Console()
+        self._validation: Feed | None = None
+        self._task: Task | None = None
+        self._inference: InferenceEngine | None = None
+        startup.start(config)
+        self.persistence = Persistence(self)
+        self.store = self.persistence.store
+        self.callbacks = [
+            RunFolder(self.store.path),
+            LoggingWindow(config.Engine.logging_freq),
+            SkipGuard(config.Engine.max_nonfinite_steps),
+            *construction.users_callbacks(config, callbacks),
+            Periodic(config.Engine),
+        ]
+        pretrained = not self.persistence.replaces_pretrained
+        if mode == "train":
+            optimizer, schedule = construction.choose_optimizer(module, config, optimizer, lr)
+            self.learner = Learner(module, config, optimizer, schedule, pretrained)
+        elif mode != "inference":
+            self.learner = Learner(module, config, pretrained=pretrained)
+
+    def fit(self, epoch: int | None = None, train_data_loader: Any = None, valid_data_loader: Any = None) -> None:
+        """Train, from the newest checkpoint if there is one, and end with a checkpoint.
+
+        `epoch` limits the passes over the data, as `Engine.num_train_epochs` does. Loaders default to the config's.
+        """
+        if self.mode != "train":
+            raise ConfigError(f"This engine was built with mode={self.mode!r}. To fit, build it with mode='train'.")
+        with contextlib.ExitStack() as stack:
+            feed = self._open(stack, train_data_loader, "Train")
+            if self.configs.Engine.eval_freq:
+                self._validation = self._open_if_any(stack, valid_data_loader, "Eval")
+                stack.callback(setattr, self, "_validation", None)
+                if self._validation is None:
+                    notice("Engine.eval_freq is set, but there is no evaluation data. Add Data.Eval.")
+            self.length = length = self._length(epoch, feed)
+            self.learner.rate.prepare(
+                total_steps=length.total_steps, epochs=length.total_epochs, step_each_epoch=length.batches_per_epoch
+            )
+            stack.enter_context(self.persistence.training())
+            stack.enter_context(self._running("fit"))
+            if length.reached(self.progress):
+                logger.info("The run is complete at step %d. Make it longer to train further.", self.progress.step)
+            else:
+                stack.enter_context(self.console.showing("train", length.total_steps, self.progress.step))
+                self._train(feed)
+            self.persistence.finish()
+            if self.requests.signal:
+                raise Stopped(self.requests.signal)
+
+    def evaluate(self, epoch: int | None = 1, valid_data_loader: Any = None) -> dict[str, Any]:
+        """Make `epoch` passes. Returns the last one's line of metrics.jsonl."""
+        with contextlib.ExitStack() as stack:
+            feed = self._open(stack, valid_data_loader, "Eval")
+            stack.enter_context(self._running("evaluate"))
+            for index in range(epoch or 1):
+                if (record := passes.evaluate(self, feed, index)) is None:
+                    raise Stopped(self.requests.signal)
+        assert record is not None
+        return record
+
+    def predict(self, epoch: int = 1, test_data_loader: Any = None, *, collect: bool = True) -> list[dict[str, Any]]:
+        """Write predictions.jsonl, and return its rows unless `collect` is false. `epoch` is a label."""
+        with contextlib.ExitStack() as stack:
+            feed = self._open(stack, test_data_loader, "Test")
+            stack.enter_context(self._running("predict"))
+            return passes.predict(self, feed, epoch, collect)
+
+    def save(
+        self,
+        epoch: int | None = None,
+        step: int | None = None,
+        *,
+        tag: str | None = None,
+        state: Mapping[str, Any] | None = None,
+    ) -> Path:
+        """Write a checkpoint and wait for it. `epoch` and `step` label it; `load` returns `state`."""
+        return self.persistence.save(epoch, step, tag, state)
+
+    def load(self) -> dict[str, Any]:
+        """Load `ckpt_dir`, or the newest checkpoint in `output_dir`. Returns the `state` that it was saved with."""
+        if not self.persistence.load() and not self.learner.pretrained:
+            missing = f"Engine.save_load.ckpt_dir is not set, and {self.store.path} holds no checkpoint"
+            if self.mode != "train":
+                raise CheckpointError(f"There are no weights: {missing}. Train first, or set Model.pretrained.")
+            notice(f"Nothing was loaded: {missing}.")
+        return self.persistence.users_state
+
+    def export(self) -> Path:
+        self.persistence.load_if_owed()
+        job = topology.current()
+        if job.world.size > 1:
+            raise ConfigError("Export runs in one process, from a checkpoint of any layout: use `ppfleetx export`.")
+        with self.learner.evaluating():
+            return export_model(self.module, self.configs)
+
+    def inference(self, data: Any) -> Any:
+        if self._inference is None:
+            self._inference = InferenceEngine.from_config(self.configs)
+        return self._inference.predict(data)
+
+    # For callbacks
+
+    def request_save(self) -> None:
+        """Save when this step's hooks have run."""
+        self.requests.save = True
+
+    def request_stop(self) -> None:
+        """End `fit`, with a checkpoint, when this step's hooks have run."""
+        self.requests.stop = True
+
+    def validate(self) -> bool:
+        """Evaluate in the course of `fit`. False if a signal cut it short."""
+        if self._validation is None:
+            return True
+        record = passes.evaluate(self, self._validation, self.progress.epoch)
+        if record is not None:
+            self.learner.rate.after_evaluation(record["loss"])
+            self.persistence.evaluated(record["loss"])
+        return record is not None
+
+    def log(self, record: dict[str, Any]) -> None:
+        """Add a line to metrics.jsonl. It needs a `kind`, and gets the current `step`."""
+        self.emit("on_log", {"kind": record["kind"], "step": self.progress.step, **record})
+
+    def emit(self, hook: str, *arguments: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, hook)(self, *arguments)
+
+    def _train(self, feed: Feed) -> None:
+        if not self.module.training:
+            self.module.train()
+        batches = feed.batches(self.progress.position or feed.start, epochs=self.length.epochs)
+        while not (self.length.reached(self.progress) or self.requests.stop or self.requests.signal):
+            started = time.perf_counter()
+            with self.persistence.saving_on_bad_data():
+                if (batch := next(batches, None)) is None:
+                    break
+                loaded = time.perf_counter()
+                update = self.learner.update(batch)
+            self.progress = Progress(self.progress.step + (not update.skipped), batch.epoch, batch.position)
+            step = Step(self.progress.step, update, batch, time.perf_counter() - started, loaded - started)
+            if not update.skipped:
+                self.console.advance()
+            self.emit("on_skip" if update.skipped else "on_step_end", step)
+            if batch.ends_epoch and not feed.repeats:
+                self.learner.rate.after_epoch()
+                self.emit("on_epoch_end")
+            self.requests.agree()
+            self.persistence.after_step()
+        if self._has_max_steps and self.length.reached(self.progress) and self.progress.step < self.length.max_steps:
+            notice(f"Training ends at step {self.progress.step}, before max_steps: its epochs are done.")
+
+    def _length(self, epoch: int | None, feed: Feed) -> Length:
+        settings = self.configs.Engine
+        if epoch is not None and (not isinstance(epoch, int) or epoch < 1):
+            raise ConfigError(f"fit's epoch is {epoch!r}. It counts passes over the data, and must be at least 1.")
+        if feed.repeats:
+            if settings.max_steps is None:
+                raise ConfigError("This dataset repeats without end. Use Engine.run_mode: step, and set max_steps.")
+            return Length(settings.max_steps)
+        epochs = epoch or settings.num_train_epochs
+        if epochs is None and (settings.run_mode == "epoch" or not self._has_max_steps):
+            epochs = 1
+        return Length(settings.max_steps, epochs, feed.batches_per_epoch)
+
+    def _open(self, stack: contextlib.ExitStack, loader: Any, mode: str) -> Feed:
+        feed = self._open_if_any(stack, loader, mode)
+        if feed is None:
+            raise DataError(f"There is no data for this: add Data.{mode} to the config, or pass a loader.")
+        return feed
+
+    def _open_if_any(self, stack: contextlib.ExitStack, loader: Any, mode: str) -> Feed | None:
+        if self.mode == "inference":
+            raise ConfigError("This engine was built with mode='inference', and has no weights. Use mode='eval'.")
+        if loader is None:
+            loader = self.module.build_dataloader(mode)
+        if loader is None and (loader := build_dataloader(self.configs.Data, mode)) is None:
+            return None
+        layout = self.configs.Distributed
+        multiple_of = layout.pp_degree if layout.virtual_pp_degree > 1 else 1
+        feed = Feed(loader, self.configs, training=mode == "Train", multiple_of=multiple_of)
+        stack.callback(feed.close)
+        if feed.dataset is not None:
+            self.module.check_dataset(feed.dataset)
+        return feed
+
+    @contextlib.contextmanager
+    def _running(self, task: Task) -> Iterator[None]:
+        if self._task is not None:  # A callback evaluates in the course of `fit`.
+            yield
+            return
+        self.persistence.load_if_owed()
+        logger.info("%s", self._describe())
+        with self.requests.listening(), contextlib.ExitStack() as stack:
+            self._task = task
+            stack.callback(setattr, self, "_task", None)
+            for callback in self.callbacks:
+                callback.on_start(self, task)
+                stack.callback(callback.on_end, self, task)
+            yield
+
+    def _describe(self) -> str:
+        job, sharding = topology.current(), self.configs.Distributed.sharding
+        degrees = {"dp": job.dp, f"stage-{sharding.sharding_stage} sharding": job.sharding, "mp": job.mp, "pp": job.pp}
+        layout = " x ".join(f"{name} {axis.size}" for name, axis in degrees.items() if axis.size > 1) or "one process"
+        size = sum(math.prod(shape) for shape in self.learner.state.shapes.values())
+        return (
+            f"{type(self.module).__name__} with {size:,} weights on {device.describe()}; {layout}; "
+            f"precision {self.learner.precision.describe()}."
+        )

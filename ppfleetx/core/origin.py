@@ -1,0 +1,76 @@
+"""Deciding which saved state a run starts from."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ppfleetx.checkpoint import Checkpoint, Store, is_checkpoint, open_checkpoint
+from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.distributed.slices import TensorSource
+from ppfleetx.errors import CheckpointError
+
+_ELSEWHERE = "Choose another Engine.save_load.output_dir"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Weights without a run to continue."""
+
+    source: TensorSource
+    path: Path
+
+
+def for_training(store: Store, settings: Any, module: BasicModule) -> Checkpoint | Weights | None:
+    """The same command continues its own run; no command overwrites another's."""
+    newest = store.latest()
+    if newest is None:
+        return _named(settings, module, settings.weights_only)
+    saved_settings = newest.config.get("Engine", {}).get("save_load", {})
+    if settings.ckpt_dir and not settings.weights_only and _same_path(settings.ckpt_dir, newest.path, store.path):
+        return newest
+    if settings.resume == "never":
+        raise CheckpointError(
+            f"{store.path} holds {newest.path.name}, and Engine.save_load.resume is never. {_ELSEWHERE}, "
+            "or set resume to auto."
+        )
+    if not settings.ckpt_dir or _same_path(settings.ckpt_dir, saved_settings.get("ckpt_dir")):
+        return newest
+    _named(settings, module, settings.weights_only)  # A wrong path is the likelier mistake, so say that first.
+    raise CheckpointError(
+        f"{store.path} holds {newest.path.name}, of a run that did not start from ckpt_dir {settings.ckpt_dir}. "
+        f"{_ELSEWHERE}, or unset Engine.save_load.ckpt_dir to continue that run."
+    )
+
+
+def for_evaluation(store: Store, settings: Any, module: BasicModule) -> Checkpoint | Weights | None:
+    return _named(settings, module, weights_only=False) or store.latest()
+
+
+def refuse_to_overwrite(store: Store, step: int) -> None:
+    """For an engine that has its state already."""
+    newest = store.latest()
+    if newest is not None and newest.step > step:
+        raise CheckpointError(
+            f"{store.path} holds {newest.path.name}, and this engine is at step {step}. {_ELSEWHERE}."
+        )
+
+
+def _named(settings: Any, module: BasicModule, weights_only: bool) -> Checkpoint | Weights | None:
+    if not settings.ckpt_dir:
+        return None
+    path = Path(settings.ckpt_dir).expanduser()
+    if path.exists() and not is_checkpoint(path) and (source := module.foreign_weights(path)) is not None:
+        return Weights(source, path)
+    checkpoint = open_checkpoint(path)
+    return Weights(checkpoint.weights(), checkpoint.path) if weights_only else checkpoint
+
+
+def _same_path(path: str, *others: str | Path | None) -> bool:
+    return any(_real(path) == _real(other) for other in others if other)
+
+
+def _real(path: str | Path) -> str:
+    return os.path.realpath(os.path.expanduser(path))

@@ -1,0 +1,55 @@
+"""Writing a run's text files."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ppfleetx.errors import ModuleError, RunError
+
+
+def json_line(record: Mapping[str, Any]) -> bytes:
+    """Strict JSON: a number that is not finite becomes null."""
+    try:
+        return json.dumps(_finite(record), ensure_ascii=False, allow_nan=False).encode(errors="replace") + b"\n"
+    except TypeError as error:
+        raise ModuleError(f"A result cannot be written down: {error}. Give numbers, text, lists or tensors.") from None
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        if error.filename is not None and not str(error.filename).startswith(str(path.parent)):
+            raise  # It is about another file.
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. Free some space, or choose another Engine.save_load.output_dir."
+        ) from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """The file that was there stays until the new one is whole."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with writing(path):
+        try:
+            with draft.open("wb") as file:
+                yield file
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,189 @@
+"""What of an engine goes into a checkpoint, and how it comes back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ppfleetx.checkpoint import Checkpoint, Snapshot, Store, check_resume
+from ppfleetx.core import origin
+from ppfleetx.core.callbacks import Callback
+from ppfleetx.core.progress import Progress
+from ppfleetx.distributed import topology
+from ppfleetx.errors import DataError
+from ppfleetx.log import logger, notice
+
+if TYPE_CHECKING:
+    from ppfleetx.core.engine import EagerEngine
+
+
+class Persistence:
+    def __init__(self, engine: EagerEngine) -> None:
+        self._engine = engine
+        self._settings = engine.configs.Engine.save_load
+        self.store = Store(self._settings)
+        self.users_state: dict[str, Any] = {}
+        self._has_state = False
+        """Whether the engine has loaded, trained or saved, after which nothing is loaded unasked."""
+        self._saved: Progress | None = None
+        self._evaluation: tuple[int, float] | None = None
+        self._locked = False
+        self.replaces_pretrained = bool(
+            engine.configs.Model.get("pretrained") and (self._settings.ckpt_dir or self.store.has_checkpoints())
+        )
+        """A run must resume even if the weights that it once started from are gone."""
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Hold the run's folder, and resume."""
+        with self._holding_folder():
+            if self._has_state:
+                origin.refuse_to_overwrite(self.store, self._engine.progress.step)
+            else:
+                self.load()
+            self._has_state = True
+            yield
+
+    def load(self) -> bool:
+        """Whether there was anything to load."""
+        engine = self._engine
+        if engine.mode == "train":
+            with self._holding_folder():
+                found = origin.for_training(self.store, self._settings, engine.module)
+        else:
+            found = origin.for_evaluation(self.store, self._settings, engine.module)
+        if found is None:
+            return False
+        if isinstance(found, origin.Weights):
+            engine.learner.load_weights(found.source, str(found.path))
+            logger.info("Loaded the weights of %s.", found.path)
+        else:
+            self._restore(found)
+        self._has_state = True
+        return True
+
+    def load_if_owed(self) -> None:
+        """For a script that does not call `load`."""
+        if (self._settings.ckpt_dir or self.replaces_pretrained) and not self._has_state:
+            self.load()
+
+    def evaluated(self, loss: float) -> None:
+        self._evaluation = (self._engine.progress.step, loss)
+        if self._settings.keep_best:  # Otherwise the best step might have no checkpoint to keep.
+            self._engine.request_save()
+
+    def after_step(self) -> None:
+        engine = self._engine
+        self.store.poll()
+        ending = engine.requests.signal or engine.requests.stop or engine.length.reached(engine.progress)
+        if engine.requests.save and not ending:
+            self._write(self._snapshot(), wait=False)
+        engine.requests.save = False
+
+    def finish(self) -> None:
+        progress = self._engine.progress
+        if progress != self._saved or self._engine.requests.save:
+            path = self._write(self._snapshot(), wait=True)
+            logger.info("Saved %s.", path)
+        self.store.wait()
+
+    @contextlib.contextmanager
+    def saving_on_bad_data(self) -> Iterator[None]:
+        """Keep the steps so far when a later sample is bad. Several ranks cannot, as only one of them may know."""
+        try:
+            yield
+        except DataError:
+            progress = self._engine.progress
+            if topology.current().world.size == 1 and progress.step and progress != self._saved:
+                logger.info("Saved %s.", self._write(self._snapshot(), wait=True))
+            raise
+
+    def save(self, epoch: int | None, step: int | None, tag: str | None, state: Mapping[str, Any] | None) -> Path:
+        self.load_if_owed()
+        if state is not None:
+            self.users_state = dict(state)
+        snapshot = self._snapshot()
+        snapshot.epoch = snapshot.epoch if epoch is None else epoch
+        snapshot.step = snapshot.step if step is None else step
+        with self._holding_folder():
+            self._has_state = True
+            return self._write(snapshot, wait=True, tag=tag, automatic=False)
+
+    @contextlib.contextmanager
+    def _holding_folder(self) -> Iterator[None]:
+        if self._locked:
+            yield
+            return
+        self.store.lock()
+        self._locked = True
+        try:
+            yield
+        finally:
+            self._locked = False
+            self.store.close()
+
+    def _write(self, snapshot: Snapshot, wait: bool, tag: str | None = None, automatic: bool = True) -> Path:
+        path = self.store.save(snapshot, tag, wait=wait)
+        # One that a hook asks for lacks what later hooks do at this step.
+        if automatic:
+            self._saved = self._engine.progress
+        self._engine.emit("on_save", path)
+        return path
+
+    def _snapshot(self) -> Snapshot:
+        engine = self._engine
+        progress, module = engine.progress, engine.module
+        state = {
+            "progress": asdict(progress),
+            "schedule": engine.learner.rate.state_dict() if engine.mode == "train" else None,
+            "callbacks": {name: callback.state_dict() for name, callback in self._callbacks().items()},
+            "module": module.extra_state(),
+            "user": self.users_state,
+        }
+        return Snapshot(
+            progress.step,
+            progress.epoch,
+            {"main": engine.learner.local_state()},
+            state,
+            engine.configs,
+            module.architecture(),
+            module.checkpoint_files(),
+            self._evaluation[1] if self._evaluation and self._evaluation[0] == progress.step else None,
+        )
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        engine = self._engine
+        training = engine.mode == "train"
+        # Outside training only the architecture matters, so the config is compared with itself.
+        check_resume(checkpoint, engine.configs if training else checkpoint.config, engine.module.architecture())
+        state = checkpoint.state()
+        engine.learner.load(checkpoint)
+        engine.progress = Progress(**state["progress"])
+        self.users_state = state["user"]
+        if state["module"]:
+            engine.module.load_extra_state(state["module"])
+        if training:
+            engine.learner.rate.load_state_dict(state["schedule"])
+            callbacks = self._callbacks()
+            for name, saved in state["callbacks"].items():
+                if saved and name in callbacks:
+                    callbacks[name].load_state_dict(saved)
+                elif saved:
+                    notice(f"The checkpoint holds the state of the callback {name}, which this run does not have.")
+            self._saved = engine.progress if checkpoint.path.parent.resolve() == self.store.path.resolve() else None
+        logger.info("%s %s, at step %d.", "Resumed from" if training else "Loaded", checkpoint.path, checkpoint.step)
+
+    def _callbacks(self) -> dict[str, Callback]:
+        """By class name, so that adding or reordering callbacks keeps each one's state."""
+        counts: Counter[str] = Counter()
+        named = {}
+        for callback in self._engine.callbacks:
+            kind = type(callback)
+            name = f"ppfleetx.{kind.__name__}" if kind.__module__.startswith("ppfleetx.") else kind.__name__
+            counts[name] += 1
+            named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = callback
+        return named
