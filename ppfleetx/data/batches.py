@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,10 +48,8 @@ def to_tensors(batch: Any) -> Any:
 
 def count_samples(batch: Any) -> int | None:
     """The first axis of the first array, or the length of the first list of plain values."""
-    for leaf in _leaves(batch):
-        if _has_rows(leaf):
-            return len(leaf)
-    return None
+    with_rows = sorted(filter(_has_rows, _leaves(batch)), key=_is_column)
+    return len(with_rows[0]) if with_rows else None
 
 
 def take_rows(batch: Any, start: int, stop: int, size: int) -> Any:
@@ -93,7 +93,9 @@ def _leaves(batch: Any) -> Iterator[Any]:
 
 def _map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(batch, Mapping):
-        return {key: _map_leaves(part, change) for key, part in batch.items()}
+        mapped = copy.copy(batch) if isinstance(batch, dict | UserDict) else dict(batch)
+        mapped.update({key: _map_leaves(part, change) for key, part in batch.items()})
+        return mapped
     if isinstance(batch, list | tuple) and not _is_column(batch):
         parts = [_map_leaves(part, change) for part in batch]
         return getattr(batch, "_make", type(batch))(parts)

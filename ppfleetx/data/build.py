@@ -31,6 +31,8 @@ def build_dataloader(config: Mapping[str, Any] | None, mode: str) -> Loader | No
     key = f"Data.{mode}"
     dataset = _build_dataset(_with_training_classes(section["dataset"], config or {}), f"{key}.dataset")
     loading = section.get("loader") or {}
+    if loading.get("timeout") and not loading.get("num_workers"):
+        log.notice(f"{key}.loader.timeout has no effect while num_workers is 0.")
     return Loader(
         dataset,
         _build_sampler(section.get("sampler") or {}, dataset, mode),

@@ -21,6 +21,7 @@ from numpy.lib import format as npy
 
 from ppfleetx import log
 from ppfleetx.data.mapped import MappedArray
+from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.errors import DataError
 
 _ENDINGS = ("_ids.npy", "_ids.npz", "_idx.npz")
@@ -101,6 +102,19 @@ class CorpusWriter:
                 _write_header(member, np.dtype("<i8"), self.documents + 1)
                 for first in range(0, self.documents + 1, _CHUNK):
                     member.write(np.arange(first, min(first + _CHUNK, self.documents + 1), dtype="<i8").tobytes())
+
+
+def corpus_tokenizer(input_dir: str | Sequence[str]) -> Tokenizer | None:
+    """The tokenizer that `preprocess` left beside a corpus, or beside any of a blend's."""
+    prefixes = map(_find_prefix, [input_dir] if isinstance(input_dir, str) else input_dir)
+    found = [(prefix, tokenizer) for prefix in prefixes if (tokenizer := Tokenizer.find(f"{prefix}_tokenizer"))]
+    for prefix, tokenizer in found[1:]:
+        if not tokenizer.agrees_with(found[0][1]):
+            raise DataError(
+                f"{found[0][0]} and {prefix} were made with different tokenizers, so they cannot be blended. "
+                f"Preprocess the second with --tokenizer {found[0][0]}_tokenizer"
+            )
+    return max((tokenizer for _, tokenizer in found), key=lambda tokenizer: tokenizer.vocab_size, default=None)
 
 
 def _find_prefix(source: str) -> str:

@@ -72,7 +72,7 @@ class Documents:
         if not path.is_file():  # A pipe cannot be read twice.
             return False
         try:
-            return self.json_key in next(read_rows(path))[1]
+            return bool(next(read_rows(path))[1])
         except DataError:
             return False
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import paddle
 
 from ppfleetx import log
-from ppfleetx.data.batches import GlobalBatch, MicroBatch, to_tensors
+from ppfleetx.data.batches import GlobalBatch, MicroBatch, fingerprint, to_tensors
 from ppfleetx.data.foreign import Parts, can_take_apart, stream_of_samples, take_apart
 from ppfleetx.data.indexed import IndexedSchedule
 from ppfleetx.data.loader import Loader, is_stream
@@ -39,6 +40,7 @@ class Feed:
         self.dataset = getattr(loader, "dataset", None)
         self._parts = _parts_of(loader, sizes, seed)
         self._workers: list[Workers] = []
+        self._compared = self._parts.reader is not None and not self._parts.reader.draws
         order = self._parts.order
         self._schedule: IndexedSchedule | StreamedSchedule
         if isinstance(order, Sampler):
@@ -52,9 +54,21 @@ class Feed:
         if getattr(self.dataset, "packing", False) is True and sizes.micro == 1:
             log.notice("packing joins the rows of a micro-batch, so it has no effect at a micro_batch_size of 1.")
 
-    def batches(self, position: Mapping[str, Any], *, epochs: int | None) -> Iterator[GlobalBatch]:
+    def batches(self, position: Mapping[str, Any], *, epochs: int | None) -> Generator[GlobalBatch, None, None]:
         """From `position` until `epochs` passes in all are done; None goes on for ever."""
-        plans = self._schedule.plan(position, epochs)
+        with contextlib.closing(self._read(self._schedule.plan(position, epochs))) as batches:
+            for batch in batches:
+                if not self._compared:
+                    self._compared = True
+                    _check_replicas_agree(batch)
+                yield batch
+
+    def close(self) -> None:
+        """Stop the workers of every unfinished `batches`."""
+        for workers in self._workers:
+            workers.close()
+
+    def _read(self, plans: Iterator[GlobalBatch]) -> Generator[GlobalBatch, None, None]:
         if self._parts.reader is None:
             yield from (_filled(plan, {}) for plan in plans)
             return
@@ -75,10 +89,18 @@ class Feed:
             workers.close()
             self._workers.remove(workers)
 
-    def close(self) -> None:
-        """Stop the workers of every unfinished `batches`."""
-        for workers in self._workers:
-            workers.close()
+
+def _check_replicas_agree(batch: GlobalBatch) -> None:
+    """Ranks that hold parts of one model would otherwise mix the activations of different samples, without an error."""
+    layout = topology.current()
+    if layout.world.size == layout.data.size:
+        return
+    mark = fingerprint([micro.batch for micro in batch.micro_batches])
+    if len(set(layout.world.gather((layout.data.rank, mark)))) > layout.data.size:
+        raise DataError(
+            "Ranks that hold parts of one model read different data. Divide the data by env.get_data_world_rank(), "
+            "not by the process's rank, and give every random generator of your own a fixed seed."
+        )
 
 
 def _filled(plan: GlobalBatch, read: Mapping[int, Any]) -> GlobalBatch:

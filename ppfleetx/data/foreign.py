@@ -50,7 +50,7 @@ def take_apart(loader: Any, sizes: Sizes, seed: int) -> Parts:
 
     reader = Reader(dataset, collate, seed)
     prefetch = Prefetch(loader.num_workers, loader.prefetch_factor, loader.timeout, loader.worker_init_fn)
-    order = _equivalent_order(sampler)
+    order = _equivalent_order(sampler, len(dataset))
     distributed = isinstance(sampler, GPTBatchSampler) or getattr(sampler, "nranks", 1) > 1
     same_dataset = distributed or _same_on_all_ranks(sizes, lambda: _dataset_mark(reader))
     if order is not None and same_dataset:
@@ -69,18 +69,18 @@ def stream_of_samples(
     return SampleStream(dataset, sizes.ranks.rank, batch_size, drop_last and sizes.training, collate)
 
 
-def _equivalent_order(sampler: Any) -> Sampler | None:
+def _equivalent_order(sampler: Any, length: int) -> Sampler | None:
     """Our order in place of a sampler that only goes through the whole dataset, straight or shuffled."""
     walk = type(sampler).__iter__
-    if walk is GPTBatchSampler.__iter__:
+    if walk is GPTBatchSampler.__iter__ and len(sampler.dataset) == length:
         return sampler.order
-    if walk is paddle.io.DistributedBatchSampler.__iter__:
+    if walk is paddle.io.DistributedBatchSampler.__iter__ and len(sampler.dataset) == length:
         return Sampler(sampler.batch_size, sampler.shuffle, sampler.drop_last)
     if walk is not paddle.io.BatchSampler.__iter__:
         return None
     inner = sampler.sampler
     shuffled = type(inner) is paddle.io.RandomSampler and not inner.replacement and inner.generator is None
-    if (shuffled or type(inner) is paddle.io.SequenceSampler) and len(inner) == len(inner.data_source):
+    if (shuffled or type(inner) is paddle.io.SequenceSampler) and len(inner) == len(inner.data_source) == length:
         return Sampler(sampler.batch_size, shuffled, sampler.drop_last)
     return None
 

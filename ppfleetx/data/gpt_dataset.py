@@ -13,9 +13,8 @@ import numpy as np
 
 from ppfleetx import log
 from ppfleetx.data.collate import gpt_collate_fn, next_token_sample, pure
-from ppfleetx.data.corpus import Corpus
+from ppfleetx.data.corpus import Corpus, corpus_tokenizer
 from ppfleetx.data.order import permute
-from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError
 
 _MODES = ("Train", "Eval", "Test")
@@ -57,7 +56,7 @@ class GPTDataset:
         self._length = sum(self._shares) if num_samples is None else num_samples
         if weights is not None and mode == "Train":
             self._shares = _as_integers(weights)
-        self.tokenizer = _shared_tokenizer([part.corpus for part in self._parts])
+        self.tokenizer = corpus_tokenizer([part.corpus.prefix for part in self._parts])
         self.eos_id = eos_id if eos_id is not None else self._find_eos()
         self._vocab_size: int | None = None
 
@@ -166,16 +165,3 @@ def _blend(index: int, shares: Sequence[int]) -> tuple[int, int]:
 def _shuffled_block(block: int, length: int, *keys: int) -> np.ndarray:
     first = block * _PLACES_AT_ONCE
     return permute(np.arange(first, min(first + _PLACES_AT_ONCE, length)), length, "windows", *keys)
-
-
-def _shared_tokenizer(corpora: Sequence[Corpus]) -> Tokenizer | None:
-    first: tuple[Corpus, Tokenizer] | None = None
-    for corpus in corpora:
-        if tokenizer := Tokenizer.find(f"{corpus.prefix}_tokenizer"):
-            first = first or (corpus, tokenizer)
-            if tokenizer is not first[1] and not tokenizer.agrees_with(first[1]):
-                raise DataError(
-                    f"{first[0].prefix} and {corpus.prefix} were made with different tokenizers, so they cannot be "
-                    f"blended. Preprocess the second with --tokenizer {first[0].prefix}_tokenizer"
-                )
-    return first[1] if first else None

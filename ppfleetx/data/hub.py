@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from ppfleetx import log
 from ppfleetx.errors import ConfigError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -23,12 +27,25 @@ def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str]) -> P
     if not _HUB_NAME.fullmatch(name):
         raise ConfigError(f"{name} does not exist. Name a folder, or a hub model such as distilbert/distilgpt2.")
 
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        return _download(name, list(patterns))
     except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
         raise ConfigError(f"{name} is not a folder here, and {_reason(error)}") from error
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class SlowDownloadsOnly(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            hidden = not (sys.stderr.isatty() and log.is_first_rank())
+            super().__init__(*args, **options | {"delay": 1, "leave": False, "disable": hidden})
+
+    # Importing fleet sets the root logger to INFO, at which the HTTP client logs every request.
+    for client in map(logging.getLogger, ("httpx", "httpx2")):
+        client.setLevel(client.level or logging.WARNING)
+    return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=SlowDownloadsOnly))
 
 
 def _reason(error: BaseException) -> str:

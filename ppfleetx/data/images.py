@@ -112,7 +112,7 @@ class GeneralClsDataset(_Images):
         present[list(labels)] = 1
         return [self._image(index), present]
 
-    def check_classes(self, count: int) -> None:
+    def check_fits(self, count: int) -> None:
         self._check_labels(count, "the model's class_num is")
         if self.multi_label and self.class_num != count:
             raise DataError(f"The dataset's class_num is {self.class_num}, but the model's is {count}.")
@@ -202,7 +202,7 @@ class ImageFolder(_Images):
         index = range(len(self))[index]
         return [self._image(index), np.int64(self._labels[index])]
 
-    def check_classes(self, count: int) -> None:
+    def check_fits(self, count: int) -> None:
         if len(self.classes) > count:
             raise DataError(f"{self.root} has {len(self.classes)} classes, but the model's class_num is {count}.")
 

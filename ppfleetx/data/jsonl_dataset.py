@@ -8,7 +8,6 @@ import hashlib
 import itertools
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -55,8 +54,7 @@ class JsonlDataset:
         source = self._tokenizer_source
         if source is None or isinstance(source, Tokenizer):
             return source
-        # A model's folder may lack a tokenizer, and rows of ids need none.
-        return Tokenizer.find(source) if Path(source).expanduser().is_dir() else Tokenizer.load(source)
+        return Tokenizer.load_if_present(source)  # Rows of ids need none.
 
     def __len__(self) -> int:
         return self._firsts[-1]

@@ -39,7 +39,7 @@ class Reader:
     @property
     def draws(self) -> bool:
         """Whether reading may use the global generators. Our token datasets say that it does not."""
-        return not (getattr(type(self.dataset).__getitem__, "pure", False) and getattr(self.collate, "pure", False))
+        return not all(getattr(function, "pure", False) for function in (self.dataset.__getitem__, self.collate))
 
     def read(self, requests: Sequence[Request]) -> list[Any]:
         draws = self.draws

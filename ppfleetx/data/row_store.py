@@ -96,7 +96,7 @@ def cache_folder() -> Path:
 
 
 def _open_cached(target: Path, stamp: str, path: str, max_seq_len: int, encoder: RowEncoder) -> RowStore:
-    target.parent.mkdir(parents=True, exist_ok=True)
+    target.parent.mkdir(0o700, parents=True, exist_ok=True)
     with open(target.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         # Missing, damaged or out of date: each is mended by writing it again.

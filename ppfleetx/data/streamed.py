@@ -56,9 +56,11 @@ class StreamedSchedule:
         """This rank's micro-batches; each rank's micro-batch sizes and batches taken; whether all are done."""
         ranks = self._sizes.ranks
         if self._stream.shared:
-            groups = [self._gather(cursor) for _ in range(ranks.size)]
+            with cursor.generators.active():
+                groups = [self._gather(cursor) for _ in range(ranks.size)]
             return groups[ranks.rank], [[item.size for item in group] for group in groups], [cursor.taken], cursor.done
-        mine = self._gather(cursor)
+        with cursor.generators.active():
+            mine = self._gather(cursor)
         mark = fingerprint([item.batch for item in mine]) if compare and ranks.size > 1 and mine else None
         reports = ranks.gather(([item.size for item in mine], cursor.taken, cursor.done, mark))
         counts, taken, done, marks = (list(column) for column in zip(*reports, strict=True))
@@ -85,7 +87,7 @@ class StreamedSchedule:
     def _deal(self, mine: list[Item], counts: list[list[int]], offset: int) -> list[MicroBatch]:
         rank = self._sizes.ranks.rank
         index, place = sum(map(len, counts[:rank])), offset + sum(map(sum, counts[:rank]))
-        dealt = []
+        dealt: list[MicroBatch] = []
         for item in mine:
             ids = range(place, place + item.size) if item.ids is None else item.ids
             dealt.append(MicroBatch(item.batch, index + len(dealt), item.size, ids))
@@ -146,16 +148,18 @@ class _Cursor:
 
     def __init__(self, stream: Stream, epoch: int, seed: int, skip: int) -> None:
         self._stream = stream
-        self._generators = PrivateGenerators("stream", seed, epoch, stream.seed_rank)
+        self.generators = PrivateGenerators("stream", seed, epoch, stream.seed_rank)
         self._items = stream.items(epoch, skip)
         self.taken = skip
-        self.ahead = self._pull()
+        with self.generators.active():
+            self.ahead = self._pull()
 
     @property
     def done(self) -> bool:
         return self.ahead is None
 
     def take(self) -> Item:
+        """Call it while `generators` are active."""
         assert self.ahead is not None
         item = self.ahead
         self.taken += 1
@@ -164,7 +168,6 @@ class _Cursor:
 
     def _pull(self) -> Item | None:
         try:
-            with self._generators.active():
-                return next(self._items, None)
+            return next(self._items, None)
         except Exception as error:
             raise blame(f"{self._stream.name} failed on batch {self.taken}", error) from error

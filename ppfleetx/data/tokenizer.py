@@ -32,6 +32,7 @@ _HUB_FILES = (
     "vocab.json",
     "merges.txt",
 )
+_stand_ins: dict[str, Tokenizer] = {}
 
 
 class Tokenizer:
@@ -53,19 +54,30 @@ class Tokenizer:
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Tokenizer:
         """From a tokenizer.json, a folder, a checkpoint, a run folder or a hub name."""
-        path = Path(source).expanduser()
-        if path.is_file():
-            beside = _read_settings(path.parent) if path.name == "tokenizer.json" else {}
-            return cls(_read_backend(path), beside)
-        if path.suffix == ".json":
-            raise DataError(f"The tokenizer file {source} does not exist.")
-        tokenizer = cls.find(locate(source, _HUB_FILES))
+        tokenizer = cls.load_if_present(source)
         if tokenizer is None:
             raise DataError(
                 f"{source} has no tokenizer: neither tokenizer.json, nor vocab.json with merges.txt. "
                 "Name another, as Model.tokenizer in a config."
             )
         return tokenizer
+
+    @classmethod
+    def load_if_present(cls, source: str | os.PathLike[str]) -> Tokenizer | None:
+        """Like `load`, but None for a model that comes without one."""
+        path = Path(source).expanduser()
+        if path.is_file():
+            return cls(_read_backend(path), _read_settings(path.parent) if path.name == "tokenizer.json" else {})
+        if (stand_in := _stand_ins.get(os.fspath(source))) is not None:
+            return stand_in
+        if path.suffix == ".json":
+            raise DataError(f"The tokenizer file {source} does not exist.")
+        return cls.find(locate(source, _HUB_FILES))
+
+    @staticmethod
+    def stand_in(source: str, tokenizer: Tokenizer) -> None:
+        """Have `load` give a checkpoint's copy of the tokenizer for a source that can no longer be read."""
+        _stand_ins[source] = tokenizer
 
     @classmethod
     def find(cls, folder: str | os.PathLike[str]) -> Tokenizer | None:
@@ -80,7 +92,8 @@ class Tokenizer:
                 continue
             settings = _read_settings(place)
             model_end = _read_json(place / "config.json").get("eos_token_id")
-            if not settings.get("eos_token") and model_end in _added_tokens(backend):
+            added = backend.get_added_tokens_decoder()
+            if not settings.get("eos_token") and isinstance(model_end, int) and model_end in added:
                 settings["eos_token"] = backend.id_to_token(model_end)
             return cls(backend, settings)
         return None
@@ -160,10 +173,6 @@ class Tokenizer:
     def _special_id(self, key: str) -> int | None:
         text = self._special_text(key)
         return None if text is None else self.backend.token_to_id(text)
-
-
-def _added_tokens(backend: tokenizers.Tokenizer) -> list[int]:
-    return list(backend.get_added_tokens_decoder())
 
 
 def _checkpoints_newest_first(folder: Path) -> list[Path]:
