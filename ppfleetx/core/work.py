@@ -109,7 +109,7 @@ class BatchWork:
         if not self.training and _is_number(value) and not isinstance(value, paddle.Tensor):
             value = paddle.to_tensor(float(value), "float64")
         if not isinstance(value, paddle.Tensor) or value.size != 1:
-            found = f"a tensor of shape {value.shape}" if isinstance(value, paddle.Tensor) else type(value).__name__
+            found = f"a tensor of shape {list(value.shape)}" if isinstance(value, paddle.Tensor) else type(value).__name__
             raise ModuleError(
                 f"{type(self._module).__name__}.{self._hook} gave {found} as its loss. "
                 "Return a mean as a tensor of one element, or Loss(sum, weight)."

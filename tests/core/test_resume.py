@@ -1,0 +1,194 @@
+"""The same command continues its run exactly, and never overwrites another."""
+
+import json
+import os
+import shutil
+import signal
+
+import numpy as np
+import paddle
+import pytest
+
+from ppfleetx.core import Callback, EagerEngine
+from ppfleetx.core.callbacks.run_folder import drop_lines_after
+from ppfleetx.errors import CheckpointError, DataError, Stopped
+from tests.support.regression import START, Points, Regression, fit, loader, settings, weight_of
+from tests.support.runs import FIXTURES, read_metrics, tiny_config, train
+
+NOISY = {
+    "optimizer": "adamw",
+    "Global__global_batch_size": 3,
+    "Global__micro_batch_size": 3,
+    "Engine__logging_freq": 2,
+    "Engine__max_steps": 8,
+    "Model__hidden_dropout_prob": 0.2,
+    "Model__attention_probs_dropout_prob": 0.2,
+    "Optimizer__lr": {"name": "CosineAnnealingWithWarmupDecay", "max_lr": 0.01, "warmup_rate": 0.25},
+}
+
+
+class Signal(Callback):
+    def __init__(self, step, number=signal.SIGTERM, hook="on_step_end"):
+        def send(engine, *_):
+            if engine.progress.step == step:
+                os.kill(os.getpid(), number)
+
+        setattr(self, hook, send)
+
+
+def figures(folder, kind="train"):
+    keys = ("step", "loss", "grad_norm", "lr", "samples", "loss_scale")
+    return [[line.get(key) for key in keys] for line in read_metrics(folder, kind)]
+
+
+@pytest.mark.parametrize(
+    "precision", [{}, {"enable": True, "dtype": "float16", "scale_loss": 2**19, "scale_growth_interval": 3}]
+)
+def test_a_run_stopped_three_times_equals_the_unbroken_one(tmp_path, precision):
+    options = {**NOISY, "Engine__mix_precision": precision, "Engine__eval_freq": 4}
+    unbroken = train(tiny_config(tmp_path / "unbroken", **options))
+    config = tiny_config(tmp_path / "broken", **options)
+    stops = [(Signal(3), 143), (Signal(4, hook="on_evaluation_batch_end"), 143), (Signal(5, signal.SIGINT), 130)]
+    for stop, status in stops:
+        paddle.nn.Linear(2, 2)  # This shifts the names that Paddle generates.
+        with pytest.raises(Stopped) as stopped:
+            train(config, [stop])
+        assert stopped.value.code == status
+    resumed = train(config)
+    for kind in ("train", "eval"):
+        assert figures(tmp_path / "broken", kind) == figures(tmp_path / "unbroken", kind)
+    for name, weight in unbroken.weights.items():
+        np.testing.assert_array_equal(resumed.weights[name], weight)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_time_limit_saves_and_stops(tmp_path):
+    with pytest.raises(Stopped) as stopped:
+        fit(settings(tmp_path, max_steps=5, time_limit=1e-9), loader(Points(8)))
+    assert stopped.value.code == 143
+    assert (tmp_path / "epoch_0_step_1" / "manifest.json").is_file()
+
+
+def test_steps_after_the_last_checkpoint_stand_once(tmp_path):
+    config = settings(tmp_path, max_steps=5, save_load={"save_steps": 2})
+    fit(config, loader(Points(40)))
+    whole = figures(tmp_path)
+    for name in ("epoch_0_step_4", "epoch_0_step_5"):
+        shutil.rmtree(tmp_path / name)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"kind": "train", "st')
+    _, record = fit(config, loader(Points(40)))
+    assert [step.step for step in record.steps] == [3, 4, 5]
+    assert figures(tmp_path) == whole
+
+
+def test_an_evaluation_of_an_earlier_step_survives_the_cut(tmp_path):
+    lines = [("train", 2), ("eval", 2), ("train", 3), ("eval", 3), ("eval", 1)]
+    path = tmp_path / "metrics.jsonl"
+    path.write_text("".join(json.dumps({"kind": kind, "step": step}) + "\n" for kind, step in lines))
+    drop_lines_after(path, 2)
+    assert [tuple(json.loads(line).values()) for line in path.read_text().splitlines()] == [*lines[:2], lines[4]]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and not path.name.startswith(".")}
+
+
+def test_a_second_command_continues_or_refuses(tmp_path):
+    def run(**save_load):
+        return fit(settings(tmp_path, max_steps=4, save_load={"save_steps": 2, **save_load}), loader(Points(40)))
+
+    run()
+    before = contents(tmp_path)
+    assert run()[1].steps == []
+    with pytest.raises(CheckpointError, match="resume is never"):
+        run(resume="never")
+    with pytest.raises(CheckpointError, match="nowhere"):
+        run(ckpt_dir=str(tmp_path / "nowhere"))
+    with pytest.raises(CheckpointError, match="did not start from"):
+        run(ckpt_dir=str(tmp_path / "epoch_0_step_2"))
+    assert contents(tmp_path) == before
+
+
+def test_a_run_from_ckpt_dir_continues_from_its_own_checkpoints(tmp_path):
+    def run(folder, steps, **save_load):
+        return fit(settings(tmp_path / folder, max_steps=steps, save_load=save_load), loader(Points(40)))
+
+    whole, _ = run("first", 6, save_steps=2)
+    start = str(tmp_path / "first" / "epoch_0_step_2")
+    assert [step.step for step in run("second", 4, ckpt_dir=start)[1].steps] == [3, 4]
+    engine, record = run("second", 6, ckpt_dir=start)
+    assert [step.step for step in record.steps] == [5, 6]
+    np.testing.assert_array_equal(weight_of(engine), weight_of(whole))
+
+    _, record = run("third", 1, ckpt_dir=start, weights_only=True)
+    assert [(step.step, step.batch.position["samples"]) for step in record.steps] == [(1, 4)]
+    assert record.steps[0].loss != figures(tmp_path / "first")[0][1]
+
+
+def test_a_run_resumes_after_its_pretrained_folder_is_gone(tmp_path):
+    shutil.copytree(FIXTURES / "gpt2", tmp_path / "reference")
+    train(tiny_config(tmp_path / "run", tmp_path / "reference", Engine__max_steps=1))
+    shutil.rmtree(tmp_path / "reference" / "model")
+    run = train(tiny_config(tmp_path / "run", tmp_path / "reference", Engine__max_steps=2))
+    expected = json.loads((FIXTURES / "gpt2" / "expected.json").read_text())["sgd"]["loss"][1]
+    assert run.column("loss") == [pytest.approx(expected, rel=1e-4)]
+
+
+def test_another_model_or_optimizer_is_refused(tmp_path):
+    class Wider(Regression):
+        def get_model(self):
+            return paddle.nn.Linear(3, 2, bias_attr=False)
+
+    fit(settings(tmp_path), loader(Points(4)))
+    with pytest.raises(CheckpointError, match=r"weight has shape \[3, 1\]"):
+        fit(settings(tmp_path), loader(Points(4)), Wider())
+    with pytest.raises(CheckpointError, match="saved with SGD, and this run uses Adam"):
+        fit({**settings(tmp_path), "Optimizer": {"name": "Adam"}}, loader(Points(4)))
+
+
+def test_a_bad_sample_keeps_the_steps_before_it(tmp_path):
+    class Broken(Points):
+        def __getitem__(self, index):
+            return super().__getitem__(index) if index != 9 else {}["missing"]
+
+    with pytest.raises(DataError, match="missing"):
+        fit(settings(tmp_path), loader(Broken(12)))
+    assert [step.step for step in fit(settings(tmp_path), loader(Points(12)))[1].steps] == [3]
+
+
+class Counting(Callback):
+    count = 0
+
+    def on_step_end(self, engine, step):
+        self.count += 1
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Remembering(Regression):
+    memory = None
+
+    def extra_state(self):
+        return {"memory": self.memory}
+
+    def load_extra_state(self, state):
+        self.memory = state["memory"]
+
+
+def test_a_users_own_state_comes_back(tmp_path):
+    module = Remembering()
+    module.memory = START * 2
+    engine, _ = fit(settings(tmp_path), loader(Points(8)), module, callbacks=[Counting()])
+    path = engine.save(tag="best", state={"note": "kept"})
+
+    counting = Counting()
+    config = settings(tmp_path / "next", save_load={"ckpt_dir": str(path)})
+    engine = EagerEngine(config, Remembering(), callbacks=[counting])
+    assert engine.load() == {"note": "kept"}
+    assert counting.count == 2
+    np.testing.assert_array_equal(engine.module.memory, START * 2)
