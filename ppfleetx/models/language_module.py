@@ -73,7 +73,11 @@ class CausalLMModule(BasicModule):
             if self.tokenizer is None:
                 self.tokenizer = theirs
                 self.model.spec = with_tokenizer(self.model.spec, theirs)
-            _check_same_tokens(self.tokenizer, theirs)
+            elif not self.tokenizer.agrees_with(theirs):
+                raise ConfigError(
+                    "The data was made with another tokenizer than the model's, so its ids mean other text. "
+                    "Tokenize it with the model's, or name the data's as Model.tokenizer."
+                )
         if hasattr(dataset, "check_fits"):
             dataset.check_fits(self.model.spec.vocab_size, self.model.spec.max_positions)
 
@@ -158,15 +162,3 @@ class CausalLMModule(BasicModule):
 
 class GPTModule(CausalLMModule):
     """PaddleFleetX's name for `CausalLMModule`."""
-
-
-def _check_same_tokens(ours: Tokenizer, theirs: Tokenizer) -> None:
-    """Either may have more tokens at its end."""
-    shared = min(ours.vocab_size, theirs.vocab_size)
-    for token in range(0, shared, max(1, shared // 512)):
-        texts = ours.backend.id_to_token(token), theirs.backend.id_to_token(token)
-        if texts[0] != texts[1]:
-            raise ConfigError(
-                f"The data has another tokenizer than the model: token {token} is {texts[1]!r} in the data, and "
-                f"{texts[0]!r} in the model. Tokenize the data with the model's, or name the data's as Model.tokenizer."
-            )

@@ -7,7 +7,19 @@ from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.models import build_module
 from ppfleetx.models.blocks import DropPath
 from ppfleetx.models.pretrained import Pretrained
-from tests.models.helpers import ADAMW, assert_figures, edited, expected, folder, module_for, recipe, sample, train
+from tests.models.helpers import (
+    ADAMW,
+    Images,
+    assert_figures,
+    edited,
+    engine_for,
+    expected,
+    folder,
+    module_for,
+    recipe,
+    sample,
+    train,
+)
 
 IMAGES, LABELS, LOGITS = (sample("vit")[key] for key in ("inputs", "labels", "logits"))
 
@@ -76,6 +88,17 @@ def test_a_representation_layer_is_kept_in_checkpoints_and_refused_by_convert(tm
     assert Pretrained(tmp_path / "run").weights().shapes()["head.classifier.weight"] == (5, 7)
     assert main(["convert", str(tmp_path / "run"), str(tmp_path / "out")]) == 2
     assert "representation_size" in capsys.readouterr().err
+
+
+def test_a_run_remembers_its_classes_and_refuses_them_in_another_order(tmp_path):
+    config, dataset = recipe(tmp_path, "vit", steps=1), Images()
+    dataset.classes = list("abcdefg")
+    engine_for(config).fit(train_data_loader=paddle.io.DataLoader(dataset, batch_size=8))
+    module = module_for(config)
+    assert module.test_step([IMAGES])["name"] == ["abcdefg"[index] for index in LOGITS.argmax(1)]
+    dataset.classes = list("acdefg")
+    with pytest.raises(DataError, match="'c' the label 1, but the model knows it as 2"):
+        module.check_dataset(dataset)
 
 
 def test_drop_path_drops_whole_samples_and_keeps_the_mean():

@@ -19,7 +19,7 @@ from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.models.blocks import Execution, written
 from ppfleetx.models.fitting import fit_vit_weights
-from ppfleetx.models.origin import find_origin, spec_of, starting_weights
+from ppfleetx.models.origin import find_origin, saved_model, spec_of, starting_weights
 from ppfleetx.models.pretrained import config_file
 from ppfleetx.models.vit.model import ViT
 from ppfleetx.models.vit.spec import ViTSpec, vit_spec
@@ -39,20 +39,34 @@ class GeneralClsModule(BasicModule):
         spec = vit_spec(sizes, None if self._origin is None else spec_of(self._origin, ViTSpec))
         if not spec.class_num:
             raise ConfigError(f"{self._keys['pretrained']} has no classifier. Set Model.model.class_num for a new one.")
+        saved = saved_model(self.configs or {})
+        if saved is not None and saved.spec.architecture() == spec.architecture():
+            spec = dataclasses.replace(spec, carried=saved.spec.carried)  # For the names of its classes.
         return ViT(spec, Execution.from_config(self.configs or {}, spec.depth))
 
     def check_dataset(self, dataset: Any) -> None:
-        spec = self.model.spec
-        if hasattr(dataset, "check_fits"):
-            dataset.check_fits(spec.class_num)
-        classes = getattr(dataset, "classes", None)
-        if isinstance(classes, list | tuple) and len(classes) == spec.class_num and self._names() is None:
-            names = {str(index): str(name) for index, name in enumerate(classes)}
+        if hasattr(dataset, "check_classes"):
+            dataset.check_classes(self.model.spec.class_num)
+        if isinstance(getattr(dataset, "classes", None), list | tuple):
+            self._learn_names([str(name) for name in dataset.classes])
+
+    def _learn_names(self, classes: list[str]) -> None:
+        """A folder that lacks a class numbers the later ones differently, and accuracy would be silently wrong."""
+        spec, known = self.model.spec, self._names()
+        for index, name in enumerate(classes):
+            if name in known and known[index : index + 1] != [name]:
+                raise DataError(
+                    f"The dataset gives the class {name!r} the label {index}, but the model knows it as "
+                    f"{known.index(name)}. List the model's classes, in its order, as the dataset's `classes`."
+                )
+        if not known or len(classes) == spec.class_num:
+            names = {str(i): classes[i] if i < len(classes) else f"LABEL_{i}" for i in range(spec.class_num)}
             self.model.spec = dataclasses.replace(spec, carried=spec.carried | {"id2label": names})
 
-    def _names(self) -> Mapping[str, str] | None:
-        names = self.model.spec.carried.get("id2label")
-        return names if names and names.get("0") != "LABEL_0" else None
+    def _names(self) -> list[str]:
+        given = self.model.spec.carried.get("id2label") or {}
+        names = [given.get(str(index), f"LABEL_{index}") for index in range(self.model.spec.class_num)]
+        return [] if names[0] == "LABEL_0" else names
 
     # One step
 
@@ -76,7 +90,7 @@ class GeneralClsModule(BasicModule):
             probabilities = F.sigmoid(logits) if sigmoid else F.softmax(logits)
         predictions = {"class": logits.argmax(axis=1).tolist(), "probability": probabilities.max(axis=1).tolist()}
         if names := self._names():
-            predictions["name"] = [names.get(str(index)) for index in predictions["class"]]
+            predictions["name"] = [names[index] for index in predictions["class"]]
         if len(_parts(batch)) == 1:
             return predictions
         return dataclasses.replace(self._score(logits, batch), predictions=predictions)
