@@ -11,6 +11,7 @@ from typing import Any
 
 from ppfleetx import device
 from ppfleetx.config import resolve
+from ppfleetx.config.derived import is_derived
 from ppfleetx.core import construction, passes
 from ppfleetx.core.callbacks.base import Callback, Step, Task
 from ppfleetx.core.callbacks.policy import Periodic, SkipGuard
@@ -50,7 +51,7 @@ class EagerEngine(BasicEngine):
         self.mode = mode
         self.module = construction.check_module(module)
         self.configs = config = resolve(configs)
-        self._has_max_steps = ((configs or {}).get("Engine") or {}).get("max_steps") is not None
+        self._has_max_steps = config.Engine.max_steps is not None and not is_derived(config, "Engine.max_steps")
         self.requests = Requests(config.Engine.time_limit)
         self.progress, self.length, self.console = Progress(), Length(), Console()
         self._validation: Feed | None = None
@@ -145,6 +146,7 @@ class EagerEngine(BasicEngine):
         job = topology.current()
         if job.world.size > 1:
             raise ConfigError("Export runs in one process, from a checkpoint of any layout: use `ppfleetx export`.")
+        self._inference = None  # It would go on answering from the earlier export.
         with self.learner.evaluating():
             return export_model(self.module, self.configs)
 
