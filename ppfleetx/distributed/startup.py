@@ -100,9 +100,9 @@ def _quietly() -> Iterator[None]:
 def _tracker_kept() -> Iterator[None]:
     """`fleet.init` drops the tracker's streams, which a script may have registered through `set_seed`."""
     tracker = get_rng_state_tracker()
-    streams = tracker.get_states_tracker()
+    streams = dict(tracker.states_)
     yield
-    tracker.set_states_tracker({**streams, **tracker.get_states_tracker()})
+    tracker.states_ = {**streams, **tracker.states_}
 
 
 def _describe(hcg: Any) -> Topology:

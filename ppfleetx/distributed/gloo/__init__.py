@@ -12,7 +12,7 @@ from typing import Any
 from paddle.base import core
 from paddle.distributed import ParallelEnv, collective, parallel
 
-from ppfleetx.distributed.gloo import tensor_ops
+from ppfleetx.distributed.gloo import sharding, tensor_ops
 from ppfleetx.distributed.gloo.group import CpuProcessGroup, Reducer
 from ppfleetx.distributed.gloo.peers import Peers
 
@@ -36,6 +36,7 @@ def install(world_size: int, timeout: float) -> None:
     _replace_group_factory(_peers)
     core.EagerReducer = functools.partial(Reducer, core.EagerReducer)
     tensor_ops.install()
+    sharding.install()
 
 
 def peers() -> Peers | None:

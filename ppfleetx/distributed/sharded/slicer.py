@@ -1,0 +1,169 @@
+"""Stage 3's exchanges: making a weight whole for a while, and giving each rank its slice of a gradient."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+from paddle.base.framework import EagerParamBase
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3 as fleet
+
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.executor import Held
+from ppfleetx.distributed.parameters import Entry, ModelState
+from ppfleetx.distributed.sharded.base import device_kind
+from ppfleetx.errors import ConfigError
+
+_NOTHING = 0
+
+
+class _Partition(fleet.GroupShardedStage3):
+    """Fleet's stage 3 without its hooks, and without ever holding a whole weight in order to cut it."""
+
+    def __init__(self, weights: list[paddle.Tensor], group: Any) -> None:
+        # Fleet rewires the optimizer that it is given. The real one updates the slices as they are.
+        spare = paddle.optimizer.SGD(parameters=weights)
+        super().__init__(
+            nn.ParameterList(weights), spare, group, device=device_kind(), segment_size=0, pretrain_sync_models=False
+        )
+        self._task_flow = _task_flow()
+
+    def _param2align(self, param: paddle.Tensor) -> int:
+        return 0
+
+    def _param_storage(self, param: paddle.Tensor, buffer_size: int) -> None:
+        param.status = "part"
+
+    def _register_forward_hooks(self, layer: nn.Layer) -> None: ...
+
+    def _register_backward_hooks(self) -> None: ...
+
+
+class Slicer:
+    """Before each exchange the ranks compare what they need, and one that does not need it takes part all the same.
+
+    So their batches may take different paths through the model. With `prefetch` they do not compare. Each gather then
+    starts the one that followed it last time, and different paths are an error.
+    """
+
+    def __init__(self, state: ModelState, entries: list[Entry], prefetch: bool) -> None:
+        self._axis = topology.current().sharding
+        self._entries = entries
+        self._numbers = {entry: number for number, entry in enumerate(entries, 1)}
+        self._fleet = _Partition([entry.tensor for entry in entries], self._axis.group)
+        self._gathers = _task_flow()
+        self._prefetch = prefetch
+        self._exchanges: list[int] = []
+        self._last_exchanges: list[int] = []
+        self.slices = {entry: self._cut(state, entry) for entry in entries}
+
+    def acquire(self, entry: Entry) -> None:
+        """Make the weight whole, until as many calls of `release`."""
+        weight, sizes = entry.tensor, self._fleet._param2buffer_size
+        gathering = weight.status == "part"
+        if gathering:
+            self._take_turn(self._numbers[entry])
+        fleet._wait_layer([weight], self._gathers, self._axis.group, sizes, use_calc_stream=True)
+        if gathering and self._prefetch and (following := self._next_gather()) is not None:
+            fleet._allgather_buffer([following.tensor], self._axis.group, sizes, False, self._gathers)
+
+    def release(self, entry: Entry) -> None:
+        weight, kept = entry.tensor, self.slices[entry].tensor
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            if weight.use_count == 1 and not entry.trainable:  # Its layer may update it, as a running mean is.
+                start, stop = self._range(entry)
+                if (values := min(stop, weight.size) - start) > 0:
+                    kept._slice(0, values).copy_(weight.flatten()[start : start + values], False)
+            fleet._release_param([weight], self._fleet._param2buffer, self._axis.rank, self._gathers)
+        if weight.status == "part":
+            weight.fw_storage = _alias(kept)  # In place of the copy that fleet has just made.
+
+    def scatter_gradient(self, entry: Entry) -> None:
+        """Add this rank's slice of the gradient's mean to the weight's `bw_storage`, and drop the whole."""
+        self._take_turn(-self._numbers[entry])
+        self._reduce(entry, entry.tensor._grad_ivar())
+
+    def wait_for_others(self) -> None:
+        """Take part in the other ranks' exchanges until they, too, need no more."""
+        if not self._prefetch:
+            self._take_turn(_NOTHING)
+        elif len(set(self._compare(zlib.crc32(repr(self._exchanges).encode())))) > 1:
+            raise ConfigError(
+                "The ranks used different weights, or used them in another order. At stage 3, "
+                "Distributed.sharding.broadcast_overlap needs every rank to take the same path. Turn it off."
+            )
+
+    def reset(self) -> None:
+        """Drop every whole weight, on this rank alone."""
+        for entry in self._entries:
+            if entry.tensor.status == "all":
+                entry.tensor.use_count = 1
+                self.release(entry)
+        for _, task in self._gathers.full_param.values():
+            task.wait()
+        self._gathers.full_param.clear()  # What was fetched in vain would be stale after the update.
+        self._last_exchanges, self._exchanges = self._exchanges or self._last_exchanges, []
+
+    def _cut(self, state: ModelState, entry: Entry) -> Held:
+        weight, slicing = entry.tensor, entry.slicing.flattened(*self._range(entry))
+        kept = EagerParamBase(list(slicing.local_shape), weight.dtype)
+        kept.get_tensor().set(state.values(entry, slicing), paddle.framework._current_expected_place())
+        # Optimizers know a parameter by these.
+        for attribute in ("name", "stop_gradient", "optimize_attr", "regularizer", "need_clip"):
+            setattr(kept, attribute, getattr(weight, attribute))
+        weight._clear_data()
+        entry.original._clear_data()
+        entry.filled, weight.fw_storage = True, _alias(kept)
+        return state.held(entry, kept, slicing, sharded=True)
+
+    def _range(self, entry: Entry) -> tuple[int, int]:
+        start, stop = self._fleet._param2buffer[entry.tensor.name][self._axis.rank]
+        return start, stop
+
+    def _reduce(self, entry: Entry, gradient: paddle.Tensor | None) -> None:
+        weight = entry.tensor
+        size = self._fleet._param2buffer_size[weight.name]
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            flat = paddle.zeros([size], weight.dtype) if gradient is None else gradient.flatten().contiguous()
+            if flat.size < size:
+                flat = paddle.concat([flat, paddle.zeros([size - flat.size], flat.dtype)])
+            self._fleet._task_flow.full_grad[weight.name] = flat
+            self._fleet._get_allreduce_fn(weight)()
+
+    def _take_turn(self, need: int) -> None:
+        """Return when all ranks are ready for `need`: a weight's number to gather it, or its negative to reduce."""
+        if self._prefetch:
+            self._exchanges.append(need)
+            return
+        while (chosen := max(self._compare(need), key=lambda other: (other != _NOTHING, other))) != need:
+            entry = self._entries[abs(chosen) - 1]
+            if chosen < 0:
+                self._reduce(entry, entry.tensor._grad_ivar())
+            else:
+                size = self._fleet._param2buffer_size[entry.tensor.name]
+                fleet._all_gather(self.slices[entry].tensor, size, self._axis.group)[1].wait()
+
+    def _compare(self, number: int) -> list[int]:
+        numbers = paddle.empty([self._axis.size], "int64")
+        dist.stream.all_gather(numbers, paddle.to_tensor([number], "int64"), self._axis.group)
+        return list(numbers.tolist())
+
+    def _next_gather(self) -> Entry | None:
+        following = next((number for number in self._last_exchanges[len(self._exchanges) :] if number > 0), None)
+        if following is None:
+            return None
+        entry = self._entries[following - 1]
+        return entry if entry.tensor.status == "part" and entry.tensor.name not in self._gathers.full_param else None
+
+
+def _task_flow() -> Any:
+    """By default all of fleet's share their tables, so two models would see each other's weights."""
+    return fleet.TaskFlow({}, {}, {})
+
+
+def _alias(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Another tensor over the same memory, for fleet to clear."""
+    return tensor._slice(0, tensor.size)
