@@ -14,7 +14,7 @@ from typing import Any
 from ppfleetx.cli.job import add_job_arguments
 from ppfleetx.cli.single import run_in_one_process
 from ppfleetx.config import AttrDict
-from ppfleetx.errors import ConfigError, DataError, UserError
+from ppfleetx.errors import DataError, UserError
 from ppfleetx.log import report
 
 
@@ -59,8 +59,6 @@ def _batches(module: Any, config: AttrDict) -> Iterator[Any]:
     if loader is None and (loader := build_dataloader(config.Data, "Test")) is None:
         raise DataError("There is no data to run the export on. Add Data.Test to the config.")
     with contextlib.closing(Feed(loader, config, training=False)) as feed:
-        if getattr(feed.dataset, "packing", False):
-            raise ConfigError("An export takes one text a row. Set Data.Test.dataset.packing to false.")
         for batch in itertools.islice(feed.batches(feed.start, epochs=1), config.Engine.test_iters or None):
             yield from (micro.batch for micro in batch.micro_batches if micro.samples)
 

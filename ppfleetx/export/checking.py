@@ -34,9 +34,13 @@ def run_examples(module: nn.Layer, inputs: Sequence[TensorInfo], language: Langu
     failure: Exception | None = None
     for sizes in _SIZES:
         try:
-            return [_run_example(module, _make_inputs(inputs, language, *size)) for size in sizes]
+            examples = [_run_example(module, _make_inputs(inputs, language, *size)) for size in sizes]
         except Exception as error:
             failure = failure or error
+            continue
+        if any(np.isnan(output).any() for example in examples for output in example.outputs.values()):
+            raise RunError("The model's outputs are NaN, so nothing was published. Its run may have diverged.")
+        return examples
     assert failure is not None
     raise ModuleError(
         f"{type(module).__name__} fails on inputs made from its input_spec: {summary(failure)} "
@@ -83,8 +87,6 @@ def compare(what: str, got: Sequence[np.ndarray], expected: Sequence[np.ndarray]
         )
     largest = 0.0
     for ours, theirs in zip(got, expected, strict=True):
-        if np.isnan(theirs).any():
-            raise RunError("The model's outputs are NaN, so nothing was published. Its run may have diverged.")
         finite = np.isfinite(theirs)
         difference = float(np.abs(ours[finite].astype(np.float64) - theirs[finite]).max(initial=0))
         allowed = TOLERANCE * float(np.abs(theirs[finite]).max(initial=1)) if theirs.dtype.kind == "f" else 0

@@ -1,11 +1,10 @@
-"""A language model's cached decoding step: as a layer to export, and as a decoder over the exported program."""
+"""A language model's cached decoding step: as a function to export, and as a decoder over the exported program."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import paddle
-from paddle import nn
 
 from ppfleetx.errors import CheckpointError
 from ppfleetx.export.folder import DECODE, Export, LanguageInfo, TensorInfo
@@ -27,17 +26,11 @@ def step_inputs(language: LanguageInfo) -> list[TensorInfo]:
     ]
 
 
-class DecodingStep(nn.Layer):
+def decoding_step(model: Any, inputs: list[paddle.Tensor]) -> list[paddle.Tensor]:
     """From `step_inputs` to the wanted logits, and each layer's keys and values for the new tokens only."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, inputs: list[paddle.Tensor]) -> list[paddle.Tensor]:
-        cache = _GivenPast(inputs[4:])
-        logits = wanted_logits(self.model, inputs[0], inputs[1], inputs[2], inputs[3], cache)
-        return [logits, *cache.fresh]
+    cache = _GivenPast(inputs[4:])
+    logits = wanted_logits(model, inputs[0], inputs[1], inputs[2], inputs[3], cache)
+    return [logits, *cache.fresh]
 
 
 class _GivenPast:

@@ -126,7 +126,9 @@ def publishing(destination: Path) -> Iterator[Path]:
                 _finish_replacing(retired, destination)
                 shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
-        raise RunError(f"Cannot write the export {destination}: {error}. Mend that, or set Export.output_dir.") from error
+        raise RunError(
+            f"Cannot write the export {destination}: {error}. Mend that, or set Export.output_dir."
+        ) from error
 
 
 def _require_replaceable(destination: Path) -> None:

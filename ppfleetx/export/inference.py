@@ -113,7 +113,9 @@ class InferenceEngine:
             return
         tokens = arrays[0]
         if tokens.shape[-1] > language.max_positions:
-            raise DataError(f"The rows have {tokens.shape[-1]} tokens; the model's context is {language.max_positions}.")
+            raise DataError(
+                f"The rows have {tokens.shape[-1]} tokens; the model's context is {language.max_positions}."
+            )
         for index, (array, info) in enumerate(zip(arrays, self._manifest.inputs, strict=True)):
             if index == 0 or info.name in ("ids", "position_ids"):
                 if array.shape != tokens.shape:

@@ -46,11 +46,10 @@ def write_onnx(folder: Path, manifest: Manifest, examples: Sequence[Example]) ->
     command = [sys.executable, "-c", _CONVERT, MODEL, *manifest.outputs]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if result.returncode:
-        output = result.stdout + result.stderr
-        causes = [line.strip() for line in output.splitlines() if "error" in line.lower() or "support" in line]
+        cause = result.stderr.strip().rpartition("\n")[2]
         raise RunError(
-            "paddle2onnx cannot convert the model, so nothing was published. Export without Export.onnx, or avoid "
-            f"what it names: {' '.join(causes[:4]) or output[-300:]}"
+            f"paddle2onnx cannot convert the model, so nothing was published: {cause} "
+            f"Export without Export.onnx; {MODEL}.json then lists the model's operators."
         )
     hint = "paddle2onnx turns gelu(approximate=True) into the exact GELU; write the tanh formula out in its place."
     names = [info.name for info in manifest.inputs]

@@ -24,7 +24,8 @@ class Predictor:
             self._predictor = inference.create_predictor(config)
         except (RuntimeError, ValueError, OSError) as error:
             raise CheckpointError(
-                f"Paddle {paddle.__version__} cannot load {program}: {summary(error)} Export again with this Paddle."
+                f"Paddle {paddle.__version__} cannot load {program}: {summary(error)} "
+                "If another version wrote it, export again."
             ) from error
         self.input_names: list[str] = self._predictor.get_input_names()
         self.output_names: list[str] = self._predictor.get_output_names()

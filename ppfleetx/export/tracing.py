@@ -1,8 +1,12 @@
-"""Saving a layer's forward pass as a static program, and leaving the layer as it was."""
+"""Saving a layer's forward pass as a static program."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,16 +19,28 @@ from ppfleetx.errors import ModuleError
 from ppfleetx.export.folder import TensorInfo
 from ppfleetx.export.predictor import summary
 
+Traceable = Callable[[Any, list[paddle.Tensor]], list[paddle.Tensor]]
 
-class Forward(nn.Layer):
-    """A module's forward pass with its outputs as a flat list."""
 
-    def __init__(self, module: nn.Layer) -> None:
+class Traced(nn.Layer):
+    """`function(layer, inputs)` as a layer. `function` must be at the top level of its file."""
+
+    def __init__(self, layer: nn.Layer, function: Traceable) -> None:
         super().__init__()
-        self.module = module
+        self.layer = layer
+        # Paddle rewrites the source of all that it calls, to catch branches on tensors. That takes seconds, and our
+        # own layers have none. It leaves a lambda alone.
+        homes = {
+            getattr(part.forward, "__module__", "").partition(".")[0] for part in layer.sublayers(include_self=True)
+        }
+        self._function = (lambda *arguments: function(*arguments)) if homes <= {"ppfleetx", "paddle"} else function
 
     def forward(self, inputs: list[paddle.Tensor]) -> list[paddle.Tensor]:
-        return list(named_outputs(self.module(*inputs), "").values())
+        return self._function(self.layer, inputs)
+
+
+def flat_forward(module: nn.Layer, inputs: list[paddle.Tensor]) -> list[paddle.Tensor]:
+    return list(named_outputs(module(*inputs), "").values())
 
 
 def named_outputs(output: Any, name: str) -> dict[str, Any]:
@@ -38,12 +54,14 @@ def named_outputs(output: Any, name: str) -> dict[str, Any]:
     return {key: tensor for part, value in parts.items() for key, tensor in named_outputs(value, part).items()}
 
 
-def save_program(layer: nn.Layer, inputs: Sequence[TensorInfo], prefix: Path) -> None:
-    """Write PREFIX.json and PREFIX.pdiparams. `layer.forward` takes one list of all the inputs."""
+def save_program(layer: nn.Layer, function: Traceable, inputs: Sequence[TensorInfo], prefix: Path) -> None:
+    """Write PREFIX.json and PREFIX.pdiparams."""
     specs = [InputSpec(info.shape, info.dtype, info.name) for info in inputs]
     try:
-        with _original_forwards(layer):
-            paddle.jit.save(layer, str(prefix), input_spec=[specs])
+        with warnings.catch_warnings(), _without_false_alarm():
+            # Paddle guesses at what it may have got wrong. The export is compared with the model afterwards.
+            warnings.filterwarnings("ignore", module=r"paddle\.(jit|pir)")
+            paddle.jit.save(Traced(layer, function), str(prefix), input_spec=[specs])
     except OSError:
         raise
     except Exception as error:
@@ -54,13 +72,16 @@ def save_program(layer: nn.Layer, inputs: Sequence[TensorInfo], prefix: Path) ->
 
 
 @contextmanager
-def _original_forwards(layer: nn.Layer) -> Iterator[None]:
-    """Paddle puts its rewritten, slower `forward` on every layer that it passes through."""
-    before = [(sublayer, vars(sublayer).get("forward")) for sublayer in layer.sublayers(include_self=True)]
-    try:
-        yield
-    finally:
-        for sublayer, forward in before:
-            vars(sublayer).pop("forward", None)
-            if forward is not None:
-                vars(sublayer)["forward"] = forward
+def _without_false_alarm() -> Iterator[None]:
+    """Paddle's C++ warns about an `out` argument on tracing common operations, although none was passed."""
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as captured:
+        os.dup2(captured.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+            captured.seek(0)
+            os.write(2, b"".join(line for line in captured if b"not support input out tensor" not in line))

@@ -14,7 +14,7 @@ from paddle.static import InputSpec
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError, RunError
 from ppfleetx.export.checking import Example, compare, compare_decoding, run_examples
-from ppfleetx.export.decoding import DecodingStep, ExportedDecoder, step_inputs
+from ppfleetx.export.decoding import ExportedDecoder, decoding_step, step_inputs
 from ppfleetx.export.folder import (
     DECODE,
     MANIFEST,
@@ -28,7 +28,7 @@ from ppfleetx.export.folder import (
 )
 from ppfleetx.export.onnx import require_onnx, write_onnx
 from ppfleetx.export.predictor import Predictor, summary
-from ppfleetx.export.tracing import Forward, save_program
+from ppfleetx.export.tracing import flat_forward, save_program
 from ppfleetx.generation.decoder import evaluating, is_language_model
 from ppfleetx.log import logger
 
@@ -52,7 +52,7 @@ def export_model(module: Any, config: Mapping[str, Any]) -> Path:
             generation=getattr(module, "generation", None) if language is not None else None,
             seed=config["Global"]["seed"],
         )
-        save_program(Forward(module), inputs, folder / MODEL)
+        save_program(module, flat_forward, inputs, folder / MODEL)
         differences = [_compare_model(folder, examples)]
         if language is not None:
             _save_decoding_step(module.model, language, folder)
@@ -106,7 +106,7 @@ def _compare_model(folder: Path, examples: Sequence[Example]) -> float:
 
 
 def _save_decoding_step(model: Any, language: LanguageInfo, folder: Path) -> None:
-    save_program(DecodingStep(model), step_inputs(language), folder / DECODE)
+    save_program(model, decoding_step, step_inputs(language), folder / DECODE)
     if filecmp.cmp(folder / f"{DECODE}.pdiparams", folder / f"{MODEL}.pdiparams", shallow=False):
         (folder / f"{DECODE}.pdiparams").unlink()
 

@@ -34,6 +34,8 @@ _WIKITEXT_RULES = (
 class Windows:
     """Every token but the first is scored once: in the first window, or among the last `stride` of a later one."""
 
+    scored_whole = True
+
     def __init__(self, path: str, tokenizer: Tokenizer, length: int, stride: int, detokenize: bool | None) -> None:
         text = read_text(path)
         self.words = len(text.strip().split(" "))
@@ -59,6 +61,8 @@ class Windows:
 
 class Passages:
     """Rows of `{"text": ...}`. The tokens of each last word are scored."""
+
+    scored_whole = True
 
     def __init__(self, path: str, tokenizer: Tokenizer, length: int) -> None:
         self._samples: list[list[np.ndarray]] = []

@@ -15,6 +15,7 @@ from ppfleetx.data.loader import Loader
 from ppfleetx.data.sampler import Sampler
 from ppfleetx.errors import ConfigError
 from ppfleetx.generation.scores import score
+from ppfleetx.log import notice
 from ppfleetx.models.eval_data import Passages, Windows
 from ppfleetx.models.text_module import TextModule
 
@@ -39,6 +40,8 @@ class GPTEvalModule(TextModule):
                 f"Offline_Eval.max_seq_len is {length}, but the model has {self.model.spec.max_positions} positions. "
                 "Lower it."
             )
+        if self.configs["Engine"]["eval_iters"]:
+            notice("Engine.eval_iters has no effect: GPTEvalModule scores all of Offline_Eval.eval_path.")
         dataset: Passages | Windows
         if keys["cloze_eval"]:
             dataset = Passages(path, tokenizer, length)

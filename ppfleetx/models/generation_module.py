@@ -60,7 +60,9 @@ class GPTGenerationModule(TextModule):
             raise ConfigError(_WHOLE_LAYERS)
         if not all(weight._is_initialized() for weight in self.model.parameters()):
             raise ConfigError('The model has no weights yet. Call EagerEngine(config, module, mode="eval").load().')
-        generator = Generator(self.model, self.tokenizer, dtype=precision["dtype"] if precision["enable"] else "float32")
+        generator = Generator(
+            self.model, self.tokenizer, dtype=precision["dtype"] if precision["enable"] else "float32"
+        )
         return recipe.complete(generator, prompts, self.generation, self.configs["Global"]["seed"])
 
     def prompts_of(self, batch: Any) -> list[Prompt]:

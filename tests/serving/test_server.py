@@ -168,9 +168,13 @@ def test_chat_applies_the_template_whole_or_streamed(client, local):
 @pytest.mark.parametrize("top", [0, 3, 257])
 def test_prompt_logprobs_have_the_form_of_vllm(client, top):
     ids = [5, 200, 17, 99]
-    first, *positions = complete(client, ids, max_tokens=1, extra_body={"prompt_logprobs": top}).choices[0].prompt_logprobs
+    first, *positions = (
+        complete(client, ids, max_tokens=1, extra_body={"prompt_logprobs": top}).choices[0].prompt_logprobs
+    )
     assert first is None
-    for token, given, row in zip(ids[1:], positions, log_probabilities(fixture_model("llama")[0], ids[:-1]), strict=True):
+    for token, given, row in zip(
+        ids[1:], positions, log_probabilities(fixture_model("llama")[0], ids[:-1]), strict=True
+    ):
         order = np.argsort(-row).tolist()
         assert list(map(int, given)) == list(dict.fromkeys([token, *order[:top]]))
         for key, entry in given.items():
