@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import os
 import re
 from array import array
@@ -154,9 +153,8 @@ class GeneralClsDataset(_Images):
             *name, label = re.sub(r"(?<=\d),\s+(?=\d+(,|$))", ",", line).rsplit(None, 1)
             return "".join(name).strip('"'), label.split(",")
         line = line.rstrip(self._delimiter)
-        if '"' in line and len(self._delimiter) == 1:
-            first, *rest = next(csv.reader([line], delimiter=self._delimiter, skipinitialspace=True))
-            return first, ",".join(rest).split(",")
+        if quoted := re.fullmatch(rf'"((?:[^"]|"")*)"\s*{re.escape(self._delimiter)}(.*)', line):
+            return quoted[1].replace('""', '"'), quoted[2].split(",")
         split = str.partition if self.multi_label and self._delimiter == "," else str.rpartition
         first, _, label = split(line, self._delimiter)
         return first.strip(), label.split(",")

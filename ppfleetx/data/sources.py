@@ -51,9 +51,10 @@ class Stream:
         self.seed_rank = rank
         self._unsized = unsized
         self.length: int | None = None
-        with contextlib.suppress(TypeError, ValueError, RuntimeError, NotImplementedError):
+        with contextlib.suppress(Exception):  # An inherited `__len__` can fail in any way.
             self.length = len(source)
-        self.batch_size: int | None = getattr(source, "batch_size", None)
+        declared = getattr(source, "batch_size", None)
+        self.batch_size = declared if isinstance(declared, int) else None
         if isinstance(source, Sequence) and source:
             self.batch_size = count_samples(source[0]) or unsized
 

@@ -129,8 +129,10 @@ class StreamedSchedule:
     def _count_batches(self) -> int | None:
         ranks, length, size = self._sizes.ranks, self._stream.length, self._stream.batch_size
         count = None
-        if length is not None and size:
-            count = -(-length // (max(self._sizes.local // size, 1) * (ranks.size if self._stream.shared else 1)))
+        if length is not None and (size or self._sizes.local == 1):
+            count = -(
+                -length // (max(self._sizes.local // (size or 1), 1) * (ranks.size if self._stream.shared else 1))
+            )
         counts = ranks.gather(count)
         return None if None in counts else max(count or 0 for count in counts)
 

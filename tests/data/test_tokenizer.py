@@ -1,0 +1,72 @@
+import json
+
+import pytest
+import tokenizers
+
+from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.errors import ConfigError, DataError
+
+SENTENCE = "The lazy 狐狸 \U0001f98a jumps\n\n  twice."
+
+
+def test_a_trained_tokenizer_writes_any_text(tokenizer):
+    assert tokenizer.decode([*tokenizer.encode(SENTENCE), tokenizer.eos_id]) == SENTENCE
+    assert tokenizer.decode([tokenizer.eos_id], special_tokens=True) == "<|endoftext|>"
+    assert len(tokenizer.encode(" quick brown fox")) < len(" quick brown fox")
+
+
+def test_it_loads_from_a_file_a_folder_merges_or_a_runs_newest_checkpoint(tokenizer, tokenizer_folder, tmp_path):
+    for name in ("merges", "run/epoch_0_step_9", "run/epoch_0_step_10"):
+        (tmp_path / name).mkdir(parents=True)
+    tokenizer.backend.model.save(str(tmp_path / "merges"))
+    tokenizer.backend.save(str(tmp_path / "run/epoch_0_step_10/tokenizer.json"))
+    Tokenizer.train(["other"], 260).backend.save(str(tmp_path / "run/epoch_0_step_9/tokenizer.json"))
+    for source in (tokenizer_folder, tokenizer_folder / "tokenizer.json", tmp_path / "merges", tmp_path / "run"):
+        loaded = Tokenizer.load(source)
+        assert (loaded.encode(SENTENCE), loaded.eos_id) == (tokenizer.encode(SENTENCE), tokenizer.eos_id)
+
+
+def test_saved_truncation_is_off_and_the_models_end_token_is_kept(tokenizer, tmp_path):
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.add_special_tokens(["<stop>"])
+    backend.enable_truncation(2)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": backend.token_to_id("<stop>")}))
+    loaded = Tokenizer.load(tmp_path)
+    assert loaded.encode(SENTENCE) == tokenizer.encode(SENTENCE)
+    assert json.loads(loaded.files()["tokenizer_config.json"])["eos_token"] == "<stop>"
+    assert loaded.agrees_with(tokenizer) and not loaded.agrees_with(Tokenizer.train(["other words"], 270))
+
+
+def test_a_missing_or_broken_tokenizer_is_one_message(tmp_path):
+    assert Tokenizer.find(tmp_path) is None
+    with pytest.raises(DataError, match="has no tokenizer"):
+        Tokenizer.load(tmp_path)
+    with pytest.raises(ConfigError, match="does not exist"):
+        Tokenizer.load(tmp_path / "none")
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(DataError, match="is not a Hugging Face tokenizer"):
+        Tokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% for %}", "chat template failed"),
+    ],
+)
+def test_a_template_that_cannot_render_says_why(tokenizer, template, message):
+    with pytest.raises(DataError, match=message):
+        Tokenizer(tokenizer.backend, {"chat_template": template}).render_chat([{"role": "user", "content": "a"}])
+
+
+@pytest.mark.download
+def test_gpt2s_tokenizer_from_the_hub():
+    try:
+        loaded = Tokenizer.load("distilbert/distilgpt2")
+    except ConfigError as error:
+        pytest.skip(str(error))
+    assert (loaded.encode("Hello world"), loaded.eos_id, loaded.vocab_size) == ([15496, 995], 50256, 50257)
