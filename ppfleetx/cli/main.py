@@ -23,7 +23,6 @@ COMMANDS = {
     "train": "train a model, or continue its run",
     "eval": "evaluate a model",
     "predict": "write down a model's predictions",
-    "plan": "rank the layouts that fit some devices",
     "verify": "compare a layout with one process",
     "generate": "continue a prompt",
     "convert": "write a model as a Hugging Face folder",

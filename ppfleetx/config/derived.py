@@ -22,6 +22,12 @@ def value_at(config: Any, key: str) -> Any:
     return config
 
 
+def is_derived(config: AttrDict, key: str) -> bool:
+    """Whether `resolve` filled in this dotted key, which the user did not write."""
+    section, _, name = key.rpartition(".")
+    return name in value_at(config, section)._derived
+
+
 def set_derived(config: dict[str, Any], key: str, value: Any) -> None:
     section, _, name = key.rpartition(".")
     value_at(config, section)[name] = config[DERIVED][key] = value

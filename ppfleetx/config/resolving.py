@@ -256,7 +256,8 @@ class Resolver:
             derive_if_unset(self.config, "Engine.max_steps", DEFAULT_MAX_STEPS)
         lr = value_at(self.config, "Optimizer.lr") or {}
         is_cosine = lr.get("name") == "CosineAnnealingWithWarmupDecay"
-        if is_cosine and engine["run_mode"] == lr["run_mode"] == "step":
+        is_length_written = value_at(self.written, "Engine.max_steps") is not None
+        if is_cosine and is_length_written and engine["run_mode"] == lr["run_mode"] == "step":
             derive_if_unset(self.config, "Optimizer.lr.decay_steps", engine["max_steps"])
 
 
