@@ -13,6 +13,7 @@ from paddle.static import InputSpec
 
 from ppfleetx.core.loss import Loss
 from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.data.corpus import corpus_tokenizer
 from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
@@ -25,7 +26,7 @@ from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
 from ppfleetx.models.language_batch import LanguageBatch, read_batch
 from ppfleetx.models.layout import Weights
 from ppfleetx.models.loading import with_tokenizer
-from ppfleetx.models.origin import find_origin, saved_model, spec_of, starting_weights
+from ppfleetx.models.origin import find_origin, saved_model, spec_of
 from ppfleetx.models.pretrained import config_file
 from ppfleetx.models.spec import SIZE_KEYS, LanguageSpec, language_spec
 
@@ -44,8 +45,10 @@ class CausalLMModule(BasicModule):
         self._last: tuple[Any, LanguageBatch, Context] | None = None
         base = None if self._origin is None else spec_of(self._origin, LanguageSpec)
         self.tokenizer = self._find_tokenizer()
-        if base is None and self.tokenizer is not None:
-            keys = {"vocab_size": self.tokenizer.vocab_size} | keys
+        if base is None and "vocab_size" not in keys:
+            self.tokenizer = self.tokenizer or _tokenizer_of_data(self.configs or {})
+            if self.tokenizer is not None:
+                keys = keys | {"vocab_size": self.tokenizer.vocab_size}
         spec = with_tokenizer(language_spec(keys, base), self.tokenizer)
         return CausalLM(spec, Execution.from_config(self.configs, spec.num_layers))
 
@@ -135,7 +138,9 @@ class CausalLMModule(BasicModule):
     # Weights and checkpoints
 
     def pretrained_weights(self) -> TensorSource | None:
-        return starting_weights(self.configs, self._origin, fit_language_weights, self.model.spec)
+        if self._origin is None or "pretrained" not in self._keys:
+            return None
+        return fit_language_weights(self._origin.weights(), spec_of(self._origin, LanguageSpec), self.model.spec)
 
     def foreign_weights(self, path: Path) -> TensorSource | None:
         if not is_fleetx_checkpoint(path):
@@ -162,3 +167,14 @@ class CausalLMModule(BasicModule):
 
 class GPTModule(CausalLMModule):
     """PaddleFleetX's name for `CausalLMModule`."""
+
+
+def _tokenizer_of_data(configs: Mapping[str, Any]) -> Tokenizer | None:
+    dataset = written(written(written(configs.get("Data")).get("Train")).get("dataset"))
+    if dataset.get("name") == "GPTDataset":
+        return corpus_tokenizer(dataset["input_dir"])
+    return (
+        Tokenizer.load(dataset["tokenizer"])
+        if dataset.get("name") == "JsonlDataset" and "tokenizer" in dataset
+        else None
+    )

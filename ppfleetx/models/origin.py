@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ppfleetx.checkpoint import is_checkpoint
-from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import notice
 from ppfleetx.models.blocks import written
@@ -21,15 +20,12 @@ S = TypeVar("S", LanguageSpec, ViTSpec)
 def saved_model(configs: Mapping[str, Any]) -> Pretrained | None:
     """The checkpoint of a built-in module from which this run will take its weights, if there is one."""
     save_load = written(written(configs.get("Engine")).get("save_load"))
-    own = save_load.get("output_dir") if save_load.get("resume") != "never" else None
-    for folder in filter(None, (own, save_load.get("ckpt_dir"))):
-        path = Path(folder).expanduser()
-        try:
-            if is_checkpoint(path):
-                return Pretrained(path)
-        except UserError:  # The engine reports it, if it needs this checkpoint.
-            continue
-    return None
+    folders = (Path(save_load[key]).expanduser() for key in ("ckpt_dir", "output_dir") if key in save_load)
+    folder = next(filter(Path.exists, folders), None)
+    try:
+        return Pretrained(folder) if folder is not None and is_checkpoint(folder) else None
+    except UserError:  # The engine reports it, if it needs this checkpoint.
+        return None
 
 
 def find_origin(configs: Mapping[str, Any], *, described: bool) -> Pretrained | None:
@@ -45,22 +41,6 @@ def find_origin(configs: Mapping[str, Any], *, described: bool) -> Pretrained | 
             raise
         notice(f"Model.pretrained cannot be read, so the model's config comes from {saved.folder}. ({error})")
         return saved
-
-
-def starting_weights(
-    configs: Mapping[str, Any], origin: Pretrained | None, fit: Callable[[TensorSource, S, S], TensorSource], spec: S
-) -> TensorSource | None:
-    """The weights of `Model.pretrained`, fitted to `spec`. A run that has a checkpoint does not need them."""
-    if origin is None or "pretrained" not in written(configs.get("Model")):
-        return None
-    try:
-        return fit(origin.weights(), spec_of(origin, type(spec)), spec)
-    except UserError as error:
-        saved = saved_model(configs)
-        if saved is None or saved.spec.architecture() != spec.architecture():
-            raise
-        notice(f"The weights of Model.pretrained cannot be used, so they come from {saved.folder}. ({error})")
-        return saved.weights()
 
 
 def spec_of(origin: Pretrained, kind: type[S]) -> S:

@@ -69,7 +69,7 @@ def engine_for(config, mode="train"):
 def module_for(config):
     """The module, with its weights."""
     module = build_module(config)
-    EagerEngine(config, module, mode="eval")
+    EagerEngine(config, module, mode="eval").load()
     module.eval()
     return module
 

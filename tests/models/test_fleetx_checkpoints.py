@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 
 from ppfleetx.config import resolve
 from ppfleetx.data import build_dataloader
+from ppfleetx.distributed.slices import Box
 from ppfleetx.errors import CheckpointError
 from ppfleetx.models import build_module
 from ppfleetx.models.gpt.pickled import as_float32, load_arrays
@@ -92,8 +93,6 @@ def test_every_form_gives_the_loss(tmp_path, fused, layout):
 
 
 def test_fused_columns_can_be_read_from_any_point(tmp_path):
-    from ppfleetx.distributed.slices import Box
-
     source = build_module(recipe(tmp_path / "out", **MODEL)).foreign_weights(save(tmp_path, mp=2))
     wanted = load_file(folder("gpt2") / "model.safetensors")["transformer.h.1.attn.c_attn.weight"]
     np.testing.assert_array_equal(

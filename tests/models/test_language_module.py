@@ -7,6 +7,7 @@ import pytest
 
 from ppfleetx import ops
 from ppfleetx.config import resolve
+from ppfleetx.core import EagerEngine
 from ppfleetx.data import build_dataloader
 from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError, ModuleError
@@ -96,8 +97,6 @@ def test_a_module_of_any_size_is_built_without_memory(tmp_path):
 
 
 def test_a_module_built_directly_gets_its_pretrained_weights(tmp_path):
-    from ppfleetx.core import EagerEngine
-
     config = resolve(recipe(tmp_path))
     module = CausalLMModule(config)
     EagerEngine(config, module, mode="eval")
@@ -119,19 +118,36 @@ def test_a_run_outlives_its_pretrained_model(tmp_path, notices, lost):
     train(config("broken", 2))
     shutil.rmtree(source) if lost == "." else (source / lost).unlink()
     assert [record["loss"] for record in train(config("broken", 4))] == [record["loss"] for record in unbroken]
-    assert any("Model.pretrained" in notice for notice in notices)
+    assert any("Model.pretrained" in notice for notice in notices) == (lost == ".")
+
+
+def test_a_run_outlives_the_tokenizer_that_gave_its_vocabulary(tmp_path):
+    source = edited(tmp_path, "gpt2")
+    (tmp_path / "rows.jsonl").write_text('{"text": "a row that needs the tokenizer"}\n' * 8)
+    config = recipe(tmp_path / "run", steps=1, **SCRATCH | {"vocab_size": None}, tokenizer=source)
+    config["Data"]["Train"]["dataset"]["path"] = str(tmp_path / "rows.jsonl")
+    train(config)
+    shutil.rmtree(source)
+    config["Engine"]["max_steps"] = 2
+    assert [record["step"] for record in train(config)] == [1, 2]
+
+
+def test_the_vocabulary_follows_the_datas_tokenizer(tmp_path):
+    config = recipe(tmp_path, **SCRATCH | {"vocab_size": None})
+    config["Data"]["Train"]["dataset"]["tokenizer"] = str(folder("gpt2"))
+    assert build_module(config).model.spec.vocab_size == 257
 
 
 def test_a_checkpoint_is_enough_to_describe_the_model(tmp_path):
-    seventh = train(recipe(tmp_path / "a", "llama3", steps=3, save_load={"save_steps": 2}))[-1]["loss"]
+    third = train(recipe(tmp_path / "a", "llama3", steps=3, save_load={"save_steps": 2}))[-1]["loss"]
     saved = next((tmp_path / "a").glob("epoch_*_step_2"))
     for config in (
         recipe(tmp_path / "b", "llama3", pretrained=saved),
         recipe(tmp_path / "c", "llama3", pretrained=None, save_load={"ckpt_dir": str(saved)}),
     ):
         result = engine_for(config, "eval").evaluate(valid_data_loader=build_dataloader(resolve(config).Data, "Train"))
-        assert result["loss"] == pytest.approx(seventh, rel=1e-5)
-        assert result["perplexity"] == pytest.approx(math.exp(seventh), rel=1e-4)
+        assert result["loss"] == pytest.approx(third, rel=1e-5)
+        assert result["perplexity"] == pytest.approx(math.exp(third), rel=1e-4)
 
 
 def test_predictions_are_each_rows_loss(gpt):

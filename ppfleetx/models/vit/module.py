@@ -19,7 +19,7 @@ from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.models.blocks import Execution, written
 from ppfleetx.models.fitting import fit_vit_weights
-from ppfleetx.models.origin import find_origin, saved_model, spec_of, starting_weights
+from ppfleetx.models.origin import find_origin, saved_model, spec_of
 from ppfleetx.models.pretrained import config_file
 from ppfleetx.models.vit.model import ViT
 from ppfleetx.models.vit.spec import ViTSpec, vit_spec
@@ -45,8 +45,8 @@ class GeneralClsModule(BasicModule):
         return ViT(spec, Execution.from_config(self.configs or {}, spec.depth))
 
     def check_dataset(self, dataset: Any) -> None:
-        if hasattr(dataset, "check_classes"):
-            dataset.check_classes(self.model.spec.class_num)
+        if hasattr(dataset, "check_fits"):
+            dataset.check_fits(self.model.spec.class_num)
         if isinstance(getattr(dataset, "classes", None), list | tuple):
             self._learn_names([str(name) for name in dataset.classes])
 
@@ -161,7 +161,9 @@ class GeneralClsModule(BasicModule):
     # Weights and checkpoints
 
     def pretrained_weights(self) -> TensorSource | None:
-        return starting_weights(self.configs, self._origin, fit_vit_weights, self.model.spec)
+        if self._origin is None or "pretrained" not in self._keys:
+            return None
+        return fit_vit_weights(self._origin.weights(), spec_of(self._origin, ViTSpec), self.model.spec)
 
     def architecture(self) -> dict[str, Any]:
         return {f"model.{key}": value for key, value in self.model.spec.architecture().items()}
