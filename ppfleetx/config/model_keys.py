@@ -108,6 +108,8 @@ class LanguageKeys(ModelKeys):
 
     loss_chunk_size: PositiveInt | None = None
     """Tokens per chunk of the fused output layer and loss."""
+    sample_prompts: list[str] | None = None
+    """Texts that the model continues after each evaluation in training, for VisualDL. By default an empty one."""
     use_flash_attn: bool | None = None
     """The older form of `attn_implementation: flash`."""
 

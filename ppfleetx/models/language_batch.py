@@ -26,6 +26,8 @@ class LanguageBatch(NamedTuple):
     weight: float
     token_count: int
     """Without the padding after a row's last label."""
+    attention_pairs: int
+    """Those tokens, each counted once for every token that it may see."""
 
 
 def read_batch(batch: Any, spec: LanguageSpec) -> LanguageBatch:
@@ -64,6 +66,7 @@ def read_batch(batch: Any, spec: LanguageSpec) -> LanguageBatch:
         paddle.to_tensor(starts) if packed else None,
         float(mask.sum(dtype=np.float64)),
         int(ends.sum()),
+        int(((columns - starts + 1) * (columns < ends[:, None])).sum()),
     )
 
 

@@ -22,12 +22,14 @@ from ppfleetx.log import notice
 from ppfleetx.models.blocks import Context, Execution, written
 from ppfleetx.models.causal_lm import CausalLM
 from ppfleetx.models.fitting import fit_language_weights, grow_vocabulary
+from ppfleetx.models.flops import TRAINING_FLOPS_PER_PRODUCT, block_products
 from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
 from ppfleetx.models.language_batch import LanguageBatch, read_batch
 from ppfleetx.models.layout import Weights
 from ppfleetx.models.loading import with_tokenizer
 from ppfleetx.models.origin import find_origin, saved_model, spec_of
 from ppfleetx.models.pretrained import config_file
+from ppfleetx.models.samples import continue_prompts
 from ppfleetx.models.spec import SIZE_KEYS, LanguageSpec, language_spec
 
 
@@ -127,6 +129,14 @@ class CausalLMModule(BasicModule):
 
     def count_tokens(self, batch: Any) -> int:
         return read_batch(batch, self.model.spec).token_count
+
+    def count_flops(self, batch: Any) -> float:
+        spec, (rows, _) = self.model.spec, self._read(batch)
+        blocks = spec.num_layers * block_products(spec.block(), rows.token_count, rows.attention_pairs)
+        return TRAINING_FLOPS_PER_PRODUCT * (blocks + rows.token_count * spec.hidden_size * spec.vocab_size)
+
+    def sample_texts(self) -> Mapping[str, str]:
+        return continue_prompts(self.model, self.tokenizer, self._keys.get("sample_prompts"), self.configs)
 
     def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
         loss = metrics.get("loss")

@@ -130,7 +130,7 @@ def language_spec(keys: Mapping[str, Any], base: LanguageSpec | None = None) -> 
 def _with_defaults(values: dict[str, Any]) -> dict[str, Any]:
     if "vocab_size" not in values:
         raise ConfigError("Model.vocab_size is not set. Set it, or Model.tokenizer, or Model.pretrained.")
-    values = {"name": "GPT", "hidden_size": 768, "num_layers": 12, "num_attention_heads": 12} | values
+    values = {"name": "GPT", "hidden_size": 768, "num_layers": 12, "num_attention_heads": 12, **values}
     width, heads = values["hidden_size"], values["num_attention_heads"]
     if "head_dim" not in values and width % heads:
         raise ConfigError(f"Model.num_attention_heads ({heads}) must divide Model.hidden_size ({width}).")

@@ -19,6 +19,7 @@ from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.models.blocks import Execution, written
 from ppfleetx.models.fitting import fit_vit_weights
+from ppfleetx.models.flops import TRAINING_FLOPS_PER_PRODUCT, block_products
 from ppfleetx.models.origin import find_origin, saved_model, spec_of
 from ppfleetx.models.pretrained import config_file
 from ppfleetx.models.vit.model import ViT
@@ -97,6 +98,13 @@ class GeneralClsModule(BasicModule):
 
     def loss_weight(self, batch: Any) -> float:
         return float(len(_parts(batch)[0]))
+
+    def count_flops(self, batch: Any) -> float:
+        spec = self.model.spec
+        block, patches = spec.block(), (spec.img_size // spec.patch_size) ** 2
+        blocks = spec.depth * block_products(block, patches + 1, (patches + 1) ** 2)
+        ends = block.width * (patches * spec.in_chans * spec.patch_size**2 + spec.class_num)
+        return TRAINING_FLOPS_PER_PRODUCT * len(_parts(batch)[0]) * (blocks + ends)
 
     def _option(self, kind: str, mode: str) -> dict[str, Any]:
         return written(written(self._keys.get(kind)).get(mode))
