@@ -24,6 +24,7 @@ COMMANDS = {
     "eval": "evaluate a model",
     "predict": "write down a model's predictions",
     "verify": "compare a layout with one process",
+    "board": "show curves and profiles in VisualDL",
     "generate": "continue a prompt",
     "convert": "write a model as a Hugging Face folder",
     "export": "write an inference model",

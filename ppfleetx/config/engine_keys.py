@@ -45,6 +45,10 @@ FolderName = Annotated[str, Field(min_length=1)]
 class GlobalKeys(Section):
     """The device, the seed and the batch sizes."""
 
+    without_effect: ClassVar[dict[str, str]] = dict.fromkeys(
+        ["enable_cublas_tensor_op_math", "gemm_use_half_precision_compute_type"], "Paddle's flags go into Global.flags"
+    )
+
     device: str = "auto"
     """`auto` (a GPU if there is one), `cpu`, `gpu`, or another Paddle device."""
     seed: int = Field(1024, ge=0, lt=2**32)
@@ -55,6 +59,8 @@ class GlobalKeys(Section):
     """Samples per update on each data rank. Write this or `global_batch_size`."""
     micro_batch_size: PositiveInt | None = None
     """Samples per forward pass. By default the local batch, or under a pipeline a part of it for each stage."""
+    peak_tflops: PositiveFloat | None = None
+    """One rank's peak rate in this precision, for MFU. By default a known GPU's, or one measured on a CPU."""
     flags: dict[str, Any] = Field(default_factory=dict)
     """Paddle's `FLAGS_*` settings."""
 
@@ -205,7 +211,7 @@ class DistributedKeys(Section):
     sequence_parallel: bool = False
     """Split activations along the sequence among the `mp_degree` ranks. Also read from `Model`."""
     tensor_fusion: bool = False
-    """Reduce gradients in a few large buffers. Also read from `Optimizer`."""
+    """Reduce gradients in a few large buffers. Also read from `Optimizer` and `Fused`."""
     timeout: Duration = 1800.0
     """How long a rank waits for the others: seconds, or a time such as `30m`."""
     sharding: ShardingKeys = Field(default_factory=ShardingKeys)

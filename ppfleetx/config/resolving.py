@@ -105,6 +105,7 @@ class Resolver:
         """The keys that were passed on as they are, because the user's own code defines them."""
 
     def resolve(self, world_size: int | None, one_process: bool) -> AttrDict:
+        _move_fused_section(self.written)
         if one_process:
             _drop_layout(self.written)
         forget_derived(self.written)
@@ -271,6 +272,17 @@ def _is_misspelt_section(name: Any, values: Any) -> bool:
     usual_keys = {"Model": ["module", "pretrained"], "Data": MODES, "Optimizer": ["name", "lr", "grad_clip"]}
     known = FIXED_SECTIONS[meant].model_fields if meant in FIXED_SECTIONS else usual_keys.get(meant, ())
     return any(key in known for key in values)
+
+
+def _move_fused_section(written: dict[str, Any]) -> None:
+    """PaddleFleetX's vision recipes have a section for this one key."""
+    if not isinstance(written.get("Fused"), dict) or list(written["Fused"]) != ["tensor_fusion"]:
+        return
+    fused = written.pop("Fused")["tensor_fusion"]
+    if fused and value_at(written, "Distributed.tensor_fusion") is not None:
+        log.notice("Fused.tensor_fusion has no effect, because Distributed.tensor_fusion is set.")
+    elif fused:
+        written["Distributed"] = {**as_mapping(written.get("Distributed"), "Distributed"), "tensor_fusion": fused}
 
 
 def _drop_layout(written: dict[str, Any]) -> None:

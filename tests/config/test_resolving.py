@@ -160,6 +160,18 @@ def test_epoch_mode_has_no_step_limit_of_its_own():
         assert resolve({"Engine": {"run_mode": "epoch", **written}}).Engine.max_steps is None
 
 
+def test_the_older_vision_keys_are_accepted():
+    written = {
+        "Global": {"enable_cublas_tensor_op_math": True},
+        "Engine": {"run_mode": "epoch", "eval_iters": -1, "test_iters": -1, "save_load": {"save_steps": -1}},
+        "Model": {"module": "GeneralClsModule"},
+        "Fused": {"tensor_fusion": True},
+    }
+    config = resolve(written)
+    assert (config.Engine.eval_iters, config.Engine.test_iters, config.Engine.save_load.save_steps) == (0, 0, 0)
+    assert config.Distributed.tensor_fusion
+
+
 def test_a_users_own_keys_pass_unchanged():
     written = {
         "Model": {"module": "m.py:M", "size": "12", "extra": None, "inner": {"a": [{"b": 1}]}},
