@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import os
 import socket
 import struct
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import paddle
 
 from ppfleetx.distributed.gloo.memory import as_bytes, elements
 from ppfleetx.distributed.gloo.peers import Peers
+from ppfleetx.distributed.spans import span
 from ppfleetx.errors import RunError
 
 _LENGTH = struct.Struct("!Q")
@@ -41,22 +44,34 @@ class Channel:
         self._peers, self._purpose, self._peer = peers, purpose, peer
         self._link: socket.socket | None = None
         # Python joins this thread at exit, so a rank's last messages are delivered.
-        self._sender = ThreadPoolExecutor(1, "ppfleetx-send")
+        self._writer = ThreadPoolExecutor(1, "ppfleetx-send")
+        self._writing: Future[None] | None = None
         self._expected: collections.deque[Receipt] = collections.deque()
 
     def send(self, values: np.ndarray) -> Task:
+        self.write(_LENGTH.pack(values.nbytes) + values.tobytes())
+        return Task()
+
+    def write(self, data: bytes) -> None:
+        """If this fails, the receiver is gone or stuck, and this rank's next wait says so."""
         if self._link is None:
             self._link = self._peers.open_link(self._purpose, self._peer)
-            self._link.settimeout(self._peers.timeout)
-        # If this fails, the receiver is gone or stuck, and this rank's next wait says so.
-        self._sender.submit(_send, self._link, values.copy())
-        return Task()
+        rest = memoryview(data)
+        if self._writing is None or self._writing.done():
+            with contextlib.suppress(OSError):
+                rest = rest[os.write(self._link.fileno(), data) :]  # As much as fits without waiting.
+        if rest:
+            self._writing = self._writer.submit(self._link.sendall, rest)
+
+    def read_into(self, buffer: memoryview) -> None:
+        self._peers.receive_into(self._purpose, self._peer, buffer)
 
     def expect(self, tensor: paddle.Tensor, part: slice | None = None) -> Receipt:
         """Have the next message fill `tensor`, or a part of it when flattened, by the time the task is waited for."""
         self._expected.append(Receipt(self, tensor, part))
         return self._expected[-1]
 
+    @span("communication")
     def receive_until(self, receipt: Receipt) -> None:
         while not receipt.received:
             oldest = self._expected.popleft()
@@ -71,14 +86,14 @@ class Channel:
 
     def _receive(self, target: np.ndarray) -> None:
         header = bytearray(_LENGTH.size)
-        self._peers.receive_into(self._purpose, self._peer, memoryview(header))
+        self.read_into(memoryview(header))
         (length,) = _LENGTH.unpack(header)
         if length != target.nbytes:
             raise RunError(
                 f"Rank {self._peer} sent {length} bytes where rank {self._peers.rank} expected {target.nbytes}. "
                 "Both must give the same shape and dtype."
             )
-        self._peers.receive_into(self._purpose, self._peer, as_bytes(target))
+        self.read_into(as_bytes(target))
 
 
 class Receipt(Task):
@@ -89,8 +104,3 @@ class Receipt(Task):
     def wait(self, timeout: object = None) -> bool:
         self._channel.receive_until(self)
         return True
-
-
-def _send(link: socket.socket, values: np.ndarray) -> None:
-    link.sendall(_LENGTH.pack(values.nbytes))
-    link.sendall(as_bytes(values))

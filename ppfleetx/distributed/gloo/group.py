@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
-import socket
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,14 +14,18 @@ import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base import core
+from paddle.base.data_feeder import convert_dtype
 
 from ppfleetx.distributed.gloo.channel import Channel, Task
-from ppfleetx.distributed.gloo.memory import contiguous, copy_of, elements, fill
+from ppfleetx.distributed.gloo.memory import as_bytes, contiguous, copy_of, elements, fill
 from ppfleetx.distributed.gloo.peers import Peers
+from ppfleetx.distributed.spans import span
 from ppfleetx.errors import RunError
 
-_ARRIVAL = struct.Struct("!48s")
+SMALL_BYTES = 1 << 16
+_GREETING = struct.Struct("!64s")
 _SUM, _AVG = core.ReduceOp.SUM, core.ReduceOp.AVG
+_FUNCTIONS: dict[str, np.ufunc] = {"SUM": np.add, "MAX": np.maximum, "MIN": np.minimum, "PRODUCT": np.multiply}
 
 
 class CpuProcessGroup:
@@ -30,10 +34,8 @@ class CpuProcessGroup:
     def __init__(self, peers: Peers, group_id: int, rank: int, size: int) -> None:
         self._peers, self._id, self._rank = peers, group_id, rank
         self._members = peers.members(group_id, rank, size)
-        self._others = [member for member in self._members if member != peers.rank]
         self._channels: dict[tuple[str, int], Channel] = {}
         self._batch: list[Task] | None = None
-        self._doorbells: list[socket.socket] = [peers.open_link(f"meet/{group_id}", peer) for peer in self._others]
         self.gloo = core.ProcessGroupGloo.create(peers.store(f"group/{group_id}"), rank, size, group_id)
 
     def name(self) -> str:
@@ -54,31 +56,43 @@ class CpuProcessGroup:
     # What gloo has
 
     def barrier(self, device_id: int = -1) -> Task:
-        self._meet("barrier")
+        self._meet("barrier", paddle.empty([0]))
         return Task()
 
     def all_reduce(self, tensor: Tensor, op: Any = _SUM, sync_op: bool = True) -> Task:
         with contiguous(tensor) as whole, self._reducing(whole, op) as (wide, plain):
-            self._run("all_reduce", wide, lambda: self.gloo.all_reduce(wide, plain, True))
+            if (parts := self._meet("all_reduce", wide)) is None:
+                self._run(self.gloo.all_reduce, wide, plain)
+            else:
+                _combine(parts, plain, wide)
         return Task()
 
     def reduce(self, tensor: Tensor, dst: int, op: Any = _SUM, sync_op: bool = True) -> Task:
         # Gloo leaves partial sums in the other ranks' tensors, which NCCL does not touch.
         target = tensor if dst == self._rank else copy_of(tensor)
         with contiguous(target) as whole, self._reducing(whole, op) as (wide, plain):
-            self._run(f"reduce to {dst}", wide, lambda: self.gloo.reduce(wide, dst, plain, True))
+            if (parts := self._meet(f"reduce to {dst}", wide, only_to=dst)) is None:
+                self._run(self.gloo.reduce, wide, dst, plain)
+            elif dst == self._rank:
+                _combine(parts, plain, wide)
         return Task()
 
     def broadcast(self, tensor: Tensor, src: int, sync_op: bool = True) -> Task:
         with contiguous(tensor) as whole:
-            self._run(f"broadcast from {src}", whole, lambda: self.gloo.broadcast(whole, src, True))
+            if (parts := self._meet(f"broadcast from {src}", whole, only_from=src)) is None:
+                self._run(self.gloo.broadcast, whole, src)
+            else:
+                fill(whole, parts[src])
         return Task()
 
     def all_gather_into_tensor(self, out: Tensor, tensor: Tensor, sync_op: bool = True) -> Task:
         if math.prod(out.shape) != math.prod(tensor.shape) * self.size() or out.dtype != tensor.dtype:
             raise ValueError(f"{self.size()} tensors of {_describe(tensor)} do not fill one of {_describe(out)}.")
         with contiguous(out) as whole, contiguous(tensor) as part:
-            self._run("all_gather", part, lambda: self.gloo.all_gather_into_tensor(whole, part, True))
+            if (parts := self._meet("all_gather", part)) is None:
+                self._run(self.gloo.all_gather_into_tensor, whole, part)
+            else:
+                fill(whole, parts)
         return Task()
 
     def all_gather(self, outs: Sequence[Tensor] | Tensor, tensor: Tensor, sync_op: bool = True) -> Task:
@@ -160,31 +174,42 @@ class CpuProcessGroup:
 
     # Parts
 
-    def _meet(self, what: str) -> None:
-        """Wait for every member, and see that all are about to do the same thing."""
-        mine, theirs = _ARRIVAL.pack(what.encode()), bytearray(_ARRIVAL.size)
-        for peer, doorbell in zip(self._others, self._doorbells, strict=True):
-            with self._peers.blaming(peer):
-                doorbell.sendall(mine)
-        for peer in self._others:
-            self._peers.receive_into(f"meet/{self._id}", peer, memoryview(theirs))
-            if theirs != mine:
+    def _meet(
+        self, name: str, tensor: Tensor, only_from: int | None = None, only_to: int | None = None
+    ) -> np.ndarray | None:
+        """Wait for every member, and see that all are about to do the same thing.
+
+        A small tensor travels with the greeting, and comes back as one row for each member. That saves going to gloo,
+        whose threads spin for milliseconds on each exchange when there are more ranks than cores.
+        """
+        what, values = f"{name} of {_describe(tensor)}", elements(tensor).reshape(-1)
+        greeting, theirs = _GREETING.pack(what.encode()), bytearray(_GREETING.size)
+        parts = np.tile(values, (self.size(), 1)) if values.nbytes <= SMALL_BYTES else None
+        others = [member for member in range(self.size()) if member != self._rank]
+        for member in others:
+            carries = parts is not None and only_from in (None, self._rank) and only_to in (None, member)
+            self._channel("meet", member).write(greeting + (values.tobytes() if carries else b""))
+        for member in others:
+            channel = self._channel("meet", member)
+            channel.read_into(memoryview(theirs))
+            if theirs != greeting:
                 other = theirs.rstrip(b"\0").decode()
                 raise RunError(
-                    f"The ranks are out of step: rank {self._peers.rank} called {what}, and rank {peer} called "
-                    f"{other}. Every rank of a group must make the same exchanges in the same order."
+                    f"The ranks are out of step: rank {self._peers.rank} called {what}, and rank "
+                    f"{self._members[member]} called {other}. All must make the same exchanges in the same order."
                 )
+            if parts is not None and only_from in (None, member) and only_to in (None, self._rank):
+                channel.read_into(as_bytes(parts[member]))
+        return parts
 
-    def _run(self, name: str, tensor: Tensor, collective: Callable[[], Any]) -> None:
-        self._meet(f"{name} of {_describe(tensor)}")
-        if 0 in tensor.shape:
-            return
+    @span("communication")
+    def _run(self, collective: Callable[..., Any], *arguments: Any) -> None:
         try:
-            collective().wait()
+            collective(*arguments, True).wait()
         except Exception as error:
             # Gloo reports a rank's death as an error of its own, with an address in place of the rank.
             if "gloo/transport" in str(error):
-                self._peers.raise_if_any_is_gone(self._others)
+                self._peers.raise_if_any_is_gone(self._members)
             raise
 
     @contextlib.contextmanager
@@ -193,9 +218,9 @@ class CpuProcessGroup:
         with paddle.no_grad():
             wide = tensor.astype("float32") if tensor.dtype in (paddle.bfloat16, paddle.float16) else tensor
             yield wide, _SUM if op == _AVG else op
-            result = (wide / self.size() if op == _AVG else wide).astype(tensor.dtype)
-        if wide is not tensor or op == _AVG:
-            fill(tensor, elements(result))
+            if wide is not tensor or op == _AVG:
+                result = (wide / self.size() if op == _AVG else wide).astype(tensor.dtype)
+                fill(tensor, elements(result))
 
     def _reduce_parts(self, out: Tensor, parts: Sequence[np.ndarray], op: Any) -> Task:
         mine = _tensor_of(parts[self._rank], out.dtype)
@@ -237,6 +262,13 @@ class Reducer:
     def prepare_for_backward(self, outputs: Any) -> None:
         self._group.barrier()  # The reducer goes straight to gloo, so wait for late ranks here.
         self._reducer.prepare_for_backward(outputs)
+
+
+def _combine(parts: np.ndarray, op: Any, out: Tensor) -> None:
+    """In the members' order, so that every rank gets the same bits."""
+    dtype = np.dtype(convert_dtype(out.dtype))
+    with np.errstate(all="ignore"):
+        fill(out, functools.reduce(_FUNCTIONS[op.name], parts.view(dtype)).view(parts.dtype))
 
 
 def _describe(tensor: Tensor) -> str:

@@ -70,7 +70,6 @@ class Peers:
     def open_link(self, purpose: str, peer: int) -> socket.socket:
         with self.blaming(peer):
             link = socket.create_connection(self._addresses[peer], self.timeout)
-            link.settimeout(None)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             link.sendall(_GREETING.pack(purpose.encode(), self.rank))
         return link

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
+import logging
 import warnings
 from typing import Any
 
 import paddle
 from paddle import nn
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
 
 from ppfleetx import device
 from ppfleetx.distributed.executor import Held, Work
@@ -23,6 +24,9 @@ from ppfleetx.distributed.sharded.base import (
     gradient_of,
     is_worth_sharding,
 )
+
+# Fleet reports the size of buffers that are not used here, and does so on the root logger.
+group_sharded_stage2.logger_ = logging.Logger("fleet", logging.WARNING)
 
 
 class Stage2Executor(ShardedExecutor):
@@ -81,7 +85,9 @@ class Stage2Executor(ShardedExecutor):
             parameters, self.optimizer, group, device=device_kind(), pretrain_sync_models=False
         )
         # Its shared gradient buffers would wait for ever for a weight that is not used.
-        self._fleet = GroupShardedStage2(module, self._fleet_optimizer, group, buffer_max_size=0, device=device_kind())
+        self._fleet = group_sharded_stage2.GroupShardedStage2(
+            module, self._fleet_optimizer, group, buffer_max_size=0, device=device_kind()
+        )
         self._fleet._set_reduce_overlap(self._settings.reduce_overlap)
         if self._settings.broadcast_overlap:
             self._overlap_broadcasts(module, parameters)

@@ -9,6 +9,7 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 
 from ppfleetx.config import resolve
 from ppfleetx.distributed import startup
+from ppfleetx.distributed.gloo import group as adapter
 from tests.support.ranks import run_ranks
 
 SIZE = 3
@@ -168,7 +169,8 @@ def check_ranks_out_of_step_are_told(rank):
         dist.recv(paddle.zeros([3]), (rank - 1) % SIZE, group=group)
 
 
-def run_checks():
+def run_checks(small_bytes):
+    adapter.SMALL_BYTES = small_bytes
     startup.start(resolve({"Global": {"device": "cpu"}, "Distributed": {"mp_degree": SIZE}}))
     checks = [check for name, check in globals().items() if name.startswith("check_")]
     for check in checks:
@@ -176,5 +178,6 @@ def run_checks():
     return len(checks)
 
 
-def test_exchanges_and_operators():
-    assert run_ranks(run_checks, SIZE) == [12] * SIZE
+@pytest.mark.parametrize("small_bytes", [0, adapter.SMALL_BYTES], ids=["through gloo", "with the greeting"])
+def test_exchanges_and_operators(small_bytes):
+    assert run_ranks(run_checks, SIZE, small_bytes) == [12] * SIZE
