@@ -40,7 +40,9 @@ class Console:
         unit = "tokens" if record["tokens_per_s"] else "samples"
         speed = record[f"{unit}_per_s"]
         if self._bar is not None:
-            self._bar.update(self._bar.task_ids[0], figures=f"loss {record['loss']:.4f}  {speed:,.0f} {unit}/s")
+            figures = f"loss {record['loss']:.4f}  {speed:,.0f} {unit}/s"
+            figures += f"  MFU {record['mfu']:.0%}" if "mfu" in record else ""
+            self._bar.update(self._bar.task_ids[0], figures=figures)
             return
         fields = {
             "epoch": f"[{log_dict['epoch']}/{log_dict['total_epoch']}]",

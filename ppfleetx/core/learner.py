@@ -25,6 +25,7 @@ from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.parallelize import parallelize
 from ppfleetx.distributed.slices import LocalTensor, TensorSource
+from ppfleetx.distributed.spans import span
 from ppfleetx.distributed.streams import preserved_streams
 from ppfleetx.errors import CheckpointError, ConfigError
 from ppfleetx.log import notice
@@ -97,7 +98,10 @@ class Learner:
             with preserved_streams(), recomputing(self._recomputed):
                 work = BatchWork(self.module, batch, "training_step", self.precision, self._seed)
                 self.executor.run(work)
-            return self._apply(work, self.executor.reduce_gradients())
+            with span("communication" if topology.current().world.size > 1 else "optimizer"):
+                gradients = self.executor.reduce_gradients()
+            with span("optimizer"):
+                return self._apply(work, gradients)
         finally:
             self.executor.clear_gradients()
 

@@ -12,6 +12,7 @@ from ppfleetx.core.output import json_line, replacing
 from ppfleetx.core.totals import Totals
 from ppfleetx.core.work import Hook
 from ppfleetx.data.feed import Feed
+from ppfleetx.distributed.spans import timed
 from ppfleetx.errors import DataError, Stopped
 from ppfleetx.log import is_first_rank, logger
 
@@ -83,7 +84,7 @@ def _run(
         contextlib.closing(feed.batches(feed.start, epochs=1)) as batches,  # type: ignore[type-var, unused-ignore]
     ):
         started = time.perf_counter()
-        for index, batch in enumerate(itertools.islice(batches, limit)):
+        for index, batch in enumerate(itertools.islice(timed(batches), limit)):
             totals, predictions = engine.learner.evaluate(batch, hook)
             yield totals, batch.samples, predictions
             window.append(totals)
@@ -93,7 +94,7 @@ def _run(
                 log({"epoch": epoch, "batch": index, "total_batch": total, **means}, seconds)
                 window, started = [], time.perf_counter()
             engine.console.advance()
-            engine.emit("on_evaluation_batch_end")
+            engine.emit("on_batch_end", "predict" if hook == "test_step" else "evaluate")
             engine.requests.agree()
             if engine.requests.signal:
                 return

@@ -14,6 +14,7 @@ from ppfleetx.core import origin
 from ppfleetx.core.callbacks import Callback
 from ppfleetx.core.progress import Progress
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.spans import span
 from ppfleetx.errors import DataError
 from ppfleetx.log import logger, notice
 
@@ -27,6 +28,8 @@ class Persistence:
         self._settings = engine.configs.Engine.save_load
         self.store = Store(self._settings)
         self.users_state: dict[str, Any] = {}
+        self.resumed_own_run = False
+        """Whether the checkpoint that was loaded lies in `output_dir`."""
         self._has_state = False
         """Whether the engine has loaded, trained or saved, after which nothing is loaded unasked."""
         self._saved: Progress | None = None
@@ -127,7 +130,8 @@ class Persistence:
             self.store.close()
 
     def _write(self, snapshot: Snapshot, wait: bool, tag: str | None = None, automatic: bool = True) -> Path:
-        path = self.store.save(snapshot, tag, wait=wait)
+        with span("saving"):
+            path = self.store.save(snapshot, tag, wait=wait)
         # One that a hook asks for lacks what later hooks do at this step.
         if automatic:
             self._saved = self._engine.progress
@@ -174,7 +178,8 @@ class Persistence:
                     callbacks[name].load_state_dict(saved)
                 elif saved:
                     notice(f"The checkpoint holds the state of the callback {name}, which this run does not have.")
-            self._saved = engine.progress if checkpoint.path.parent.resolve() == self.store.path.resolve() else None
+            self.resumed_own_run = checkpoint.path.parent.resolve() == self.store.path.resolve()
+            self._saved = engine.progress if self.resumed_own_run else None
         logger.info("%s %s, at step %d.", "Resumed from" if training else "Loaded", checkpoint.path, checkpoint.step)
 
     def _callbacks(self) -> dict[str, Callback]:

@@ -10,12 +10,15 @@ from paddle import nn
 
 from ppfleetx import ops
 from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.distributed.patterns import find_layers
 
 
 def recomputed_blocks(module: BasicModule) -> list[nn.Layer]:
     """The members with weights of the model's outermost lists of layers, or else the model as one block."""
     model = module.model
     blocks = _members_of_lists(model if isinstance(model, nn.Layer) else module)
+    if not blocks and (plan := module.parallel_plan()) is not None and plan.stages:
+        blocks = list(find_layers(model, plan.stages, "stages").values())  # A pipeline never calls the whole model.
     return blocks or ([model] if isinstance(model, nn.Layer) else [])
 
 

@@ -11,6 +11,7 @@ class Totals:
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)
     """A sum and a weight for `loss` and each further metric."""
     tokens: int = 0
+    flops: float = 0.0
 
     @staticmethod
     def of(parts: Iterable[Totals]) -> Totals:
@@ -27,6 +28,7 @@ class Totals:
         for name, (value, weight) in other.sums.items():
             self.add(name, value, weight)
         self.tokens += other.tokens
+        self.flops += other.flops
 
     @property
     def weight(self) -> float:

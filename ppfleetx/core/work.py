@@ -14,6 +14,7 @@ from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.totals import Totals
 from ppfleetx.data.feed import GlobalBatch
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.spans import span
 from ppfleetx.distributed.streams import seed_streams
 from ppfleetx.errors import ModuleError
 from ppfleetx.optims.precision import Precision
@@ -38,6 +39,7 @@ class BatchWork:
         """For `test_step`: each sample's index and output."""
         self._sums: list[tuple[str, Any, Any]] = []
         self._tokens: list[Any] = []
+        self._flops = 0.0
         self._batches = [self._pretreat(index) for index in range(self.count)]
         self._weights = [None if hook == "test_step" else module.loss_weight(batch) for batch in self._batches]
         self.nominal_weight: float | None = None
@@ -56,7 +58,8 @@ class BatchWork:
         return self._score(index, self._call(index, "", hook, output, self._batches[index]))
 
     def backward(self, loss: paddle.Tensor) -> None:
-        self._module.backward(loss)
+        with span("backward"):
+            self._module.backward(loss)
 
     def totals(self) -> Totals:
         """This rank's share. The ranks of a tensor-parallel group all saw the same, so only the first has one."""
@@ -65,6 +68,7 @@ class BatchWork:
             for name, value, weight in self._sums:
                 totals.add(name, _number(value), _number(weight))
             totals.tokens = sum(int(_number(count)) for count in self._tokens)
+            totals.flops = self._flops
         return totals
 
     def _pretreat(self, index: int) -> Any:
@@ -76,7 +80,7 @@ class BatchWork:
 
     def _call(self, index: int, unit: str, hook: Callable[..., Any], *arguments: Any) -> Any:
         seed_streams(*self._keys, self._micro_batches[index].index, "unit", unit)
-        with self._precision.forward():
+        with span("forward"), self._precision.forward():
             return hook(*arguments)
 
     def _score(self, index: int, result: Any) -> paddle.Tensor | None:
@@ -109,7 +113,9 @@ class BatchWork:
         if not self.training and _is_number(value) and not isinstance(value, paddle.Tensor):
             value = paddle.to_tensor(float(value), "float64")
         if not isinstance(value, paddle.Tensor) or value.size != 1:
-            found = f"a tensor of shape {list(value.shape)}" if isinstance(value, paddle.Tensor) else type(value).__name__
+            found = (
+                f"a tensor of shape {list(value.shape)}" if isinstance(value, paddle.Tensor) else type(value).__name__
+            )
             raise ModuleError(
                 f"{type(self._module).__name__}.{self._hook} gave {found} as its loss. "
                 "Return a mean as a tensor of one element, or Loss(sum, weight)."
@@ -133,6 +139,8 @@ class BatchWork:
             self._sums.append((name, _detached(value), _detached(weight)))
         if (tokens := self._module.count_tokens(self._batches[index])) is not None:
             self._tokens.append(tokens)
+        if self.training:
+            self._flops += self._module.count_flops(self._batches[index]) or 0.0
         if self._hook == "test_step":
             self._keep_predictions(index, loss.predictions, batch_loss=loss)
 

@@ -23,6 +23,7 @@ from paddle.distributed.fleet.meta_parallel import (
 from ppfleetx import ops
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.handover import Handover, Message
+from ppfleetx.distributed.spans import span
 from ppfleetx.errors import RunError
 
 RunChunk = Callable[[int, int, Any], Any]
@@ -101,6 +102,7 @@ class _Adapted(PipelineParallel):
             self._contexts[chunk_id].append(contextvars.copy_context())
         return result
 
+    @span("backward")
     def _backward_step(self, input_tensor: Message | None, *arguments: Any, **options: Any) -> Message | None:
         """Recomputation sees the context of its own forward pass, and an unused input gets a gradient of zeros."""
         context = self._contexts[options.get("chunk_id")].popleft()

@@ -30,10 +30,11 @@ def seed_streams(*keys: int | str) -> None:
     """Seed Python, NumPy, Paddle and fleet's tracker. Only `local_seed` differs within a tensor-parallel group."""
     mp_rank = topology.current().mp.rank
     tracker = get_rng_state_tracker()
-    tracker.reset()
-    tracker.add(REPLICATED_STREAM, derive_seed(*keys, REPLICATED_STREAM))
-    for stream in (SPLIT_STREAM, _FLEET_STREAM):
-        tracker.add(stream, derive_seed(*keys, stream, mp_rank))
+    for stream, rank in ((REPLICATED_STREAM, 0), (SPLIT_STREAM, mp_rank), (_FLEET_STREAM, mp_rank)):
+        if stream not in tracker.states_:  # Paddle never frees a stream's state, so each is added only once.
+            tracker.add(stream, derive_seed(stream, len(tracker.seeds_)))
+        with tracker.rng_state(stream):
+            paddle.seed(derive_seed(*keys, stream, rank))
     seed = derive_seed(*keys)
     random.seed(seed)
     np.random.seed(seed)

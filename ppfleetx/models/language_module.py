@@ -34,7 +34,10 @@ from ppfleetx.models.spec import SIZE_KEYS, LanguageSpec, language_spec
 
 
 class CausalLMModule(BasicModule):
-    """GPT or a model of the Llama family, from `Model.pretrained` or from scratch."""
+    """GPT or a model of the Llama family, from `Model.pretrained` or from scratch.
+
+    A subclass's `get_loss_fn` replaces the fused loss with a function of the logits, the labels and the mask.
+    """
 
     lazy_init = True
     handles_recompute = True
@@ -113,7 +116,13 @@ class CausalLMModule(BasicModule):
     def loss_from_output(self, output: Any, batch: Any) -> Any:
         """`output` is that of the last block."""
         rows, _ = self._read(batch)
-        return Loss(self.model.head(self.model.norm(output), rows.labels, rows.loss_mask), rows.weight)
+        hidden = self.model.norm(output)
+        if (loss_fn := getattr(self, "loss_fn", None)) is None:
+            return Loss(self.model.head(hidden, rows.labels, rows.loss_mask), rows.weight)
+        logits = self.model.head(hidden)
+        if not rows.weight:  # A mean over no tokens would not be a number.
+            return Loss(logits.sum() * 0, 0.0)
+        return loss_fn(logits, rows.labels.clip(min=0), rows.loss_mask)
 
     def predict_from_output(self, output: Any, batch: Any) -> Any:
         """Each row's mean loss, and the weight of the tokens that it is taken over."""

@@ -28,12 +28,16 @@ NOISY = {
 
 
 class Signal(Callback):
-    def __init__(self, step, number=signal.SIGTERM, hook="on_step_end"):
-        def send(engine, *_):
-            if engine.progress.step == step:
-                os.kill(os.getpid(), number)
+    def __init__(self, step, number=signal.SIGTERM, in_evaluation=False):
+        self.step, self.number, self.in_evaluation = step, number, in_evaluation
 
-        setattr(self, hook, send)
+    def on_step_end(self, engine, step):
+        if step.step == self.step and not self.in_evaluation:
+            os.kill(os.getpid(), self.number)
+
+    def on_batch_end(self, engine, task):
+        if engine.progress.step == self.step and self.in_evaluation and task == "evaluate":
+            os.kill(os.getpid(), self.number)
 
 
 def figures(folder, kind="train"):
@@ -48,7 +52,7 @@ def test_a_run_stopped_three_times_equals_the_unbroken_one(tmp_path, precision):
     options = {**NOISY, "Engine__mix_precision": precision, "Engine__eval_freq": 4}
     unbroken = train(tiny_config(tmp_path / "unbroken", **options))
     config = tiny_config(tmp_path / "broken", **options)
-    stops = [(Signal(3), 143), (Signal(4, hook="on_evaluation_batch_end"), 143), (Signal(5, signal.SIGINT), 130)]
+    stops = [(Signal(3), 143), (Signal(4, in_evaluation=True), 143), (Signal(5, signal.SIGINT), 130)]
     for stop, status in stops:
         paddle.nn.Linear(2, 2)  # This shifts the names that Paddle generates.
         with pytest.raises(Stopped) as stopped:

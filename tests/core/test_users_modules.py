@@ -168,11 +168,11 @@ def test_wrong_arguments_are_named(tmp_path):
     config = without_optimizer(tmp_path)
     with pytest.raises(TypeError, match="built for another model"):
         EagerEngine(config, Regression(), paddle.optimizer.SGD(0.1, linear().parameters()))
-    with pytest.raises(TypeError, match="must be a paddle.optimizer.Optimizer"):
+    with pytest.raises(TypeError, match=r"must be a paddle\.optimizer\.Optimizer"):
         EagerEngine(config, Regression(), "adam")
     with pytest.raises(TypeError, match="Callback"):
         EagerEngine(config, Regression(), callbacks=[print])
     with pytest.raises(ConfigError, match="mode='train'"):
         EagerEngine(config, Regression(), mode="eval").fit(train_data_loader=loader(DATA))
-    with pytest.raises(DataError, match="Data.Train"):
+    with pytest.raises(DataError, match=r"Data\.Train"):
         EagerEngine(config, Regression()).fit()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -25,7 +26,8 @@ class Step:
     batch: GlobalBatch
     seconds: float
     """On this rank, with the wait for data."""
-    data_seconds: float
+    spans: dict[str, float]
+    """Those seconds by kind of work: data, forward, backward, communication, optimizer."""
 
     @property
     def loss(self) -> float:
@@ -54,11 +56,15 @@ class Callback:
 
     def on_epoch_end(self, engine: EagerEngine) -> None: ...
 
-    def on_evaluation_batch_end(self, engine: EagerEngine) -> None:
-        """After each global batch of an evaluation or a prediction."""
+    def on_batch_end(self, engine: EagerEngine, task: Task) -> None:
+        """After all else that follows a global batch. An evaluation's have the task `evaluate`, also within `fit`."""
 
     def on_log(self, engine: EagerEngine, record: dict[str, Any]) -> None:
         """For each line of metrics.jsonl, that of an evaluation too."""
+
+    def on_text(self, engine: EagerEngine, tag: str, text: str) -> None: ...
+
+    def on_histogram(self, engine: EagerEngine, tag: str, values: Sequence[float]) -> None: ...
 
     def on_save(self, engine: EagerEngine, path: Path) -> None:
         """After a save has begun. It may still be being written."""

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from ppfleetx import device
 from ppfleetx.core.callbacks.base import Callback, Step, Task
+from ppfleetx.core.efficiency import Efficiency, RankTimes
 from ppfleetx.core.totals import Totals
+from ppfleetx.distributed import topology
 
 if TYPE_CHECKING:
     from ppfleetx.core.engine import EagerEngine
@@ -15,8 +17,9 @@ if TYPE_CHECKING:
 class LoggingWindow(Callback):
     """Its sums are saved with the run, so a resumed run logs what an unbroken one would."""
 
-    def __init__(self, every: int) -> None:
-        self._every = every
+    def __init__(self, config: Any) -> None:
+        self._every = config.Engine.logging_freq
+        self._efficiency = Efficiency(config.Global.peak_tflops)
         self._epoch_seconds = 0.0
         self._last: dict[str, float] = {}
         self._reset()
@@ -24,7 +27,7 @@ class LoggingWindow(Callback):
     def on_step_end(self, engine: EagerEngine, step: Step) -> None:
         self._totals.include(step.update.totals)
         self._last = {"grad_norm": step.grad_norm, "lr": step.lr, "loss_scale": step.update.loss_scale}
-        self._add(step, updates=1, samples=step.batch.samples)
+        self._add(step, updates=1, samples=step.batch.samples, flops=step.update.totals.flops)
         if step.step % self._every == 0 or engine.length.reached(engine.progress):
             self._log(engine, step)
 
@@ -51,17 +54,20 @@ class LoggingWindow(Callback):
     def _reset(self) -> None:
         self._totals = Totals()
         self._counts: dict[str, Any] = dict.fromkeys(
-            ("updates", "samples", "skipped", "not_finite", "seconds", "data_seconds"), 0
+            ("updates", "samples", "skipped", "not_finite", "flops", "seconds", "data_seconds", "busy_seconds"), 0
         )
 
-    def _add(self, step: Step, **counts: int) -> None:
-        for name, count in {"seconds": step.seconds, "data_seconds": step.data_seconds, **counts}.items():
+    def _add(self, step: Step, **counts: float) -> None:
+        busy = step.spans["forward"] + step.spans["backward"]
+        counts.update(seconds=step.seconds, data_seconds=step.spans["data"], busy_seconds=busy)
+        for name, count in counts.items():
             self._counts[name] += count
         self._epoch_seconds += step.seconds
 
     def _log(self, engine: EagerEngine, step: Step) -> None:
         counts, means, length = self._counts, self._totals.means(), engine.length
         step_time = counts["seconds"] / counts["updates"]
+        times = RankTimes(topology.current().pp.rank, counts["seconds"], counts["data_seconds"], counts["busy_seconds"])
         record: dict[str, Any] = {
             "kind": "train",
             "step": step.step,
@@ -71,9 +77,9 @@ class LoggingWindow(Callback):
             "lr": self._last["lr"],
             "samples": engine.progress.samples,
             "step_time": step_time,
-            "data_time": counts["data_seconds"] / counts["updates"],
             "tokens_per_s": self._totals.tokens / counts["seconds"] if self._totals.tokens else None,
             "samples_per_s": counts["samples"] / counts["seconds"],
+            **self._efficiency.figures(counts["updates"], times, counts["flops"], engine.learner.precision.dtype),
             "skipped": counts["skipped"],
             "peak_memory": device.peak_memory(),
         }

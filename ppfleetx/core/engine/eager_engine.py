@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from ppfleetx.config import resolve
 from ppfleetx.config.derived import is_derived
 from ppfleetx.core import construction, passes
 from ppfleetx.core.callbacks.base import Callback, Step, Task
+from ppfleetx.core.callbacks.dashboard import Dashboard
 from ppfleetx.core.callbacks.policy import Periodic, SkipGuard
+from ppfleetx.core.callbacks.profiling import Profiling
 from ppfleetx.core.callbacks.run_folder import RunFolder
 from ppfleetx.core.callbacks.window import LoggingWindow
 from ppfleetx.core.console import Console
@@ -26,7 +28,7 @@ from ppfleetx.core.progress import Length, Progress
 from ppfleetx.core.requests import Requests
 from ppfleetx.data import build_dataloader
 from ppfleetx.data.feed import Feed
-from ppfleetx.distributed import startup, topology
+from ppfleetx.distributed import spans, startup, topology
 from ppfleetx.errors import CheckpointError, ConfigError, DataError, Stopped
 from ppfleetx.export import InferenceEngine, export_model
 from ppfleetx.log import logger, notice
@@ -62,10 +64,12 @@ class EagerEngine(BasicEngine):
         self.store = self.persistence.store
         self.callbacks = [
             RunFolder(self.store.path),
-            LoggingWindow(config.Engine.logging_freq),
+            Dashboard(self.store.path),
+            LoggingWindow(config),
             SkipGuard(config.Engine.max_nonfinite_steps),
             *construction.users_callbacks(config, callbacks),
             Periodic(config.Engine),
+            *([Profiling(config.Profiler)] if config.Profiler and config.Profiler.enable else []),
         ]
         pretrained = not self.persistence.replaces_pretrained
         if mode == "train":
@@ -173,11 +177,21 @@ class EagerEngine(BasicEngine):
         if record is not None:
             self.learner.rate.after_evaluation(record["loss"])
             self.persistence.evaluated(record["loss"])
+            with self.learner.evaluating():
+                for tag, text in self.module.sample_texts().items():
+                    self.log_text(tag, text)
         return record is not None
 
     def log(self, record: dict[str, Any]) -> None:
         """Add a line to metrics.jsonl. It needs a `kind`, and gets the current `step`."""
         self.emit("on_log", {"kind": record["kind"], "step": self.progress.step, **record})
+
+    def log_text(self, tag: str, text: str) -> None:
+        """Show a text in VisualDL. The first rank's counts."""
+        self.emit("on_text", tag, text)
+
+    def log_histogram(self, tag: str, values: Sequence[float]) -> None:
+        self.emit("on_histogram", tag, values)
 
     def emit(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks:
@@ -186,16 +200,15 @@ class EagerEngine(BasicEngine):
     def _train(self, feed: Feed) -> None:
         if not self.module.training:
             self.module.train()
-        batches = feed.batches(self.progress.position or feed.start, epochs=self.length.epochs)
+        batches = spans.timed(feed.batches(self.progress.position or feed.start, epochs=self.length.epochs))
         while not (self.length.reached(self.progress) or self.requests.stop or self.requests.signal):
-            started = time.perf_counter()
+            started, clocks = time.perf_counter(), spans.seconds_since()
             with self.persistence.saving_on_bad_data():
                 if (batch := next(batches, None)) is None:
                     break
-                loaded = time.perf_counter()
                 update = self.learner.update(batch)
             self.progress = Progress(self.progress.step + (not update.skipped), batch.epoch, batch.position)
-            step = Step(self.progress.step, update, batch, time.perf_counter() - started, loaded - started)
+            step = Step(self.progress.step, update, batch, time.perf_counter() - started, spans.seconds_since(clocks))
             if not update.skipped:
                 self.console.advance()
             self.emit("on_skip" if update.skipped else "on_step_end", step)
@@ -204,6 +217,7 @@ class EagerEngine(BasicEngine):
                 self.emit("on_epoch_end")
             self.requests.agree()
             self.persistence.after_step()
+            self.emit("on_batch_end", "fit")
         if self._has_max_steps and self.length.reached(self.progress) and self.progress.step < self.length.max_steps:
             notice(f"Training ends at step {self.progress.step}, before max_steps: its epochs are done.")
 

@@ -122,6 +122,14 @@ class BasicModule(nn.Layer):
         """The tokens in a batch, for tokens/s. Without it, speed is given in samples."""
         return None
 
+    def count_flops(self, batch: Any) -> float | None:
+        """The whole model's operations in a forward and a backward pass over a batch. Without it, there is no MFU."""
+        return None
+
+    def sample_texts(self) -> Mapping[str, str]:
+        """Texts to show in VisualDL, by title. All ranks are asked after each evaluation in the course of `fit`."""
+        return {}
+
     def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
         """Further figures that follow from an evaluation's means, such as perplexity."""
         return {}

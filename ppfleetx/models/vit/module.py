@@ -118,7 +118,9 @@ class GeneralClsModule(BasicModule):
         smoothing = loss.get("epsilon", 0.0)
         with ops.autocast("float32"):
             targets = self._targets(batch, count)
-            if loss.get("name") == "ViTCELoss":
+            if (loss_fn := getattr(self, "loss_fn", None)) is not None:
+                total = loss_fn(logits, _tensor(batch[1])) * count
+            elif loss.get("name") == "ViTCELoss":
                 smoothed = targets * (1 - smoothing) + smoothing
                 total = F.binary_cross_entropy_with_logits(logits, smoothed, reduction="sum")
             else:

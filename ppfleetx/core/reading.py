@@ -1,0 +1,58 @@
+"""What a profile says, and which setting to try next."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ppfleetx import device
+
+_LARGE_SHARE = 0.15
+
+
+def shares(seconds: dict[str, float], total: float) -> dict[str, float]:
+    """Each kind of span's part of the time, the largest first."""
+    parts = {**seconds, "other": max(0.0, total - sum(seconds.values()))}
+    return {kind: part / total for kind, part in sorted(parts.items(), key=lambda item: -item[1])}
+
+
+def advice(shares: dict[str, float], config: Any) -> str:
+    overheads = {kind: share for kind, share in shares.items() if kind not in ("forward", "backward")}
+    kind = max(overheads, key=lambda kind: overheads[kind])
+    words = _overhead(kind, config) if overheads[kind] > _LARGE_SHARE else _computation(config)
+    if not device.is_cpu():
+        words += " These are the host's times, which include waits for the device; the kernel table has the device's."
+    return words
+
+
+def _overhead(kind: str, config: Any) -> str:
+    if kind == "data":
+        return "The model waits for data. Try a higher loader.num_workers in the Data section."
+    if kind == "optimizer":
+        return "The update is a large part of a step. Try a larger Global.global_batch_size."
+    if kind == "saving":
+        if not config.Engine.save_load.async_save:
+            return "Training waits for checkpoints. Try Engine.save_load.async_save=true."
+        return "Training waits for checkpoints. Try a larger Engine.save_load.save_steps."
+    if kind == "other":
+        return "Much time goes to logging and callbacks. Try a larger Engine.logging_freq or Global.micro_batch_size."
+    layout = config.Distributed
+    if layout.mp_degree > 1:
+        return "Ranks wait for each other in every layer. Try a lower Distributed.mp_degree, and sharding in its place."
+    if layout.pp_degree > 1:
+        return "Pipeline stages wait for each other. Try a smaller Global.micro_batch_size, for more micro-batches."
+    if layout.sharding.sharding_degree > 1 and layout.sharding.sharding_stage > 1:
+        return "Ranks exchange data in every micro-batch. Try a lower Distributed.sharding.sharding_stage."
+    return "Ranks wait for each other's gradients. Try a larger Global.global_batch_size."
+
+
+def _computation(config: Any) -> str:
+    has_bfloat16 = not device.is_cpu() or device.processor_has("avx512_bf16")
+    if not config.Engine.mix_precision.enable and has_bfloat16:
+        setting = "Engine.mix_precision.enable=true with Engine.mix_precision.dtype=bfloat16"
+    elif config.Model.get("use_recompute"):
+        setting = "Model.use_recompute=false, if memory allows"
+    elif config.Engine.accumulate_steps > 1:
+        setting = "a larger Global.micro_batch_size, if memory allows"
+    else:
+        return "The time goes to the model itself, and no setting stands out. Try more ranks."
+    return f"The time goes to the model itself. Try {setting}."
