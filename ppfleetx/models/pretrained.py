@@ -27,6 +27,7 @@ from ppfleetx.models.published import Format, PublishedConfig, read_json, token_
 from ppfleetx.models.spec import LanguageSpec
 from ppfleetx.models.vit.hub import VIT
 from ppfleetx.models.vit.spec import ViTSpec
+from ppfleetx.textfile import read_text
 
 Spec = LanguageSpec | ViTSpec
 
@@ -70,7 +71,9 @@ class Pretrained:
             raise CheckpointError(self._why_no_config())
         config = PublishedConfig(self.folder / "config.json")
         self._format = _format_of(config)
-        self.side_files = {name: path.read_bytes() for name in _SIDE_FILES if (path := self.folder / name).is_file()}
+        self.side_files = {
+            name: read_text(path).encode() for name in _SIDE_FILES if (path := self.folder / name).is_file()
+        }
         self.spec: Spec = self._format.read_config(config)
         if "generation_config.json" in self.side_files and isinstance(self.spec, LanguageSpec):
             ends = token_ids(read_json(self.folder / "generation_config.json").get("eos_token_id"))
@@ -102,8 +105,11 @@ class Pretrained:
         places = {}
         for file in _weight_files(locate(self.source, [_INDEX, _WEIGHTS, "model-*.safetensors"]), self.source):
             for name in file.shapes():
-                if not re.fullmatch(self._format.buffers, name):
-                    places[self._format.base + name if self._format.base + name in wanted else name] = file, name
+                if re.fullmatch(self._format.buffers, name):
+                    continue
+                if (dtype := file.tensors[name].dtype) not in ("F64", "F32", "F16", "BF16"):
+                    raise CheckpointError(f"{file.path}: {name} is stored as {dtype}. Use unquantised weights.")
+                places[self._format.base + name if self._format.base + name in wanted else name] = file, name
         if isinstance(self.spec, LanguageSpec) and self.spec.tie_word_embeddings and _HEAD in places:
             head = places.pop(_HEAD)
             embedding = places.setdefault(layout["embeddings.tokens.weight"][0].name, head)

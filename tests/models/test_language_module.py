@@ -150,6 +150,20 @@ def test_a_checkpoint_is_enough_to_describe_the_model(tmp_path):
         assert result["perplexity"] == pytest.approx(math.exp(third), rel=1e-4)
 
 
+class DoubledLoss(CausalLMModule):
+    def get_loss_fn(self):
+        def doubled(logits, labels, mask):
+            losses = paddle.nn.functional.cross_entropy(logits, labels, reduction="none").reshape(mask.shape)
+            return 2 * (losses * mask).sum() / mask.sum()
+
+        return doubled
+
+
+def test_a_subclass_may_bring_its_own_loss(tmp_path):
+    (record,) = train(recipe(tmp_path, steps=1, micro=1, module=f"{__file__}:DoubledLoss"))
+    assert_figures([record], {key: [2 * values[0]] for key, values in expected("gpt2")["sgd"].items()})
+
+
 def test_predictions_are_each_rows_loss(gpt):
     ids, logits = sample("gpt2")["inputs"], sample("gpt2")["logits"][0, :-1].astype(np.float64)
     losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), ids[0, 1:]]

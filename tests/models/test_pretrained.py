@@ -135,6 +135,12 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, file, content, message):
         load_language_model(source)
 
 
+def test_whole_numbers_are_not_taken_for_weights(tmp_path):
+    source = edited(tmp_path, "llama", lambda tensors: tensors | {"model.norm.weight": np.ones(32, np.int8)})
+    with pytest.raises(CheckpointError, match=r"model\.norm\.weight is stored as I8"):
+        load_language_model(source)
+
+
 def test_text_ends_at_every_end_token_that_the_folder_names(tmp_path):
     source = edited(tmp_path, "llama", eos_token_id=3)
     (source / "generation_config.json").write_text('{"eos_token_id": [3, 9]}')

@@ -13,9 +13,11 @@ from ppfleetx import ops
 
 def frequencies(head_dim: int, theta: float, scaling: Mapping[str, Any] | None) -> np.ndarray:
     """Radians per position for each pair of features."""
-    plain = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    # Rounded where the published models were, since a long context magnifies the last bit.
+    exponents = (np.arange(0, head_dim, 2) / head_dim).astype(np.float32)
+    plain = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
     if scaling is None:
-        return plain.astype(np.float32)
+        return plain
     kept = np.zeros_like(plain)
     if scaling["rope_type"] == "llama3":
         # Features that turn often within the original length stay as they are, slow ones are stretched.

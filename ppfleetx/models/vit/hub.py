@@ -22,9 +22,11 @@ _BLOCK = BlockNames(
 def _read_config(config: PublishedConfig) -> ViTSpec:
     width, heads = config.count("hidden_size", 768), config.count("num_attention_heads", 12)
     config.only("head_dim", width // heads)
-    labels = config.peek("id2label")
+    labels = config.peek("id2label") or {}
+    if not isinstance(labels, dict) or set(labels) != set(map(str, range(len(labels)))):
+        config.wrong("id2label", labels, "a name for each class, counted from 0")
     return ViTSpec(
-        class_num=config.count("num_labels", len(labels) if isinstance(labels, dict) and labels else 2),
+        class_num=config.count("num_labels", len(labels) or 2),
         img_size=config.count("image_size", 224),
         patch_size=config.count("patch_size", 16),
         in_chans=config.count("num_channels", 3),
