@@ -16,7 +16,8 @@ PIECE_CHARACTERS = 2**15
 _CONTEXT = 128
 _CUTS_TRIED = 16
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-_BREAK = re.compile(r"\s+|[^\w\s]")
+# Only the ends of short, whole runs: inside a long run, the tokens depend on more text than is compared.
+_BREAK = re.compile(r"(?<=\S)\s{1,16}(?=\S)|(?<=\w)[^\w\s](?=\w)")
 
 Piece = tuple[str, bool]
 """Text, and whether it ends its document."""
@@ -114,9 +115,8 @@ def _find_cut(text: str, near: int, encode: Encode | None) -> tuple[int, int]:
     for match in itertools.islice(_BREAK.finditer(text, near, near + PIECE_CHARACTERS // 2), _CUTS_TRIED):
         start, end = match.span()
         cuts += [(start, start), (end, end), *([(start, end)] if match[0] == " " else [])]
-    for stop, resume in cuts if encode else ():
-        assert encode is not None
+    for stop, resume in cuts:
         left, right = stop - _CONTEXT, resume + _CONTEXT
-        if encode(text[left:stop]) + encode(text[resume:right]) == encode(text[left:right]):
+        if not encode or encode(text[left:stop]) + encode(text[resume:right]) == encode(text[left:right]):
             return stop, resume
     return cuts[0] if cuts else (near, near)

@@ -65,7 +65,7 @@ def sentencepiece_like():
     return Tokenizer(backend)
 
 
-WORDS = ["The fox ", "jumps.\n\n", "over  the", " lazy dog's ", "你好世界。 a", "\n  brown dog"]
+WORDS = ["The fox ", "jumps.\n\n", "over  the", " lazy dog's ", "你好世界。 a", "\n  brown dog", "-" * 31 + " a"]
 
 
 @settings(max_examples=20)
@@ -76,6 +76,13 @@ def test_a_long_document_has_the_tokens_that_it_would_have_whole(tmp_path_factor
     with mock.patch.object(documents, "PIECE_CHARACTERS", 160):
         write_corpus(documents.Documents([folder / "text"]), used, folder / "corpus")
     assert load(folder / "corpus") == [[*used.encode("".join(words)), used.eos_id]]
+
+
+def test_a_document_is_not_cut_inside_a_long_run(tmp_path):
+    text = "a " * (documents.PIECE_CHARACTERS // 2 - 150) + "-" * 700 + " b" * documents.PIECE_CHARACTERS
+    (tmp_path / "text").write_text(text)
+    (first, _), *_ = documents.Documents([tmp_path / "text"]).pieces()
+    assert first.endswith("-" * 700)
 
 
 def test_a_large_vocabulary_is_stored_as_int32(tmp_path):
