@@ -12,6 +12,7 @@ from typing import Any
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
+from ppfleetx import device, ops
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError
 
@@ -34,6 +35,8 @@ def prepare(module: nn.Layer) -> None:
     _name_by_position(model)
     if model._recompute_interval:
         module.handles_recompute = True
+        if device.is_cpu():
+            _recompute_through_ops(model)
     if degree == 1 and _has_own_steps(module):
         return
     hooks = {"run_unit": _run_unit, "predict_from_output": lambda output, _batch: output}
@@ -65,6 +68,13 @@ def _name_by_position(model: PipelineLayer) -> None:
         for offset, layer in enumerate(chunk.get_run_function()):
             if isinstance(layer, nn.Layer) and not any(layer is shared for shared in model.shared_layers.values()):
                 model.add_sublayer(str(start + offset), layer)
+
+
+def _recompute_through_ops(model: PipelineLayer) -> None:
+    """Stands in for `recompute_hybrid`, which refuses a CPU."""
+    segment = partial(PipelineLayer.forward_function, model)
+    model._need_recompute = lambda _layers, _inputs: False
+    model.forward_function = lambda start, end: partial(ops.recompute, segment(start, end))
 
 
 def _has_own_steps(module: nn.Layer) -> bool:

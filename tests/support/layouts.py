@@ -5,6 +5,7 @@ python -m tests.support.layouts FOLDER [--only NAME ...]
 
 import argparse
 import contextlib
+import importlib
 import itertools
 import json
 import sys
@@ -113,6 +114,5 @@ def main():
 
 
 if __name__ == "__main__":
-    from tests.support import layouts  # The ranks find `differences` by its module's name.
-
-    sys.exit(layouts.main())
+    # The ranks find `differences` by its module's name.
+    sys.exit(importlib.import_module("tests.support.layouts").main())

@@ -1,0 +1,131 @@
+"""A user's model of plain layers, split by a plan, against the same model in one process."""
+
+import numpy as np
+import pytest
+
+from ppfleetx.distributed.stages import boundaries
+from ppfleetx.errors import ConfigError, DataError, ModuleError
+from tests.support.toys import toy_settings
+from tests.support.trials import assert_same_training, run_cases
+
+VARIANTS = {
+    "plain": {"check": True},
+    "lazy": {"module": "LazyToy"},
+    "pairs of rows": {"Global.micro_batch_size": 2},
+    "recompute": {"Model.use_recompute": True},
+    "paddle's recompute": {"Model.paddles_recompute": True},
+    "frozen first stage": {"Model.frozen": ["embed", "blocks.0", "blocks.1", "blocks.2"], "optimizer": "adamw"},
+    "frozen last stage": {"Model.frozen": ["blocks.3", "blocks.4", "head"], "optimizer": "adamw"},
+    "tied blocks": {"Model.ties": [[0, 3], [1, 2], [1, 4]], "optimizer": "adamw"},
+    "tuples": {"module": "TuplePassingToy"},
+}
+MATCHING = [
+    *((layout, "plain") for layout in ("mp2", "mp2+sequence", "pp2", "pp2+interleaved", "mp4+sequence", "pp4")),
+    ("mp2+sequence+pp2+interleaved", "plain"),
+    ("mp2+pp2", "lazy"),
+    ("mp2+sequence", "pairs of rows"),
+    ("pp2+interleaved", "pairs of rows"),
+    ("mp2+sequence+pp2", "recompute"),
+    ("mp2+sequence+pp2", "paddle's recompute"),
+    ("pp2", "frozen first stage"),
+    ("pp2+stage1", "frozen first stage"),
+    ("pp2+interleaved", "frozen last stage"),
+    ("mp2", "tied blocks"),
+    ("pp4", "tied blocks"),
+    ("pp2+interleaved", "tuples"),
+    ("mp2+sequence+stage2", "plain"),
+    ("mp2+sequence+stage3", "plain"),
+]
+
+
+def plan(**fields):
+    return {"Model.plan": fields}
+
+
+REFUSED = {
+    "no plan for mp": ("mp2", {"Model.plan": False}, ModuleError, "mp_degree is 2, but .* parallel_plan"),
+    "no plan for pp": ("pp2", {"Model.plan": False}, ModuleError, "pp_degree is 2, but .* parallel_plan"),
+    "misspelt": ("mp2", plan(row=["block.*.down"]), ModuleError, r"Plan.row .* Did you mean 'blocks.\*.down'"),
+    "text for a list": ("mp2", plan(column="blocks.*.up"), ModuleError, "Plan.column is a list"),
+    "not linear": ("mp2", plan(row=["blocks.*.norm"]), ModuleError, "blocks.0.norm, a LayerNorm"),
+    "both ways": ("mp2", plan(row=["blocks.*.up"]), ModuleError, "both Plan.column and Plan.row"),
+    "own forward": ("mp2", {"Model.doubling": True}, ModuleError, "head is a Doubling with a forward of its own"),
+    "heads": ("mp2", plan(divisible={"heads": 3}), ConfigError, "heads is 3, .*mp_degree=2"),
+    "odd section": ("mp2", plan(sections={"blocks.*.up": [11, 13]}), ConfigError, "section of 11 .*mp_degree=2"),
+    "short sections": ("mp2", plan(sections={"blocks.*.up": [12]}), ModuleError, "has 24 outputs"),
+    "stray sections": ("mp2", plan(sections={"head": [23]}), ModuleError, "head, which is not in Plan.column"),
+    "row alone": ("mp2", plan(column=[], sections={}), ModuleError, "feeds a row layer belongs in Plan.column"),
+    "half a tie": (
+        "mp2",
+        {"Model.ties": [[0, 1]], **plan(column=["blocks.0.up"], row=["blocks.0.down"], sections={})},
+        ModuleError,
+        "blocks.1.up shares a weight with blocks.0.up",
+    ),
+    "id out of range": ("mp2", {"Model.vocabulary": 3}, DataError, "embed has 3 rows"),
+    "no blocks": ("mp2+sequence", plan(sequence=[]), ModuleError, "Plan.sequence"),
+    "weight on no stage": ("pp2", plan(head=[]), ModuleError, "head.weight is on no pipeline stage"),
+    "nested stages": ("pp2", plan(stages=["embed", "blocks", "blocks.*"]), ModuleError, "lies inside"),
+    "too few units": ("pp2+interleaved", {"Model.num_layers": 2}, ConfigError, "3 pipeline units, .*virtual_pp"),
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    cases = {f"{layout} {variant}": (layout, VARIANTS[variant]) for layout, variant in MATCHING}
+    cases |= {f" {variant}": ("", overrides) for variant, overrides in VARIANTS.items()}
+    cases |= {name: case[:2] for name, case in REFUSED.items()}
+    return run_cases(tmp_path_factory.mktemp("plans"), toy_settings, cases)
+
+
+@pytest.mark.parametrize(("layout", "variant"), MATCHING)
+def test_training_equals_one_process(results, layout, variant):
+    assert_same_training(results[f"{layout} {variant}"], results[f" {variant}"][0])
+
+
+@pytest.mark.parametrize("layout", [layout for layout, variant in MATCHING if variant == "plain"])
+def test_evaluation_and_predictions_equal_one_process(results, layout):
+    (alone,) = results[" plain"]
+    for result in results[f"{layout} plain"]:
+        assert result.evaluation["samples"] == 7
+        assert result.evaluation["loss"] == pytest.approx(alone.evaluation["loss"], rel=1e-5)
+        assert [row["index"] for row in result.predictions] == list(range(7))
+        outputs, expected = ([row["output"] for row in side.predictions] for side in (result, alone))
+        assert np.shape(outputs) == (7, 23)
+        np.testing.assert_allclose(outputs, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_plan_that_cannot_work_is_one_clear_error_on_every_rank(results, name):
+    kind, message = REFUSED[name][2:]
+    for result in results[name]:
+        with pytest.raises(kind, match=message):
+            raise result.error or AssertionError("it trained")
+
+
+@pytest.mark.parametrize("case", ["pp2 plain", "mp2+pp2 lazy"])
+def test_no_rank_holds_another_stages_weights(results, case):
+    layers = [{name.rsplit(".", 2)[0] for name in result.with_memory} for result in results[case]]
+    assert layers[0] == {"embed", "blocks.0", "blocks.1", "blocks.2"}
+    assert layers[-1] == {"blocks.3", "blocks.4", "head"}
+
+
+def test_each_rank_holds_its_share_and_padding_stays_zero(results):
+    last = results["mp4+sequence plain"][-1].held
+    assert last["blocks.0.up.weight"].shape == (16, 6)
+    assert last["blocks.0.down.weight"].shape == (3, 16)
+    assert last["embed.weight"].shape == (6, 16)
+    assert not last["embed.weight"][5].any() and not last["head.weight"][:, 5].any()
+
+
+@pytest.mark.parametrize(
+    ("units", "blocks", "count", "expected"),
+    [
+        (5, [1, 2, 3, 4], 2, [0, 3, 5]),
+        (7, [1, 2, 3, 4, 5], 4, [0, 3, 4, 5, 7]),
+        (3, [1, 2], 3, [0, 1, 2, 3]),
+        (5, [0, 2, 4], 2, [0, 4, 5]),
+        (4, [], 2, [0, 2, 4]),
+    ],
+)
+def test_blocks_spread_evenly_and_other_units_stay_with_their_neighbours(units, blocks, count, expected):
+    assert boundaries(units, blocks, count) == expected
