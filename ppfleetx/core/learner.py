@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,19 +15,21 @@ from paddle.optimizer import Optimizer
 
 from ppfleetx import device, ops
 from ppfleetx.checkpoint import Checkpoint, LearnerState
+from ppfleetx.config import resolve
 from ppfleetx.core import weights
 from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.module.checking import check_module
 from ppfleetx.core.recompute import recomputed_blocks, recomputing
 from ppfleetx.core.totals import Totals
 from ppfleetx.core.work import BatchWork, Hook
 from ppfleetx.data.feed import GlobalBatch
-from ppfleetx.distributed import topology
+from ppfleetx.distributed import startup, topology
 from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.parallelize import parallelize
 from ppfleetx.distributed.slices import LocalTensor, TensorSource
 from ppfleetx.distributed.spans import span
 from ppfleetx.distributed.streams import preserved_streams
-from ppfleetx.errors import CheckpointError, ConfigError
+from ppfleetx.errors import CheckpointError, ConfigError, ModuleError
 from ppfleetx.log import notice
 from ppfleetx.optims import binding, state
 from ppfleetx.optims.offload import keep_state_on_host
@@ -56,8 +58,9 @@ class Learner:
     def __init__(
         self,
         module: BasicModule,
-        config: Any,
+        config: Mapping[str, Any] | None,
         optimizer: Optimizer | None = None,
+        *,
         schedule: Mapping[str, Any] | None = None,
         pretrained: bool = True,
     ) -> None:
@@ -65,11 +68,13 @@ class Learner:
 
         Without `pretrained`, the module's pretrained weights are not read, as others will be loaded.
         """
-        self.module = module
-        self.optimizer = optimizer
+        self.module = check_module(module)
+        self.config = config = resolve(config)
+        self.optimizer = optimizer = None if optimizer is None else binding.unwrap(optimizer)
         self.precision = Precision(config.Engine.mix_precision)
         self._seed = config.Global.seed
-        job, sharding = topology.current(), config.Distributed.sharding
+        self._pending: list[BatchWork] = []
+        job, sharding = startup.start(config), config.Distributed.sharding
         with preserved_streams():
             self.state, self.pretrained = weights.describe(module, self._seed, optimizer, pretrained)
             if optimizer is None:
@@ -94,16 +99,44 @@ class Learner:
 
     def update(self, batch: GlobalBatch) -> Update:
         """One update that equals that of a single large batch. It is never applied with a value that is not finite."""
+        self.backward(batch)
+        return self.step()
+
+    def backward(self, batch: GlobalBatch, loss: Callable[[Any], Any] | None = None) -> None:
+        """Add a batch's gradients to those of the next `step`. `loss` takes the place of `training_step`."""
+        if self.optimizer is None:
+            raise ModuleError("This Learner has no optimizer, so it can only evaluate. Pass it one.")
+        if loss is not None and topology.current().pp.size > 1:
+            raise ModuleError("A pipeline takes its loss from the module's loss_from_output. Pass no function.")
+        nominal = self._pending[0].nominal_weight if self._pending else None
         try:
             with preserved_streams(), recomputing(self._recomputed):
-                work = BatchWork(self.module, batch, "training_step", self.precision, self._seed)
+                work = BatchWork(self.module, batch, "training_step", self.precision, self._seed, nominal, loss)
                 self.executor.run(work)
+        except BaseException:
+            self._forget_gradients()
+            raise
+        self._pending.append(work)
+
+    def step(self) -> Update:
+        """Reduce, clip and apply the gradients of the batches since the last step, as those of one batch."""
+        if not self._pending:
+            raise ModuleError("There are no gradients to apply. Call backward before step.")
+        try:
             with span("communication" if topology.current().world.size > 1 else "optimizer"):
                 gradients = self.executor.reduce_gradients()
             with span("optimizer"):
-                return self._apply(work, gradients)
+                return self._apply(gradients)
         finally:
-            self.executor.clear_gradients()
+            self._forget_gradients()
+
+    @contextlib.contextmanager
+    def predicting(self) -> Iterator[Any]:
+        """The model, to call for outputs without gradients or dropout, such as a teacher's."""
+        if topology.current().pp.size > 1:
+            raise ModuleError("No rank of a pipeline has the whole model to call. Use evaluate, or pp_degree 1.")
+        with self.evaluating(), paddle.no_grad(), self.executor.running(), self.precision.forward():
+            yield self.module.model
 
     def evaluate(self, batch: GlobalBatch, hook: Hook = "validation_step") -> tuple[Totals, list[tuple[int, Any]]]:
         """The global batch's totals, and for `test_step` its outputs in sample order. Call it inside `evaluating`."""
@@ -118,7 +151,6 @@ class Learner:
     def evaluating(self) -> Iterator[None]:
         """Afterwards each layer is back in its own mode, since a user may keep some out of training."""
         modes = [(layer, layer.training) for layer in self.module.sublayers(include_self=True)]
-        ops.weights_changed()  # The user's own code may have written to them.
         self.module.eval()
         try:
             yield
@@ -157,13 +189,18 @@ class Learner:
         """A copy of the whole model on every rank."""
         return weights.gather(self.executor, self.state)
 
-    def _apply(self, work: BatchWork, gradients: Gradients) -> Update:
+    def _forget_gradients(self) -> None:
+        self._pending.clear()
+        self.executor.clear_gradients()
+
+    def _apply(self, gradients: Gradients) -> Update:
         job = topology.current()
+        mine = Totals.of(work.totals() for work in self._pending)
         clipped: Gradients = []
         exempt: Gradients = []
         for pair in gradients:
             (clipped if self.state.entries[pair[0].name].tensor.need_clip else exempt).append(pair)
-        shares = job.world.gather((work.totals(), work.nominal_weight, _squares(clipped), _squares(exempt)))
+        shares = job.world.gather((mine, self._pending[0].nominal_weight, _squares(clipped), _squares(exempt)))
         totals = Totals.of(share[0] for share in shares)
         nominal_weight = next(share[1] for share in shares if share[1] is not None)
         clipped_squares, exempt_squares = (sum(share[column] for share in shares) for column in (2, 3))

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from ppfleetx import ops
 from ppfleetx.core.output import json_line, replacing
 from ppfleetx.core.totals import Totals
 from ppfleetx.core.work import Hook
@@ -78,6 +79,7 @@ def _run(
         limit = None
     total = min(filter(None, (limit, feed.batches_per_epoch)), default=None)
     window: list[Totals] = []
+    ops.weights_changed()  # The user's own code may have written to them.
     with (
         engine.learner.evaluating(),
         engine.console.showing("predict" if hook == "test_step" else "eval", total),

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 from ppfleetx.checkpoint import Checkpoint, Snapshot, Store, check_resume
 from ppfleetx.core import origin
 from ppfleetx.core.callbacks import Callback
+from ppfleetx.core.loops import restore_learners, schedules_of
 from ppfleetx.core.progress import Progress
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.spans import span
-from ppfleetx.errors import DataError
+from ppfleetx.errors import CheckpointError, DataError
 from ppfleetx.log import logger, notice
 
 if TYPE_CHECKING:
@@ -143,7 +144,7 @@ class Persistence:
         progress, module = engine.progress, engine.module
         state = {
             "progress": asdict(progress),
-            "schedule": engine.learner.rate.state_dict() if engine.mode == "train" else None,
+            "schedules": schedules_of(engine.learners),
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks().items()},
             "module": module.extra_state(),
             "user": self.users_state,
@@ -151,7 +152,7 @@ class Persistence:
         return Snapshot(
             progress.step,
             progress.epoch,
-            {"main": engine.learner.local_state()},
+            {name: learner.local_state() for name, learner in engine.learners.items()},
             state,
             engine.configs,
             module.architecture(),
@@ -165,13 +166,17 @@ class Persistence:
         # Outside training only the architecture matters, so the config is compared with itself.
         check_resume(checkpoint, engine.configs if training else checkpoint.config, engine.module.architecture())
         state = checkpoint.state()
-        engine.learner.load(checkpoint)
-        engine.progress = Progress(**state["progress"])
+        if training and "progress" not in state:
+            raise CheckpointError(
+                f"{checkpoint.path} was saved by a loop of your own, which the engine cannot continue. Name it as "
+                "Engine.save_load.ckpt_dir, set weights_only, and choose another output_dir."
+            )
+        restore_learners(engine.learners, checkpoint, state)
+        engine.progress = Progress(**state.get("progress", {"step": checkpoint.step}))
         self.users_state = state["user"]
-        if state["module"]:
+        if state.get("module"):
             engine.module.load_extra_state(state["module"])
         if training:
-            engine.learner.rate.load_state_dict(state["schedule"])
             callbacks = self._callbacks()
             for name, saved in state["callbacks"].items():
                 if saved and name in callbacks:

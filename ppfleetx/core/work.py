@@ -29,7 +29,18 @@ class BatchWork:
     which keeps float16 gradients in range, and the `Learner` corrects the gradients afterwards.
     """
 
-    def __init__(self, module: BasicModule, batch: GlobalBatch, hook: Hook, precision: Precision, seed: int) -> None:
+    def __init__(
+        self,
+        module: BasicModule,
+        batch: GlobalBatch,
+        hook: Hook,
+        precision: Precision,
+        seed: int,
+        nominal_weight: float | None = None,
+        step: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`nominal_weight` is that of gradients that are there already. `step` takes the place of the hook."""
+        self._step = step or getattr(module, hook)
         self._module, self._batch, self._hook, self._precision = module, batch, hook, precision
         self._micro_batches = batch.micro_batches
         self._keys = (seed, hook, batch.position["samples"])
@@ -38,17 +49,18 @@ class BatchWork:
         self.predictions: list[tuple[int, Any]] = []
         """For `test_step`: each sample's index and output."""
         self._sums: list[tuple[str, Any, Any]] = []
+        self._measures = step is None  # The module knows nothing of another function's batches.
         self._tokens: list[Any] = []
         self._flops = 0.0
         self._batches = [self._pretreat(index) for index in range(self.count)]
-        self._weights = [None if hook == "test_step" else module.loss_weight(batch) for batch in self._batches]
-        self.nominal_weight: float | None = None
-        if self.training and self._weights[0] is not None:
+        self._weights = [None if hook == "test_step" or step else module.loss_weight(batch) for batch in self._batches]
+        self.nominal_weight = nominal_weight
+        if self.training and nominal_weight is None and self._weights[0] is not None:
             real = zip(self._weights, self._micro_batches, strict=True)
             self.nominal_weight = self._over_data_ranks(sum(_number(weight) for weight, micro in real if micro.samples))
 
     def run_whole(self, index: int) -> paddle.Tensor | None:
-        return self._score(index, self._call(index, "", getattr(self._module, self._hook), self._batches[index]))
+        return self._score(index, self._call(index, "", self._step, self._batches[index]))
 
     def run_unit(self, index: int, name: str, unit: nn.Layer, hidden: Any) -> Any:
         return self._call(index, name, self._module.run_unit, unit, hidden, self._batches[index])
@@ -137,9 +149,9 @@ class BatchWork:
                     f"and have none of the names {', '.join(_RESERVED)}."
                 )
             self._sums.append((name, _detached(value), _detached(weight)))
-        if (tokens := self._module.count_tokens(self._batches[index])) is not None:
+        if self._measures and (tokens := self._module.count_tokens(self._batches[index])) is not None:
             self._tokens.append(tokens)
-        if self.training:
+        if self._measures and self.training:
             self._flops += self._module.count_flops(self._batches[index]) or 0.0
         if self._hook == "test_step":
             self._keep_predictions(index, loss.predictions, batch_loss=loss)

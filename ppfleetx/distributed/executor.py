@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -53,6 +54,10 @@ class Executor(ABC):
     @abstractmethod
     def run(self, work: Work) -> None:
         """Run every micro-batch forward and, in training, backward, adding to the gradients."""
+
+    def running(self) -> AbstractContextManager[None]:
+        """All ranks enter this around calls of the model outside `run`."""
+        return nullcontext()
 
     @abstractmethod
     def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:

@@ -25,11 +25,12 @@ class Rate:
     def value(self) -> float:
         return float(self._optimizer.get_lr())
 
-    def prepare(self, **lengths: int | None) -> None:
-        """Build a configured schedule, once the run's `total_steps`, `epochs` and `step_each_epoch` are known."""
+    def prepare(self, total_steps: int | None, epochs: int | None = None, step_each_epoch: int | None = None) -> None:
+        """Build a configured schedule, once the run's length is known."""
         if self._settings is None:
             return
         saved = self.state_dict()
+        lengths = {"total_steps": total_steps, "epochs": epochs, "step_each_epoch": step_each_epoch}
         known = {key: length for key, length in lengths.items() if self._settings.get(key) is None}
         use_rate(self._optimizer, build_lr_scheduler(AttrDict({**self._settings, **known})))
         self.load_state_dict(saved)

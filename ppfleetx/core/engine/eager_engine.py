@@ -22,7 +22,9 @@ from ppfleetx.core.callbacks.window import LoggingWindow
 from ppfleetx.core.console import Console
 from ppfleetx.core.engine.basic_engine import BasicEngine
 from ppfleetx.core.learner import Learner
+from ppfleetx.core.loops import micro_batch_multiple
 from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.module.checking import check_module
 from ppfleetx.core.persistence import Persistence
 from ppfleetx.core.progress import Length, Progress
 from ppfleetx.core.requests import Requests
@@ -51,7 +53,7 @@ class EagerEngine(BasicEngine):
         if mode not in _MODES:
             raise ConfigError(f"mode is {mode!r}. It must be one of {', '.join(_MODES)}.")
         self.mode = mode
-        self.module = construction.check_module(module)
+        self.module = check_module(module)
         self.configs = config = resolve(configs)
         self._has_max_steps = config.Engine.max_steps is not None and not is_derived(config, "Engine.max_steps")
         self.requests = Requests(config.Engine.time_limit)
@@ -74,9 +76,11 @@ class EagerEngine(BasicEngine):
         pretrained = not self.persistence.replaces_pretrained
         if mode == "train":
             optimizer, schedule = construction.choose_optimizer(module, config, optimizer, lr)
-            self.learner = Learner(module, config, optimizer, schedule, pretrained)
+            self.learner = Learner(module, config, optimizer, schedule=schedule, pretrained=pretrained)
         elif mode != "inference":
             self.learner = Learner(module, config, pretrained=pretrained)
+        self.learners = {} if mode == "inference" else {"main": self.learner}
+        """All that checkpoints hold, by name."""
 
     def fit(self, epoch: int | None = None, train_data_loader: Any = None, valid_data_loader: Any = None) -> None:
         """Train, from the newest checkpoint if there is one, and end with a checkpoint.
@@ -93,9 +97,8 @@ class EagerEngine(BasicEngine):
                 if self._validation is None:
                     notice("Engine.eval_freq is set, but there is no evaluation data. Add Data.Eval.")
             self.length = length = self._length(epoch, feed)
-            self.learner.rate.prepare(
-                total_steps=length.total_steps, epochs=length.total_epochs, step_each_epoch=length.batches_per_epoch
-            )
+            for learner in self.learners.values():
+                learner.rate.prepare(length.total_steps, length.total_epochs, length.batches_per_epoch)
             stack.enter_context(self.persistence.training())
             stack.enter_context(self._running("fit"))
             if length.reached(self.progress):
@@ -213,7 +216,8 @@ class EagerEngine(BasicEngine):
                 self.console.advance()
             self.emit("on_skip" if update.skipped else "on_step_end", step)
             if batch.ends_epoch and not feed.repeats:
-                self.learner.rate.after_epoch()
+                for learner in self.learners.values():
+                    learner.rate.after_epoch()
                 self.emit("on_epoch_end")
             self.requests.agree()
             self.persistence.after_step()
@@ -247,9 +251,7 @@ class EagerEngine(BasicEngine):
             loader = self.module.build_dataloader(mode)
         if loader is None and (loader := build_dataloader(self.configs.Data, mode)) is None:
             return None
-        layout = self.configs.Distributed
-        multiple_of = layout.pp_degree if layout.virtual_pp_degree > 1 else 1
-        feed = Feed(loader, self.configs, training=mode == "Train", multiple_of=multiple_of)
+        feed = Feed(loader, self.configs, training=mode == "Train", multiple_of=micro_batch_multiple(self.configs))
         stack.callback(feed.close)
         if feed.dataset is not None:
             self.module.check_dataset(feed.dataset)
