@@ -14,7 +14,7 @@ from typing import Any
 from ppfleetx.cli.job import add_job_arguments
 from ppfleetx.cli.single import run_in_one_process
 from ppfleetx.config import AttrDict
-from ppfleetx.errors import DataError, UserError
+from ppfleetx.errors import ConfigError, DataError, UserError
 from ppfleetx.log import report
 
 
@@ -30,12 +30,17 @@ def run(args: argparse.Namespace) -> int:
 def _infer(config: AttrDict, save: Path | None) -> None:
     import numpy as np
 
+    from ppfleetx.data import Tokenizer
     from ppfleetx.export import InferenceEngine
     from ppfleetx.models import build_module
 
     if save is not None and save.exists() and (not save.is_dir() or any(save.iterdir())):
         raise UserError(f"--save: {save} exists and is not an empty folder. Name another.")
     engine, module = InferenceEngine.from_config(config), build_module(config)
+    if hasattr(module, "prompts_of") != (engine.output_names() == ["ids", "scores"]) and hasattr(module, "tokenizer"):
+        raise ConfigError(f"{engine.model_dir} was made with another Model.module. Export again with this config.")
+    if getattr(module, "tokenizer", False) is None:
+        module.tokenizer = Tokenizer.find(engine.model_dir)  # type: ignore[attr-defined, unused-ignore]
     for index, batch in enumerate(_batches(module, config)):
         started = time.perf_counter()
         outputs = engine.predict(_inputs(module, batch, engine.input_names()))

@@ -73,7 +73,7 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else "the host is unknown"
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "the host is unknown"
         raise UserError(f"Cannot listen on {host}, port {port}: {reason}. Choose another --host or --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it. Tokens are tiny packets.
     return listener

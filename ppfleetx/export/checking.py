@@ -54,6 +54,7 @@ def _make_inputs(
     random = np.random.default_rng(batch)
     other = other if language is None else min(other, language.max_positions)
     arrays = []
+    values: np.ndarray
     for index, info in enumerate(inputs):
         shape = [size if size >= 0 else other if axis else batch for axis, size in enumerate(info.shape)]
         if np.dtype(info.dtype).kind == "f":

@@ -18,6 +18,7 @@ from ppfleetx.export.decoding import ExportedDecoder
 from ppfleetx.export.folder import MODEL, Export, TensorInfo, destination_of
 from ppfleetx.export.predictor import Predictor, summary
 from ppfleetx.generation import Generator, recipe
+from ppfleetx.log import notice
 
 
 @dataclass
@@ -35,7 +36,7 @@ class TensorRTConfig:
 
 
 class InferenceEngine:
-    """Predicts with the export in `model_dir`, or in its subfolder `export`. `device` is Paddle's current by default."""
+    """Predicts with the export in `model_dir`, or in its subfolder `export`. By default on the current device."""
 
     def __init__(
         self,
@@ -70,7 +71,10 @@ class InferenceEngine:
         """From a resolved config."""
         keys = config["Inference"]
         folder = keys["model_dir"] or destination_of(config)
-        return cls(folder, keys["mp_degree"] or 1, keys["TensorRT"], config["Global"]["device"])
+        engine = cls(folder, keys["mp_degree"] or 1, keys["TensorRT"], config["Global"]["device"])
+        if engine._manifest.generation not in (None, config["Generation"]):
+            notice(f"{engine.model_dir} keeps the Generation settings that it was made with. Export again for these.")
+        return engine
 
     def input_names(self) -> list[str]:
         return [info.name for info in self._manifest.inputs]
@@ -83,7 +87,7 @@ class InferenceEngine:
         values = self._in_order(data)
         if self._generator is not None:
             prompts = values[0].numpy() if isinstance(values[0], paddle.Tensor) else values[0]
-            prompts = [prompts] if isinstance(prompts, str) else prompts
+            prompts = prompts if isinstance(prompts, list | tuple | np.ndarray) else [prompts]
             settings = self._manifest.generation or {}
             completions = recipe.complete(self._generator, prompts, settings, self._manifest.seed)
             return recipe.as_arrays(self._generator, completions)

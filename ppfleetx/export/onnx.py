@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ppfleetx import device
 from ppfleetx.errors import InstallError, RunError
 from ppfleetx.export.checking import Example, compare
 from ppfleetx.export.folder import MODEL, Manifest
@@ -53,8 +54,11 @@ def write_onnx(folder: Path, manifest: Manifest, examples: Sequence[Example]) ->
         )
     hint = "paddle2onnx turns gelu(approximate=True) into the exact GELU; write the tanh formula out in its place."
     names = [info.name for info in manifest.inputs]
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # Errors only: it warns once for every constant that it folds away.
+    options.intra_op_num_threads = device.threads()
     try:
-        session = onnxruntime.InferenceSession(folder / f"{MODEL}.onnx", providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(folder / f"{MODEL}.onnx", options, providers=["CPUExecutionProvider"])
         used = {node.name for node in session.get_inputs()}
         results = [
             session.run(None, {name: array for name, array in zip(names, example.inputs, strict=True) if name in used})

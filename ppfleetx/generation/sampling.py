@@ -42,7 +42,7 @@ class Sampling:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         for name in ("max_new_tokens", "min_new_tokens", "top_k", "seed", "logprobs", "prompt_logprobs"):
             value = getattr(self, name)
-            whole = value is None or (isinstance(value, int | np.integer) and value >= 0)
+            whole = value is None or (isinstance(value, int | np.integer) and int(value) >= 0)
             self._require(name, whole, "a whole number, 0 or more")
         self._require("temperature", 0 <= self.temperature < math.inf, "0 or more")
         self._require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -54,7 +53,7 @@ class TextStream:
         if after.startswith(before):
             return after[len(before) :]
         if before.endswith(_INCOMPLETE):  # The prompt ended inside a character.
-            return after[len(os.path.commonprefix([before, after])) :]
+            return after[len(before.rstrip(_INCOMPLETE)) :]
         return self._decode(self._pending)
 
     def _release(self, fresh: str) -> str:

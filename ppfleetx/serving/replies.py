@@ -140,7 +140,8 @@ class ChatReply(Reply):
     def whole(self) -> Json:
         reply = super().whole()
         if self.request.prompt_logprobs is not None:  # All choices share the prompt, so vLLM gives these once.
-            reply["prompt_logprobs"] = [choice.pop("prompt_logprobs") for choice in reply["choices"]][0]
+            for choice in reply["choices"]:
+                reply["prompt_logprobs"] = choice.pop("prompt_logprobs")
         return reply
 
     def _content(self, index: int, tokens: slice) -> Json:
