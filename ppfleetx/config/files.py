@@ -46,7 +46,24 @@ class WrittenConfig:
         if not found:  # A key that is missing is best shown by its section, and one with odd characters by its start.
             starts = [name for name in places if message.startswith(name) and not message[len(name) :][:1].isalnum()]
             found = [places[max(starts, key=len)]] if starts else []
-        return f"{found[0]}: {message}" if found else message
+        if not found:
+            return message
+        return f"{found[0]}: {message}{_inheritance_hint(message, places)}"
+
+
+def _inheritance_hint(message: str, places: dict[str, Origin]) -> str:
+    """A section that was given another `name` still has the keys of the old one."""
+    key, is_unknown, _ = message.partition(" is not a known key")
+    section = key.rpartition(".")[0]
+    renamed = places.get(f"{section}.module") or places.get(f"{section}.name")
+    if not is_unknown or not renamed or key not in places or places[key].line is None:
+        return ""
+    sources = list(dict.fromkeys(origin.source for origin in places.values()))
+    if renamed.line is None:
+        return f" To drop the file's keys, override the whole of {section} with a {{mapping}}."
+    if sources.index(renamed.source) > sources.index(places[key].source):
+        return f" To drop the base's keys, add `_inherited_: false` at {renamed}."
+    return ""
 
 
 def dotted(path: KeyPath) -> str:
@@ -123,7 +140,8 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> WrittenConfig:
             raise ConfigError(f"{asked_at}may be followed {MAX_BASES} times.")
         written = _read_file(base_path, chain)
     written.values = _merged(written.values, parsed.value, (), origins)
-    written.origins.update(origins)
+    # In the order of writing, bases first.
+    written.origins = {key: origin for key, origin in written.origins.items() if key not in origins} | origins
     return written
 
 

@@ -22,6 +22,7 @@ MAX_VALUES = 100_000
 KeyPath = tuple[Any, ...]
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _MERGE_KEY = object()
+_BACKSLASH = "within double quotes a backslash starts an escape. Use single quotes."
 # From web pages and Chinese keyboards: they look like the space and the colon.
 _ODD_CHARACTER = re.compile("[\xa0\u200b\u3000\uff1a]")
 
@@ -40,6 +41,11 @@ def parse_yaml(text: str, source: str, *, name_lines: bool = True) -> Parsed:
         return reader.document()
     except yaml.MarkedYAMLError as error:
         reader.explain(error)
+    except ConfigError:
+        raise
+    except (ValueError, OverflowError):  # PyYAML passes any \U escape to `chr`.
+        line = text.count("\n", 0, max(text.find("\\U"), 0)) + 1
+        reader.fail(line, _BACKSLASH)
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         reader.fail(line, f"the control character {text[error.position]!r} is not allowed. Remove it.")
@@ -86,7 +92,7 @@ class _Reader:
         if near and near[-1].startswith("```"):
             self.fail(line, "``` belongs to Markdown. Remove it.")
         if "escape" in problem:
-            self.fail(line, "within double quotes a backslash starts an escape. Use single quotes.")
+            self.fail(line, _BACKSLASH)
         if "flow" in (error.context or "") and error.context_mark and error.context != "while parsing a flow node":
             self.fail(error.context_mark.line + 1, f"a bracket is not closed, or a comma is missing ({problem}).")
         if error.context == "while scanning a quoted scalar":

@@ -22,7 +22,12 @@ for command in ("train", "eval", "predict", "export", "inference"):
     assert main([command, "-c", "bad.yaml"]) == 2
 assert "paddle" not in sys.modules
 
-sys.modules["paddle"] = None
+class NoPaddle:
+    def find_spec(name, *_):
+        if name == "paddle":
+            raise ModuleNotFoundError(name=name)
+
+sys.meta_path.insert(0, NoPaddle)
 assert main(["train", "-c", "gpt_124m"]) == 2
 """
 

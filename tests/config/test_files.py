@@ -147,3 +147,11 @@ def test_an_error_names_the_file_that_last_wrote_the_key(write):
         get_config(write("_base_: base.yaml\nEngine: {max_steps: 1}"))
     with pytest.raises(ConfigError, match=r"^c.yaml, line 2: Engine.logging_freq"):
         get_config(write("_base_: base.yaml\nEngine: {max_steps: 1, logging_freq: 0}"))
+
+
+def test_keys_left_over_from_another_dataset_come_with_the_way_to_drop_them(write):
+    name = write("_base_: gpt_124m\nData: {Train: {dataset: {name: JsonlDataset, path: a}}}")
+    with pytest.raises(ConfigError, match=r"input_dir is not a known key.*`_inherited_: false` at c.yaml, line 2"):
+        get_config(name)
+    with pytest.raises(ConfigError, match=r"override the whole of Data\.Train\.dataset"):
+        get_config("gpt_124m", ["Data.Train.dataset.name=JsonlDataset"])

@@ -57,6 +57,7 @@ DEEP_BY_ALIAS = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n i
         ("a: 1\nb: [1, 2\nc: 3\n", "line 2: a bracket is not closed"),
         ("a: 1\nb: 'x\nc: 3\n", "line 2: a quote is not closed"),
         ('a: "C:\\data"', "line 1: .*single quotes"),
+        ('a: 1\nb: "\\U99999999"', "line 2: .*single quotes"),
         ("a:\n\xa0\xa0b: 1", "line 2: .*plain spaces"),
         ("a: 1\nb:\xa02\nc: 3", "line 2: .*no-break space"),
         ("a:\n  b\uff1a2\n  c: 3", "line 2: .*fullwidth colon"),
