@@ -1,11 +1,6 @@
-import contextlib
 import ipaddress
 import os
-import socket
-import struct
-import sys
 import time
-from pathlib import Path
 
 import paddle
 import paddle.distributed as dist
@@ -18,7 +13,7 @@ from ppfleetx.distributed import startup, topology
 from ppfleetx.distributed.apis import env
 from ppfleetx.distributed.failure import PeerError
 from ppfleetx.errors import ConfigError, ModuleError, RunError, UserError
-from tests.support.ranks import run_ranks
+from tests.support.ranks import listening_addresses, run_ranks
 
 
 def start(**layout):
@@ -47,21 +42,6 @@ def members_of_each_axis():
         found.append({name: axis.gather(job.world.rank) for name, axis in axes.items()})
         assert all(found[-1][name][axis.rank] == job.world.rank for name, axis in axes.items())
     return found, listening_addresses()
-
-
-def listening_addresses():
-    if sys.platform != "linux":
-        return None
-    mine = set()
-    for descriptor in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            mine.add(os.readlink(descriptor))
-    tables = [path.read_text().splitlines()[1:] for path in Path("/proc/self/net").glob("tcp*")]
-    rows = [line.split() for table in tables for line in table]
-    addresses = [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in mine]
-    return [
-        socket.inet_ntoa(struct.pack("I", int(address, 16))) if len(address) == 8 else "::" for address in addresses
-    ]
 
 
 def test_layouts_follow_one_another_quietly_and_on_loopback(capsys):

@@ -4,6 +4,7 @@ A helper process imports Paddle once and computes nothing. Each rank is a fork o
 a second.
 """
 
+import contextlib
 import faulthandler
 import importlib
 import importlib.util
@@ -12,6 +13,8 @@ import multiprocessing.connection
 import os
 import pickle
 import signal
+import socket
+import struct
 import sys
 import tempfile
 import threading
@@ -74,6 +77,22 @@ def rank_variables(rank, nproc, port):
         "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
         "PADDLE_DISTRI_BACKEND": "gloo",
     }
+
+
+def listening_addresses(pid="self"):
+    """The addresses on which a process listens; None where /proc does not tell."""
+    if sys.platform != "linux":
+        return None
+    mine = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            mine.add(os.readlink(descriptor))
+    tables = [path.read_text().splitlines()[1:] for path in Path("/proc/self/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table]
+    addresses = [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in mine]
+    return [
+        socket.inet_ntoa(struct.pack("I", int(address, 16))) if len(address) == 8 else "::" for address in addresses
+    ]
 
 
 def _collect(pipes, processes, timeout):

@@ -22,7 +22,7 @@ from ppfleetx.distributed.gloo.peers import Peers
 from ppfleetx.distributed.spans import span
 from ppfleetx.errors import RunError
 
-SMALL_BYTES = 1 << 16
+SMALL_BYTES = 1 << 18
 _GREETING = struct.Struct("!64s")
 _SUM, _AVG = core.ReduceOp.SUM, core.ReduceOp.AVG
 _FUNCTIONS: dict[str, np.ufunc] = {"SUM": np.add, "MAX": np.maximum, "MIN": np.minimum, "PRODUCT": np.multiply}

@@ -48,9 +48,13 @@ class ShardedExecutor(Executor):
         sequence.reduce_gradients(self._state, gradients)
         return gradients
 
+    def step(self) -> None:
+        if self.optimizer._parameter_list:
+            self.optimizer.step()
+
     def clear_gradients(self) -> None:
         for entry in self._trainable:
-            entry.tensor.clear_gradient(set_to_zero=False)
+            entry.tensor.clear_gradient(False)  # As a keyword, Paddle ignores the argument.
 
     def optimized(self) -> list[Held]:
         shares = (self._shares[entry] if entry in self._shares else self._state.held(entry) for entry in self._updated)

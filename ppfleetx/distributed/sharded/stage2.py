@@ -60,11 +60,13 @@ class Stage2Executor(ShardedExecutor):
                 self._await_sent()
 
     def step(self) -> None:
+        # Fleet's own `step` would scale and reduce the gradients again.
+        super().step()
         if self._fleet is None:
-            self.optimizer.step()
             return
-        # Unlike `step`, this does not scale and reduce the gradients again.
-        self._fleet_optimizer._step()
+        while self._fleet_optimizer._forward_pre_hook_remove_helper:  # These waited for the last step's broadcasts.
+            self._fleet_optimizer._forward_pre_hook_remove_helper.pop().remove()
+        self._fleet_optimizer._broadcast_params()
         if self._settings.broadcast_overlap and not self._overlap_is_guarded:
             device.synchronize()
 
@@ -146,7 +148,7 @@ class Stage2Executor(ShardedExecutor):
         self._await_sent()
         used = self._on_any_rank(self._sharded, self._used)
         for entry in set(self._sharded).difference(used):
-            entry.tensor.clear_gradient(set_to_zero=False)
+            entry.tensor.clear_gradient(False)
         with paddle.no_grad():
             for entry in used:
                 if (gradient := gradient_of(entry)) is not None:

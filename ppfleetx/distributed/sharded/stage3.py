@@ -76,14 +76,11 @@ class Stage3Executor(ShardedExecutor):
         finally:
             self._lender.end_micro_batch()
 
-    def step(self) -> None:
-        self.optimizer.step()
-
     def clear_gradients(self) -> None:
         super().clear_gradients()
         for entry, held in self._slices.items():
             entry.tensor.bw_storage = None
-            held.tensor.clear_gradient(set_to_zero=False)
+            held.tensor.clear_gradient(False)
 
     def weights(self) -> list[Held]:
         return [self._slices.get(entry) or self._state.held(entry) for entry in self._state.entries.values()]
