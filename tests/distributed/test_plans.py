@@ -22,6 +22,7 @@ VARIANTS = {
 MATCHING = [
     *((layout, "plain") for layout in ("mp2", "mp2+sequence", "pp2", "pp2+interleaved", "mp4+sequence", "pp4")),
     ("mp2+sequence+pp2+interleaved", "plain"),
+    ("pp3+interleaved", "plain"),
     ("mp2+pp2", "lazy"),
     ("mp2+sequence", "pairs of rows"),
     ("pp2+interleaved", "pairs of rows"),

@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from tests.support.ranks import run_ranks
 from tests.support.runs import OPTIMIZERS, tiny_config, train
 
@@ -19,6 +21,7 @@ TOLERANCE = 1e-4
 
 _SETTINGS = {
     "dp2": {"dp_degree": 2},
+    "dp3": {"dp_degree": 3},
     "mp2": {"mp_degree": 2},
     "mp4": {"mp_degree": 4},
     "pp2": {"pp_degree": 2},
@@ -59,10 +62,14 @@ def combinations():
 
 
 REFUSED = [name for name in combinations() if "pp2" in name and ("stage2" in name or "stage3" in name)]
-LAYOUTS = [
-    *(name for name in combinations() if name not in REFUSED),
-    *("pp3", "pp4", "pp3+interleaved", "stage1+offload", "stage2+offload", "stage3+offload"),
-    *("dp2+fusion", "stage1+fusion", "stage2+fusion", "stage3+fusion"),
+PRINCIPAL = [
+    *("dp2", "mp2", "mp2+sequence", "pp2", "pp2+interleaved", "pp4"),
+    *("stage1", "stage2", "stage3", "stage2+offload", "stage3+offload"),
+    *("dp2+stage2", "dp2+stage3", "mp2+stage2", "mp2+pp2+stage1", "dp2+mp2+pp2"),
+]
+OTHERS = [
+    *(name for name in combinations() if name not in REFUSED + PRINCIPAL),
+    *("pp3", "stage1+offload", "dp2+fusion", "stage1+fusion", "stage2+fusion", "stage3+fusion"),
     "mp2+sequence+pp2+stage1+offload+fusion",
 ]
 
@@ -74,19 +81,25 @@ def by_ranks(layouts):
     return groups
 
 
-def differences(folder, reference, cases, device="cpu"):
-    """On each rank: the largest relative difference in loss or gradient norm, for each (layout, optimizer)."""
-    expected = json.loads((Path(reference) / "expected.json").read_text())
+def difference(records, reference, optimizer):
+    """The largest relative difference in loss or gradient norm, over as many steps as there are records."""
+    expected = json.loads((Path(reference) / "expected.json").read_text())[optimizer]
+    found, wanted = (
+        np.array([[record[column] for record in records] for column in ("loss", "grad_norm")]),
+        np.array([expected[column][: len(records)] for column in ("loss", "grad_norm")]),
+    )
+    return float(np.nan_to_num(np.abs(found / wanted - 1), nan=np.inf).max())
+
+
+def differences(folder, reference, cases, overrides=None):
+    """On each rank: train in each (layout, optimizer), and return their differences."""
     found = {}
     for layout, optimizer in cases:
         output = Path(folder, Path(reference).name, layout, optimizer)
-        run = train(tiny_config(output, reference, optimizer, Global__device=device, **layout_keys(layout)))
-        errors = [
-            abs(value / wanted - 1)
-            for column in ("loss", "grad_norm")
-            for value, wanted in zip(run.column(column), expected[optimizer][column], strict=True)
-        ]
-        found[layout, optimizer] = max(errors) if all(error == error for error in errors) else float("inf")
+        config = tiny_config(output, reference, optimizer, **layout_keys(layout), **(overrides or {}))
+        records = train(config).records
+        assert len(records) == config.Engine.max_steps
+        found[layout, optimizer] = difference(records, reference, optimizer)
     return found
 
 
@@ -97,7 +110,7 @@ def with_both_optimizers(layouts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reference", type=Path, help="a folder with model/, rows.jsonl and expected.json")
-    parser.add_argument("--only", nargs="+", default=LAYOUTS, metavar="NAME")
+    parser.add_argument("--only", nargs="+", default=PRINCIPAL + OTHERS, metavar="NAME")
     args = parser.parse_args()
     worst = 0.0
     print(f"{'layout':<44}{'ranks':>6}" + "".join(f"{name:>10}" for name in OPTIMIZERS))

@@ -59,7 +59,8 @@ class Block(nn.Layer):
 
     def __init__(self, dropout, paddles_recompute):
         super().__init__()
-        self.norm = nn.LayerNorm(WIDTH)
+        # The padding token's vector is zero, where a small epsilon would give a gradient that swamps all others.
+        self.norm = nn.LayerNorm(WIDTH, epsilon=0.1)
         self.up = nn.Linear(WIDTH, 2 * INNER)
         self.gain = Gain()
         self.down = nn.Linear(INNER, WIDTH)
