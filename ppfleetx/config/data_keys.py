@@ -72,7 +72,7 @@ class GeneralClsDatasetKeys(Section):
     name: str = "GeneralClsDataset"
     image_root: str = Field(description="The folder that the listed paths are relative to.")
     cls_label_path: str = Field(description="A text file with an image's path and its label on each line.")
-    delimiter: str | None = Field(None, description="What stands between path and label. By default spaces or a tab.")
+    delimiter: str | None = Field(None, description="Between path and label. By default spaces, a tab, `,` or `;`.")
     multi_label: bool = Field(False, description="Labels are lists such as `3,17`, and become vectors of 0 and 1.")
     class_num: PositiveInt | None = Field(None, description="The number of classes. Needed with `multi_label`.")
     transform_ops: Transforms = None

@@ -13,9 +13,11 @@ from ppfleetx.config.data_keys import DATASETS
 from ppfleetx.config.naming import construct, load_named
 from ppfleetx.data.collate import gpt_collate_fn
 from ppfleetx.data.loader import Loader, is_endless, is_stream
+from ppfleetx.data.randomness import PrivateGenerators
+from ppfleetx.data.reader import blame
 from ppfleetx.data.sampler import Sampler
 from ppfleetx.data.workers import Prefetch
-from ppfleetx.errors import ConfigError
+from ppfleetx.errors import ConfigError, FleetXError
 
 _MODES = ("Train", "Eval", "Test")
 _COLLATORS = {"gpt_collate_fn": gpt_collate_fn, "default_collate_fn": default_collate_fn}
@@ -29,13 +31,16 @@ def build_dataloader(config: Mapping[str, Any] | None, mode: str) -> Loader | No
     if not section:
         return None
     key = f"Data.{mode}"
-    dataset = _build_dataset(_with_training_classes(section["dataset"], config or {}), f"{key}.dataset")
+    sampling = section.get("sampler") or {}
+    # A dataset that draws random numbers as it is built must be the same on every rank, and after a resume.
+    with PrivateGenerators("dataset", sampling.get("seed") or 0, mode).active():
+        dataset = _build_dataset(_with_training_classes(section["dataset"], config or {}), f"{key}.dataset")
     loading = section.get("loader") or {}
     if loading.get("timeout") and not loading.get("num_workers"):
         log.notice(f"{key}.loader.timeout has no effect while num_workers is 0.")
     return Loader(
         dataset,
-        _build_sampler(section.get("sampler") or {}, dataset, mode),
+        _build_sampler(sampling, dataset, mode),
         _build_collator(loading.get("collate_fn"), dataset, f"{key}.loader.collate_fn"),
         Prefetch(**_written(loading, "num_workers", "prefetch_factor", "timeout")),
     )
@@ -56,7 +61,12 @@ def _build_dataset(section: Mapping[str, Any], key: str) -> Any:
     name = arguments.pop("name")
     # `data` imports a class only when asked for it.
     factory = getattr(data, name) if name in DATASETS else load_named(name, DATASETS, f"{key}.name")
-    dataset = construct(factory, arguments, key)
+    try:
+        dataset = construct(factory, arguments, key)
+    except FleetXError:
+        raise
+    except Exception as error:
+        raise blame(f"{key}: {name} could not be built", error) from error
     if is_stream(dataset) and not hasattr(dataset, "__iter__"):
         raise ConfigError(f"{key}: {name} is no dataset. It needs __getitem__ and __len__, or __iter__.")
     return dataset

@@ -17,7 +17,7 @@ from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 from ppfleetx import log
 from ppfleetx.data.batches import fingerprint
 from ppfleetx.data.randomness import PrivateGenerators
-from ppfleetx.data.reader import Reader, Request, blame
+from ppfleetx.data.reader import Reader, Request, blame, length_of
 from ppfleetx.data.sampler import GPTBatchSampler, Sampler
 from ppfleetx.data.sizes import Sizes
 from ppfleetx.data.sources import IndexStream, SampleStream, Stream, tell_epoch
@@ -50,7 +50,7 @@ def take_apart(loader: Any, sizes: Sizes, seed: int) -> Parts:
 
     reader = Reader(dataset, collate, seed)
     prefetch = Prefetch(loader.num_workers, loader.prefetch_factor, loader.timeout, loader.worker_init_fn)
-    order = _equivalent_order(sampler, len(dataset))
+    order = _equivalent_order(sampler, length_of(dataset))
     distributed = isinstance(sampler, GPTBatchSampler) or getattr(sampler, "nranks", 1) > 1
     same_dataset = distributed or _same_on_all_ranks(sizes, lambda: _dataset_mark(reader))
     if order is not None and same_dataset:

@@ -20,7 +20,7 @@ _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", 
 _FILES_CHECKED_AT_START = 100_000
 _DECODED_BYTES_KEPT = 256 * 2**20
 _DELIMITER_NAMES = {"space": None, " ": None, "tab": "\t", "\\t": "\t"}
-_WHOLE_NUMBER = re.compile(r"\+?(\d{1,9})(\.0*)?")
+_SPREADSHEET_LINE = re.compile(r"""\.[A-Za-z]\w*"?\s*([,;])[\d\s",.eE+]+$""")
 
 
 class _Images:
@@ -129,22 +129,25 @@ class GeneralClsDataset(_Images):
         return f"{self.list_path}, line {self._lines[index]}: {self.path(index)}"
 
     def _add_line(self, line: str) -> None:
+        if not len(self) and self._delimiter is None and (exported := _SPREADSHEET_LINE.search(line)):
+            self._delimiter = exported[1]
         name, labels = self._split(line)
-        numbers = [_WHOLE_NUMBER.fullmatch(label.strip().strip('"')) for label in labels]
-        if not name or not labels or not all(numbers):
+        numbers = list(map(_read_label, labels))
+        if not name or None in numbers:
             raise DataError(
                 f"expected a path, {self._delimiter or 'a space'!r} and a label counted from 0, "
                 f"but the line is {line[:80]!r}. Remove a header, or set delimiter."
             )
         if len(numbers) > 1 and not self.multi_label:
             raise DataError("the image has several labels. Set multi_label and class_num.")
+        name = os.fsdecode(name.encode())  # Files have UTF-8 names, whatever the locale.
         if "\\" in name and not os.path.exists(os.path.join(self.root, name)):
             name = name.replace("\\", "/")
         name = os.path.expanduser(name) if name.startswith("~/") else name
         if len(self) < _FILES_CHECKED_AT_START and not os.path.isfile(os.path.join(self.root, name)):
             raise DataError(f"{self.root / name} does not exist. Paths are relative to image_root.")
         self._add(name)
-        self._labels.extend(int(number[1]) for number in numbers if number)
+        self._labels.extend(number for number in numbers if number is not None)
         self._label_ends.append(len(self._labels))
 
     def _split(self, line: str) -> tuple[str, list[str]]:
@@ -203,6 +206,15 @@ class ImageFolder(_Images):
     def check_fits(self, count: int) -> None:
         if len(self.classes) > count:
             raise DataError(f"{self.root} has {len(self.classes)} classes, but the model's class_num is {count}.")
+
+
+def _read_label(text: str) -> int | None:
+    """Also 3.0, "3", and the 3.000e+00 of `numpy.savetxt`."""
+    try:
+        number = float(text.strip().strip('"'))
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() and 0 <= number < 2**31 else None
 
 
 def _is_hidden(name: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from ppfleetx import log
 from ppfleetx.data.batches import GlobalBatch, MicroBatch
 from ppfleetx.data.loader import is_endless
-from ppfleetx.data.reader import Request
+from ppfleetx.data.reader import Request, length_of
 from ppfleetx.data.sampler import Sampler
 from ppfleetx.data.sizes import Sizes
 from ppfleetx.errors import DataError
@@ -21,7 +21,7 @@ class IndexedSchedule:
     def __init__(self, dataset: Any, sampler: Sampler, sizes: Sizes, step_mode: bool) -> None:
         self._sizes = sizes
         self._name = type(dataset).__name__
-        self._length = len(dataset)
+        self._length = length_of(dataset)
         self._endless = is_endless(dataset)
         self.repeats = self._endless and sizes.training and step_mode
         local, self._micro = sizes.fit(sampler.batch_size or sizes.local)

@@ -65,6 +65,13 @@ class Reader:
             raise blame(f"Samples {shown} of {name} could not be joined into a batch", error) from error
 
 
+def length_of(dataset: Any) -> int:
+    try:
+        return len(dataset)
+    except Exception as error:
+        raise blame(f"{type(dataset).__name__} could not give its length", error) from error
+
+
 def set_epoch(target: Any, epoch: int) -> bool:
     """Tell a dataset, sampler or stream the epoch, if it wants to know."""
     if callable(getattr(target, "set_epoch", None)):

@@ -84,9 +84,9 @@ def test_any_kind_of_file_decodes_to_upright_8_bit_pixels():
 
 
 @given(
-    st.sampled_from([(None, " "), (None, "\t"), ("space", "  "), (",", ","), (";", "; "), ("\\t", "\t")]),
+    st.sampled_from([(None, " "), (None, "\t"), ("space", "  "), (",", ","), (None, "; "), (None, ","), ("\\t", "\t")]),
     st.sampled_from(["{}", '"{}"']),
-    st.sampled_from(["{}", "{}.0", '"{}"']),
+    st.sampled_from(["{}", "{}.0", "{:e}", '"{}"']),
     st.sampled_from(["\n", "\r\n", " \r\n\r\n"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from("/\\"),
