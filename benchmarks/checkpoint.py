@@ -44,13 +44,14 @@ ROWS = 1000
 REPEATS = 3
 
 
-def build_engine(folder: Path, steps: int, *callbacks: Callback) -> EagerEngine:
+def build_engine(folder: Path, steps: int, *callbacks: Callback, save_steps: int = 0) -> EagerEngine:
     """Rows are short, so that weights and moments, and not activations, fill the time and the memory."""
     dataset = {"name": "JsonlDataset", "path": str(folder / "rows.jsonl"), "max_seq_len": 16}
+    save_load = {"output_dir": str(folder / "run"), "keep_last": 1, "save_steps": save_steps}
     config = resolve(
         {
             "Global": {"global_batch_size": 1},
-            "Engine": {"max_steps": steps, "save_load": {"output_dir": str(folder / "run"), "keep_last": 1}},
+            "Engine": {"max_steps": steps, "save_load": save_load},
             "Model": {"module": "GPTModule", "vocab_size": 50257, "max_position_embeddings": 1024},
             "Data": {"Train": {"dataset": dataset}},
             "Optimizer": {"name": "AdamW", "lr": {"learning_rate": 1e-4}},
@@ -77,7 +78,6 @@ class TimeSaves(Callback):
     def on_step_end(self, engine: EagerEngine, step: Any) -> None:
         if len(self.seconds["pause"]) == REPEATS:
             raise Done
-        engine.request_save()
         self._started = time.perf_counter()
 
     def on_save(self, engine: EagerEngine, path: Path) -> None:
@@ -95,7 +95,7 @@ class TimeSaves(Callback):
 
 
 def time_saves(folder: Path) -> dict[str, list[float]]:
-    fit_until_done(build_engine(folder, REPEATS + 2, timer := TimeSaves()))
+    fit_until_done(build_engine(folder, 1000, timer := TimeSaves(), save_steps=5))
     return timer.seconds
 
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,9 +27,6 @@ from ppfleetx.checkpoint.tensorfile import dtype_name
 from ppfleetx.distributed.slices import LocalTensor
 from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import ModuleError
-
-_ALIGNMENT = 64
-_BYTES_PER_COPY_THREAD = 64 * 2**20
 
 
 @dataclass
@@ -60,7 +55,7 @@ class Snapshot:
 
 
 class Share:
-    """The files that one rank writes. Its arrays are views of live memory until `detach`; the rest is copied."""
+    """The files that one rank writes. Its arrays are views of live memory; the rest is copied."""
 
     def __init__(self, snapshot: Snapshot, tag: str | None, world: Axis) -> None:
         self.tensor_files: dict[str, dict[str, np.ndarray]] = {}
@@ -83,24 +78,6 @@ class Share:
         if world.rank == 0:
             self._add_state(snapshot.state)
             self._add_module_files(snapshot.files)
-
-    def detach(self, buffer: np.ndarray) -> np.ndarray:
-        """Copy the arrays into `buffer`, or into a larger one. Returns the one used, whose pages are then mapped."""
-        places = [(arrays, key) for arrays in self.tensor_files.values() for key in arrays]
-        sizes = [-(-arrays[key].nbytes // _ALIGNMENT) * _ALIGNMENT for arrays, key in places]
-        if buffer.size < sum(sizes):
-            # The spare pages cost nothing until they are used, and let a user's state grow.
-            buffer = np.empty(sum(sizes) + sum(sizes) // 16, np.uint8)
-        sources = [arrays[key] for arrays, key in places]
-        position = 0
-        for (arrays, key), source, size in zip(places, sources, sizes, strict=True):
-            arrays[key] = buffer[position : position + source.nbytes].view(source.dtype).reshape(source.shape)
-            position += size
-        threads = min(8, os.cpu_count() or 1, 1 + position // _BYTES_PER_COPY_THREAD)
-        with ThreadPoolExecutor(threads) as pool:
-            copy = map if threads == 1 else pool.map
-            list(copy(np.copyto, [arrays[key] for arrays, key in places], sources))
-        return buffer
 
     def _add_learner(self, learner: str, held: LearnerState, rank: int) -> LearnerRecord:
         if not (learner.isascii() and learner.replace("-", "_").isidentifier()):

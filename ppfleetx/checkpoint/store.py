@@ -9,14 +9,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
 from ppfleetx.checkpoint import folder, writer
+from ppfleetx.checkpoint.buffer import Buffer
 from ppfleetx.checkpoint.files import Damaged
 from ppfleetx.checkpoint.lock import FolderLock, sees_lock
 from ppfleetx.checkpoint.reader import Checkpoint, nothing_whole, open_found
 from ppfleetx.checkpoint.retention import Retention
-from ppfleetx.checkpoint.snapshot import Share, Snapshot
+from ppfleetx.checkpoint.snapshot import LearnerState, Share, Snapshot
 from ppfleetx.distributed import topology
 from ppfleetx.errors import CheckpointError, ConfigError, FleetXError
 from ppfleetx.log import logger, notice
@@ -25,7 +24,7 @@ T = TypeVar("T")
 
 
 class Store:
-    """Built from `Engine.save_load`. Every rank calls each method at the same point, but for `poll` and `close`."""
+    """Built from `Engine.save_load`. Every rank calls each method at the same point, unless it says so."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         # Absolute, as a write may still be under way when a script changes its directory.
@@ -37,7 +36,7 @@ class Store:
         self._saves = 0
         self._writer: writer.Writer | None = None
         self._error_raised = False
-        self._buffer = np.empty(0, np.uint8)
+        self._buffer = Buffer()
 
     def lock(self) -> None:
         """Claim the folder, check that every rank sees it, and clear up after a killed job."""
@@ -78,6 +77,12 @@ class Store:
         _on_first_rank(lambda: self._require_new_run(list(damaged.values())))
         return None
 
+    def reserve(self, *learners: LearnerState) -> None:
+        """Get the memory for an asynchronous save early, so that the first pauses no longer than the rest. Local."""
+        if self._asynchronous and self._writer is None:
+            tables = [table for learner in learners for table in (learner.weights, learner.optimizer)]
+            self._buffer.reserve(local.array for table in tables for local in table.values())
+
     def save(self, snapshot: Snapshot, tag: str | None = None, *, wait: bool = False) -> Path:
         """Start saving, and return once the snapshot's memory may change.
 
@@ -102,7 +107,7 @@ class Store:
         return self.path / name
 
     def poll(self) -> None:
-        """Raise if this rank knows that a write has failed."""
+        """Raise if this rank knows that a write has failed. Local."""
         if self._writer is not None and self._writer.error is not None and not self._error_raised:
             self._error_raised = True
             raise self._writer.error
@@ -136,7 +141,7 @@ class Store:
                 self.poll()
         finally:
             self._writer = None
-            self._buffer = np.empty(0, np.uint8)
+            self._buffer = Buffer()
             self._unlock()
 
     def _claim(self) -> str:
@@ -184,7 +189,7 @@ class Store:
         if not self._asynchronous:
             return False
         try:
-            self._buffer = share.detach(self._buffer)
+            self._buffer.hold(share.tensor_files.values())
         except MemoryError:
             notice("There is no memory for a copy of the checkpoint, so training waits while it is written.")
             return False

@@ -35,7 +35,7 @@ class Persistence:
         """Whether the engine has loaded, trained or saved, after which nothing is loaded unasked."""
         self._saved: Progress | None = None
         self._evaluation: tuple[int, float] | None = None
-        self._locked = False
+        self._locked = self._reserved = False
         self.replaces_pretrained = bool(
             engine.configs.Model.get("pretrained") and (self._settings.ckpt_dir or self.store.has_checkpoints())
         )
@@ -86,6 +86,9 @@ class Persistence:
         ending = engine.requests.signal or engine.requests.stop or engine.length.reached(engine.progress)
         if engine.requests.save and not ending:
             self._write(self._snapshot(), wait=False)
+        elif not (self._reserved or ending) and engine.progress.step and self._will_save_on_the_way():
+            self.store.reserve(engine.learner.local_state())
+            self._reserved = True
         engine.requests.save = False
 
     def finish(self) -> None:
@@ -127,8 +130,14 @@ class Persistence:
         try:
             yield
         finally:
-            self._locked = False
+            self._locked = self._reserved = False
             self.store.close()
+
+    def _will_save_on_the_way(self) -> bool:
+        engine, settings = self._engine, self._settings
+        by_epoch = engine.configs.Engine.run_mode == "epoch" and 0 < settings.save_epoch < engine.length.total_epochs
+        by_step = 0 < settings.save_steps < (engine.length.total_steps or float("inf"))
+        return by_epoch or by_step or bool(settings.keep_best)
 
     def _write(self, snapshot: Snapshot, wait: bool, tag: str | None = None, automatic: bool = True) -> Path:
         with span("saving"):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ppfleetx.checkpoint import LearnerState, files, open_checkpoint, writer
-from ppfleetx.checkpoint.snapshot import Share
+from ppfleetx.checkpoint.buffer import Buffer
 from ppfleetx.distributed.slices import LocalTensor, Slicing
 from ppfleetx.errors import CheckpointError, RunError
 from tests.support.snapshots import (
@@ -18,6 +18,7 @@ from tests.support.snapshots import (
     assert_holds,
     flip_bit,
     names,
+    read_all,
     resume,
     save,
     snapshot,
@@ -165,10 +166,14 @@ def test_a_slow_writer_saves_the_step_that_it_was_given(tmp_path, monkeypatch):
     assert {p.name: p.read_bytes() for p in folder.iterdir()} == {p.name: p.read_bytes() for p in expected.iterdir()}
 
 
-@pytest.mark.parametrize("asynchronous, copies", [(True, [1, 0]), (False, [0, 0])])
-def test_the_copy_is_allocated_once_and_only_for_asynchronous_saves(tmp_path, asynchronous, copies):
+@pytest.mark.parametrize(
+    "asynchronous, reserved, copies", [(True, False, [1, 0]), (True, True, [0, 0]), (False, False, [0, 0])]
+)
+def test_the_copy_is_allocated_once_and_only_for_asynchronous_saves(tmp_path, asynchronous, reserved, copies):
     array = np.ones(2**21, "f4")
     job, allocated = store(tmp_path, async_save=asynchronous), []
+    if reserved:
+        job.reserve(LearnerState({"w": whole(array)}))
     for step in (1, 2):
         tracemalloc.start()
         job.save(snapshot(step, learners={"main": LearnerState({"w": whole(array)})}))
@@ -177,11 +182,13 @@ def test_the_copy_is_allocated_once_and_only_for_asynchronous_saves(tmp_path, as
         tracemalloc.stop()
     job.close()
     assert allocated == copies
+    assert read_all(open_checkpoint(tmp_path / "epoch_0_step_1").weights())["w"].all()
 
 
 def test_without_memory_for_a_copy_the_save_waits(tmp_path, monkeypatch, notices):
-    monkeypatch.setattr(Share, "detach", lambda *args: np.empty(2**60, np.uint8))
+    monkeypatch.setattr(Buffer, "_grow", lambda *args: np.empty(2**60, np.uint8))
     job = store(tmp_path)
+    job.reserve(*snapshot(1).learners.values())
     assert_holds(open_checkpoint(job.save(snapshot(1))), 1)
     job.close()
     assert "no memory for a copy" in notices[0]
