@@ -7,8 +7,9 @@ from typing import Any
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Executor
 from ppfleetx.distributed.parameters import ModelState
-from ppfleetx.distributed.reduction import MakeOptimizer
+from ppfleetx.distributed.reduction import MakeOptimizer, needs_whole_weights
 from ppfleetx.distributed.replicated import ReplicatedExecutor
+from ppfleetx.errors import ModuleError
 
 
 def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | None, config: Any) -> Executor:
@@ -19,6 +20,11 @@ def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | 
 
         apply_plan(module.model, module.parallel_plan(), state, config)
     executor = _executor_class(job, config.Distributed.sharding.sharding_stage)(module, state, make_optimizer, config)
+    if job.mp.size > 1 and needs_whole_weights(executor.optimizer):
+        raise ModuleError(
+            f"{type(executor.optimizer).__name__} looks at each weight as a whole, and tensor parallelism gives it "
+            "slices. Set Distributed.mp_degree to 1, or use another optimizer."
+        )
     state.release_source()
     return executor
 

@@ -21,6 +21,11 @@ MakeOptimizer = Callable[[list[paddle.Tensor]], Optimizer]
 _LARGE = 1 << 19
 
 
+def needs_whole_weights(optimizer: Any) -> bool:
+    """Whether an element's update depends on the rest of its weight, for instance through a norm."""
+    return any(kind.__name__ in ("Lamb", "LarsMomentumOptimizer", "Muon", "LBFGS") for kind in type(optimizer).__mro__)
+
+
 class DataParallelUpdate:
     """The optimizer half of an `Executor`, for weights that are whole within the data-parallel group."""
 
@@ -54,7 +59,7 @@ class DataParallelUpdate:
 
     def clear_gradients(self) -> None:
         for entry in self._entries:
-            entry.tensor.clear_gradient(set_to_zero=False)
+            entry.tensor.clear_gradient(False)  # Paddle ignores this as a keyword, and keeps zeros.
 
     def optimized(self) -> list[Held]:
         return [self._held(entry) for entry in self._owned]

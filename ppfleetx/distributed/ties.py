@@ -44,12 +44,12 @@ class Ties:
             with paddle.no_grad():
                 dist.reduce(weight._grad_ivar(), dst=axis.group.ranks[0], group=axis.group)
             if self.is_copy(entry):
-                weight.clear_gradient(set_to_zero=False)
+                weight.clear_gradient(False)
 
     def clear_gradients(self) -> None:
         for entry, _ in self._tied:
             if entry.trainable:
-                entry.tensor.clear_gradient(set_to_zero=False)
+                entry.tensor.clear_gradient(False)
 
     def share_weights(self) -> None:
         for entry, axis in self._tied:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import contextvars
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -58,7 +60,7 @@ def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     from paddle.distributed.fleet.recompute import recompute as fleet_recompute
 
-    settings = state.settings
+    settings, variables = state.settings, contextvars.copy_context()
     inputs: list[paddle.Tensor] = []
     arguments = _take_tensors((args, kwargs), inputs)
     results: list[Any] = []
@@ -66,7 +68,8 @@ def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     def run(_anchor: paddle.Tensor, *tensors: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
         positional, named = _put_tensors(arguments, tensors)
         with autocast(*settings) if settings else contextlib.nullcontext():
-            result = function(*positional, **named)
+            # Other micro-batches may have set the context variables since the first call.
+            result = variables.copy().run(function, *positional, **named) if results else function(*positional, **named)
         outputs: list[paddle.Tensor] = []
         results[:] = [_take_tensors(result, outputs)]
         return tuple(outputs)

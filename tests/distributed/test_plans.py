@@ -17,6 +17,7 @@ VARIANTS = {
     "frozen first stage": {"Model.frozen": ["embed", "blocks.0", "blocks.1", "blocks.2"], "optimizer": "adamw"},
     "frozen last stage": {"Model.frozen": ["blocks.3", "blocks.4", "head"], "optimizer": "adamw"},
     "tied blocks": {"Model.ties": [[0, 3], [1, 2], [1, 4]], "optimizer": "adamw"},
+    "two lengths at once": {"module": "TwiceCallingToy", "Model.use_recompute": True},
     "tuples": {"module": "TuplePassingToy"},
 }
 MATCHING = [
@@ -28,6 +29,7 @@ MATCHING = [
     ("pp2+interleaved", "pairs of rows"),
     ("mp2+sequence+pp2", "recompute"),
     ("mp2+sequence+pp2", "paddle's recompute"),
+    ("mp2+sequence", "two lengths at once"),
     ("pp2", "frozen first stage"),
     ("pp2+stage1", "frozen first stage"),
     ("pp2+interleaved", "frozen last stage"),
@@ -63,6 +65,7 @@ REFUSED = {
         "blocks.1.up shares a weight with blocks.0.up",
     ),
     "id out of range": ("mp2", {"Model.vocabulary": 3}, DataError, "embed has 3 rows"),
+    "lamb": ("mp2", {"Optimizer.name": "paddle.optimizer:Lamb"}, ModuleError, "Lamb .* Distributed.mp_degree"),
     "no blocks": ("mp2+sequence", plan(sequence=[]), ModuleError, "Plan.sequence"),
     "weight on no stage": ("pp2", plan(head=[]), ModuleError, "head.weight is on no pipeline stage"),
     "nested stages": ("pp2", plan(stages=["embed", "blocks", "blocks.*"]), ModuleError, "lies inside"),

@@ -55,15 +55,15 @@ def pad(rows):
 
 
 class Block(nn.Layer):
-    """The running sum mixes positions, as attention would."""
+    """The mean mixes positions, as attention would."""
 
     def __init__(self, dropout, paddles_recompute):
         super().__init__()
-        # The padding token's vector is zero, where a small epsilon would give a gradient that swamps all others.
-        self.norm = nn.LayerNorm(WIDTH, epsilon=0.1)
+        self.norm = nn.LayerNorm(WIDTH)
         self.up = nn.Linear(WIDTH, 2 * INNER)
         self.gain = Gain()
-        self.down = nn.Linear(INNER, WIDTH)
+        # Without a bias the padding token would stay zero, and its norms' gradients would swamp all others.
+        self.down = nn.Linear(INNER, WIDTH, bias_attr=nn.initializer.Normal(std=0.5))
         self.dropout = nn.Dropout(dropout)
         self._paddles_recompute = paddles_recompute
 
@@ -72,8 +72,9 @@ class Block(nn.Layer):
 
     def _branch(self, x):
         gate, value = self.up(self.norm(x)).astype("float32").chunk(2, axis=-1)
+        mixed = value + value.mean(axis=1, keepdim=True)
         with split_stream():
-            inner = self.dropout(self.gain(F.sigmoid(gate) * value.cumsum(axis=1)))
+            inner = self.dropout(self.gain(F.sigmoid(gate) * mixed))
         return self.down(inner)
 
 
@@ -147,6 +148,15 @@ class Toy(BasicModule):
 
 class LazyToy(Toy):
     lazy_init = True
+
+
+class TwiceCallingToy(Toy):
+    """Sequences of two lengths wait for one backward pass."""
+
+    def training_step(self, batch):
+        longer = [paddle.concat([part, part[:, :1]], axis=1) for part in batch]
+        first, second = (self.loss_from_output(self.model(rows[0]), rows) for rows in (batch, longer))
+        return Loss(first.sum + second.sum, first.weight + second.weight)
 
 
 class TuplePassingToy(Toy):

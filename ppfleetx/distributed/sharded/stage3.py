@@ -13,19 +13,17 @@ from paddle.base.framework import EagerParamBase
 
 from ppfleetx.distributed.executor import Held, Work
 from ppfleetx.distributed.parameters import Entry, ModelState
-from ppfleetx.distributed.reduction import MakeOptimizer
+from ppfleetx.distributed.reduction import MakeOptimizer, needs_whole_weights
 from ppfleetx.distributed.sharded.base import ShardedExecutor, gradient_of, is_worth_sharding
 from ppfleetx.distributed.sharded.lending import Lender, tensors_in
 from ppfleetx.distributed.sharded.slicer import Slicer
 from ppfleetx.errors import ModuleError
 
-_NEED_WHOLE_WEIGHTS = ("Lamb", "LarsMomentumOptimizer", "Muon", "LBFGS")
-
 
 class Stage3Executor(ShardedExecutor):
     def __init__(self, module: nn.Layer, state: ModelState, make_optimizer: MakeOptimizer | None, config: Any) -> None:
         super().__init__(state, make_optimizer)
-        if any(kind.__name__ in _NEED_WHOLE_WEIGHTS for kind in type(self.optimizer).__mro__):
+        if needs_whole_weights(self.optimizer):
             raise ModuleError(
                 f"{type(self.optimizer).__name__} looks at each weight as a whole, and sharding stage 3 gives it "
                 "slices. Set Distributed.sharding.sharding_stage to 2."
