@@ -5,7 +5,11 @@ from __future__ import annotations
 import paddle
 import paddle.nn.functional as F
 
-from ppfleetx.ops import plain
+from ppfleetx.errors import DataError
+from ppfleetx.ops import accelerator, plain
+from ppfleetx.ops.cpu import linear as cpu_linear
+from ppfleetx.ops.cpu import rows as cpu_rows
+from ppfleetx.ops.cpu.memory import takes
 from ppfleetx.ops.policy import cast, on_cpu, rounded, state, widened
 
 
@@ -26,14 +30,27 @@ def product(
     """`linear`, also for a weight stored as [out, in]. `dtype` is the result's, where the policy's will not do."""
     if activation not in plain.ACTIVATIONS:
         raise ValueError(f"unknown activation {activation!r}; use one of {list(plain.ACTIVATIONS)}")
-    if not on_cpu(x):
-        y = plain.matmul(x, weight, transpose_y=transposed)
-        y = plain.ACTIVATIONS[activation](y if bias is None else y + cast(bias, y.dtype))
-        return y if dtype is None else cast(y, dtype)
+    shape = weight.shape
+    fits = len(shape) == 2 and x.shape[-1:] == [shape[transposed]]
+    if not (fits and (bias is None or bias.shape == [shape[not transposed]])) and paddle.in_dynamic_mode():
+        given = f"input {x.shape}, weight {shape} and bias {None if bias is None else bias.shape}"
+        raise ValueError(f"the shapes of a linear layer do not fit: {given}")
     policy = state.policy
-    y = plain.matmul(rounded(x, policy.product), rounded(weight, policy.product), transpose_y=transposed)
-    y = plain.ACTIVATIONS[activation](rounded(y if bias is None else y + bias, policy.product))
-    return cast(y, dtype or policy.activation)
+    if takes(x, weight, bias) and policy.product != paddle.float16:
+        form = cpu_linear.Form(activation, transposed, policy.product, dtype or policy.activation)
+        return cpu_linear.linear(x, widened(weight), None if bias is None else widened(bias), form)
+    if not on_cpu(x):
+        y = plain.matmul(x, weight, transpose_y=True) if transposed else F.linear(x, weight, bias)
+        y = plain.ACTIVATIONS[activation](y + cast(bias, y.dtype) if transposed and bias is not None else y)
+        return y if dtype is None else cast(y, dtype)
+    x, weight = rounded(x, policy.product), rounded(weight, policy.product)
+    if takes(x, weight, bias):
+        y = cpu_linear.linear(x, weight, bias, cpu_linear.Form(None, transposed, paddle.float32, paddle.float32))
+    else:
+        y = plain.matmul(x, weight, transpose_y=transposed)
+        y = y if bias is None else y + bias
+    y = plain.ACTIVATIONS[activation](rounded(y, policy.product))
+    return y if y.dtype == paddle.float64 else cast(y, dtype or policy.activation)
 
 
 def linear(
@@ -45,6 +62,8 @@ def linear(
 
 def add(a: paddle.Tensor, b: paddle.Tensor) -> paddle.Tensor:
     """The float32 sum of activations of any precision, with broadcasting."""
+    if takes(a, b) and a.shape == b.shape:
+        return cpu_rows.add(a, b)
     return widened(a) + widened(b)
 
 
@@ -53,17 +72,30 @@ def dropout(x: paddle.Tensor, p: float, training: bool = True) -> paddle.Tensor:
         raise ValueError(f"a dropout probability must lie between 0 and 1, not {p}")
     if p == 0 or not training:
         return x
-    return F.dropout(x, p)
+    return cpu_rows.dropout(x, p) if takes(x) else F.dropout(x, p)
 
 
 def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
     """`silu(gate) * up`, where the last axis holds [gate | up]."""
     if gate_up.shape[-1] % 2:
         raise ValueError(f"swiglu needs an even last axis, not shape {gate_up.shape}")
+    if takes(gate_up):
+        return cpu_rows.swiglu(gate_up)
+    if accelerator.takes(gate_up):
+        return accelerator.swiglu(gate_up)
     return cast(plain.swiglu(widened(gate_up)), gate_up.dtype)
 
 
 def embedding(ids: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:
+    if on_cpu(ids) and 0 not in ids.shape:
+        # Paddle's own check lets -1 through.
+        values, count = ids.numpy(), weight.shape[0]
+        if (wrong := values[(values < 0) | (values >= count)]).size:
+            raise DataError(
+                f"Id {wrong[0]} is outside an embedding of {count} rows. Check the data's tokens and length."
+            )
+        if takes(weight) and weight.dtype == paddle.float32:
+            return cpu_rows.embedding(ids, weight)
     return F.embedding(ids, weight)
 
 
@@ -76,9 +108,16 @@ def norm(
     centred: bool,
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
     """Layer norm (`centred`) or RMS norm of `x + residual`, and that sum."""
+    if takes(x, residual, weight, bias):
+        if x.shape[-1:] != weight.shape or (bias is not None and bias.shape != weight.shape):
+            raise ValueError(f"a norm with weights of shape {weight.shape} cannot take an input of shape {x.shape}")
+        form = cpu_rows.NormForm(epsilon, centred, state.policy.activation)
+        if residual is not None and residual.shape != x.shape:
+            return norm(add(x, residual), None, weight, bias, epsilon, centred)
+        return cpu_rows.norm(x, residual, weight, bias, form)
     total = widened(x) if residual is None else add(x, residual)
     if centred:
-        normed = F.layer_norm(total, weight.shape, weight, bias, epsilon)
+        normed = plain.layer_norm(total, weight, bias, epsilon)
     else:
-        normed = plain.rms_norm(total, weight, epsilon)
-    return (cast(normed, state.policy.activation) if on_cpu(x) else normed), total
+        normed = (accelerator.rms_norm if accelerator.takes(x) else plain.rms_norm)(total, weight, epsilon)
+    return (cast(normed, state.policy.activation) if on_cpu(x) and normed.dtype == paddle.float32 else normed), total

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +13,13 @@ import paddle.distributed as dist
 from paddle.autograd import PyLayer
 
 from ppfleetx.errors import DataError
-from ppfleetx.ops import functional, plain
+from ppfleetx.ops import accelerator, functional, plain
+from ppfleetx.ops.cpu import memory
+from ppfleetx.ops.cpu.gradients import needs_gradient, save, saved
+from ppfleetx.ops.cpu.loss import NativeChunks
 from ppfleetx.ops.policy import cast, on_cpu, rounded, state, widened
 
-_LOGITS_PER_CHUNK = 2**25
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,10 @@ class VocabularyShard:
     total: int
 
 
-class _Chunks:
+class PlainChunks:
     """One pass's arithmetic over the first `rows` rows of the weight."""
 
-    def __init__(self, weight: paddle.Tensor, rows: int, dtype: paddle.dtype) -> None:
+    def __init__(self, weight: paddle.Tensor, rows: int, dtype: paddle.dtype, differentiable: bool) -> None:
         self.shape, self.rows, self.dtype = weight.shape, rows, dtype
         self.weight = self._operand(weight[:rows])
         self.weight_gradient: paddle.Tensor | None = None
@@ -65,6 +70,10 @@ class _Chunks:
             return self.weight_gradient
         return paddle.concat([self.weight_gradient, paddle.zeros([self.shape[0] - self.rows, self.shape[1]])])
 
+    @staticmethod
+    def deliver(weight: paddle.Tensor, gradient: paddle.Tensor, scale: paddle.Tensor) -> paddle.Tensor | None:
+        return gradient * scale
+
 
 @dataclass(frozen=True)
 class _Head:
@@ -72,13 +81,17 @@ class _Head:
     rows: int
     chunk_size: int
     dtype: paddle.dtype
+    arithmetic: type[PlainChunks] | type[NativeChunks]
+
+    def chunks(self, weight: paddle.Tensor, differentiable: bool = True) -> PlainChunks | NativeChunks:
+        return self.arithmetic(weight, self.rows, self.dtype, differentiable)
 
     def spans(self, tokens: int) -> Iterator[slice]:
         count = -(-tokens // self.chunk_size)
         size = -(-tokens // max(count, 1))
         return (slice(index * size, min((index + 1) * size, tokens)) for index in range(count))
 
-    def forward(self, chunks: _Chunks, hidden: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+    def forward(self, chunks: Any, hidden: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
         """Each token's loss and log-sum-exp over the whole vocabulary."""
         if self.shard is None:
             log_sums, picked = chunks.forward(hidden, labels)
@@ -101,41 +114,49 @@ class _WeightedLoss(PyLayer):
 
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, labels: Any, weights: Any, head: _Head) -> paddle.Tensor:
-        chunks = _Chunks(weight, head.rows, head.dtype)
+        chunks = head.chunks(weight)
         losses, parts = [], []
         for span in head.spans(hidden.shape[0]):
             loss, log_sums = head.forward(chunks, hidden[span], labels[span])
             losses.append(loss)
             parts.append(chunks.backward(log_sums, weights[span], not weight.stop_gradient))
-        ctx.dtype = hidden.dtype
-        ctx.save_for_backward(
+        ctx.dtype, ctx.deliver = hidden.dtype, chunks.deliver
+        ctx.gradients = [
             None if hidden.stop_gradient else head.hidden_gradient(parts),
             None if weight.stop_gradient else chunks.whole_weight_gradient(),
-        )
+        ]
+        save(ctx, weight)
         return (paddle.concat(losses) * weights).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        hidden, weight = ctx.saved_tensor()
-        hidden = None if hidden is None else cast(hidden * scale, ctx.dtype)
-        return hidden, None if weight is None else weight * scale, None, None
+        (weight,) = saved(ctx)
+        if not ctx.gradients:
+            raise RuntimeError("the fused loss can be differentiated once; for more, sum its per-token losses instead")
+        (hidden_gradient, weight_gradient), ctx.gradients = ctx.gradients, None
+        return (
+            None if hidden_gradient is None else cast(hidden_gradient * scale, ctx.dtype),
+            None if weight_gradient is None else ctx.deliver(weight, weight_gradient, scale),
+            None,
+            None,
+        )
 
 
 class _TokenLosses(PyLayer):
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, labels: Any, head: _Head) -> paddle.Tensor:
-        chunks = _Chunks(weight, head.rows, head.dtype)
+        chunks = head.chunks(weight, differentiable=False)
         results = [head.forward(chunks, hidden[span], labels[span]) for span in head.spans(hidden.shape[0])]
         losses, log_sums = (paddle.concat(parts) for parts in zip(*results, strict=True))
         ctx.head, ctx.needs = head, (not hidden.stop_gradient, not weight.stop_gradient)
-        ctx.save_for_backward(hidden, weight, labels, log_sums)
+        save(ctx, hidden, weight, labels, log_sums)
         return losses
 
     @staticmethod
     def backward(ctx: Any, weights: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        hidden, weight, labels, log_sums = ctx.saved_tensor()
+        hidden, weight, labels, log_sums = saved(ctx)
         head, (train_hidden, train_weight) = ctx.head, ctx.needs
-        chunks = _Chunks(weight, head.rows, head.dtype)
+        chunks = head.chunks(weight)
         labels = labels - head.shard.start if head.shard else labels
         parts = []
         for span in head.spans(hidden.shape[0]):
@@ -143,7 +164,7 @@ class _TokenLosses(PyLayer):
             parts.append(chunks.backward(log_sums[span], weights[span], train_weight))
         return (
             cast(head.hidden_gradient(parts), hidden.dtype) if train_hidden else None,
-            chunks.whole_weight_gradient() if train_weight else None,
+            chunks.deliver(weight, chunks.whole_weight_gradient(), paddle.ones([])) if train_weight else None,
             None,
         )
 
@@ -187,14 +208,6 @@ def logits(hidden: paddle.Tensor, weight: paddle.Tensor, shard: VocabularyShard 
     return _JoinVocabulary.apply(functional.product(hidden, weight, transposed=True, dtype=paddle.float32), shard)
 
 
-def _product_dtype(hidden: paddle.Tensor) -> paddle.dtype:
-    if on_cpu(hidden):
-        return state.policy.product
-    # Asks `paddle.amp`, lists and all, how it would run a product.
-    probe = paddle.zeros([1, 1])
-    return plain.matmul(probe, probe).dtype
-
-
 def cross_entropy(
     hidden: paddle.Tensor,
     weight: paddle.Tensor,
@@ -209,20 +222,37 @@ def cross_entropy(
             f"hidden states of shape {hidden.shape} need labels and token weights of shape {hidden.shape[:-1]}, "
             f"not {labels.shape} and {None if token_weights is None else token_weights.shape}"
         )
+    if weight.ndim != 2 or hidden.shape[-1] != weight.shape[1] or (shard and not 0 < shard.rows <= weight.shape[0]):
+        raise ValueError(f"an output weight of shape {weight.shape} does not fit {hidden.shape} and shard {shard}")
+    if 0 in labels.shape:
+        nothing = widened(hidden).sum(-1)
+        return nothing if token_weights is None else nothing.sum()
     shape, total = labels.shape, shard.total if shard else weight.shape[0]
     hidden, labels = hidden.reshape([-1, hidden.shape[-1]]), cast(labels, paddle.int64).flatten()
     weights = (labels >= 0).cast("float32")
     if token_weights is not None:
         weights = weights * cast(token_weights, paddle.float32).flatten()
-    if on_cpu(labels) and (highest := int((labels * (weights != 0).cast("int64")).max())) >= total:
-        raise DataError(f"Label {highest} is beyond the vocabulary of {total} tokens. Check the data's tokenizer.")
-    chunk_size = chunk_size or max(128, _LOGITS_PER_CHUNK // weight.shape[0])
-    head = _Head(shard, shard.rows if shard else total, chunk_size, _product_dtype(hidden))
-    if head.dtype == paddle.float16 and on_cpu(hidden):
-        hidden = rounded(hidden, head.dtype)
-    needs_gradient = paddle.is_grad_enabled() and not (hidden.stop_gradient and weight.stop_gradient)
-    with paddle.amp.auto_cast(enable=False):
-        if token_weights is not None and needs_gradient and weights.stop_gradient:
+    live = None
+    if cpu := on_cpu(hidden):
+        counted = weights != 0 if weights.stop_gradient else labels >= 0
+        if (highest := int((labels * counted.cast("int64")).max())) >= total:
+            raise DataError(f"Label {highest} is beyond the vocabulary of {total} tokens. Check the data's tokenizer.")
+        # Prompts and padding need no logits. Finding them would make an accelerator wait for the host.
+        if 0 < int(counted.sum()) < 0.95 * labels.shape[0]:
+            live = counted.nonzero().flatten()
+            hidden, labels, weights = (paddle.gather(x, live) for x in (widened(hidden), labels, weights))
+    dtype = state.policy.product if cpu else accelerator.product_dtype()
+    if cpu and dtype == paddle.float16:
+        hidden, weight = rounded(hidden, dtype), rounded(weight, dtype)
+    arithmetic = NativeChunks if memory.takes(hidden, weight) else PlainChunks
+    chunk_size = chunk_size or (_CPU_CHUNK if cpu else _ACCELERATOR_CHUNK)
+    head = _Head(shard, shard.rows if shard else total, chunk_size, dtype, arithmetic)
+    with contextlib.nullcontext() if cpu else paddle.amp.auto_cast(enable=False):
+        if token_weights is not None and needs_gradient(hidden, weight) and weights.stop_gradient:
             return _WeightedLoss.apply(hidden, weight, labels, weights, head)
         losses = _TokenLosses.apply(hidden, weight, labels, head) * weights
-        return losses.reshape(shape) if token_weights is None else losses.sum()
+        if token_weights is not None:
+            return losses.sum()
+        if live is not None:
+            losses = paddle.scatter(paddle.zeros([math.prod(shape)]), live, losses)
+        return losses.reshape(shape)

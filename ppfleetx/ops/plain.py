@@ -21,18 +21,31 @@ def _gelu_tanh(x: paddle.Tensor) -> paddle.Tensor:
     return 0.5 * x * (1.0 + paddle.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
+def _silu(x: paddle.Tensor) -> paddle.Tensor:
+    # On CPU the gradient of `F.silu` is NaN below -88.
+    return x * F.sigmoid(x)
+
+
+# activation.h numbers them in this order.
 ACTIVATIONS: dict[str | None, Callable[[paddle.Tensor], paddle.Tensor]] = {
     None: lambda x: x,
     "gelu": F.gelu,
     "gelu_tanh": _gelu_tanh,
     "relu": F.relu,
-    "silu": F.silu,
+    "silu": _silu,
 }
 
 
 def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
     gate, up = paddle.split(gate_up, 2, axis=-1)
-    return F.silu(gate) * up
+    return _silu(gate) * up
+
+
+def layer_norm(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None, epsilon: float) -> paddle.Tensor:
+    if epsilon <= 1e-3:  # Paddle's kernel refuses more.
+        return F.layer_norm(x, weight.shape, weight, bias, epsilon)
+    normed = rms_norm(x - x.mean(-1, keepdim=True), weight, epsilon)
+    return normed if bias is None else normed + bias
 
 
 def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, epsilon: float) -> paddle.Tensor:

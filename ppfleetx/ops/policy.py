@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import paddle
 
@@ -47,18 +48,18 @@ class _State(threading.local):
 
 
 state = _State()
-_weights_version = 0
+kept_casts: dict[int, Any] = {}
+"""Casts of weights, by the weight's `id`."""
 
 
 def weights_changed() -> None:
     """Say that weights were updated or loaded, so that no cast of the old values is used again."""
-    global _weights_version
-    _weights_version += 1
+    kept_casts.clear()
 
 
 @contextlib.contextmanager
 def direct_gradients() -> Iterator[None]:
-    """Let backward passes add straight into a weight's existing gradient. Its gradient hooks may then not run."""
+    """Let backward passes add straight into a weight's existing gradient. Fleet's hooks would not see that."""
     before, state.direct_gradients = state.direct_gradients, True
     try:
         yield

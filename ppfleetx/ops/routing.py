@@ -10,10 +10,14 @@ from typing import Any
 
 import paddle
 
-from ppfleetx.ops import functional
-from ppfleetx.ops.policy import on_cpu, rounded, state
+from ppfleetx.ops import plain
+from ppfleetx.ops.cpu import memory
+from ppfleetx.ops.cpu.linear import Form, general_product
+from ppfleetx.ops.policy import on_cpu, rounded, state, widened
 
 _FLOATS = (paddle.float32, paddle.bfloat16, paddle.float16)
+_LEAST_NATIVE_WORK = 2**22
+"""Multiplications in a product. Below this, Paddle's own call is quicker."""
 _lock = threading.Lock()
 _depth = 0
 _originals: list[tuple[Any, str, Any]] = []
@@ -26,12 +30,26 @@ def _applies(*operands: Any) -> bool:
     )
 
 
+def _product(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None, transposed: bool) -> paddle.Tensor:
+    """Float32 comes back whatever the precision, as the caller's next op may have no other CPU kernel."""
+    dtype = state.policy.product
+    x, weight = widened(x), widened(weight)
+    if memory.takes(x, weight) and memory.size(x) * weight.shape[not transposed] >= _LEAST_NATIVE_WORK:
+        if dtype == paddle.float16:
+            x, weight = rounded(x, dtype), rounded(weight, dtype)
+        operands = dtype if dtype == paddle.bfloat16 else paddle.float32
+        y = general_product(x, weight, Form(None, transposed, operands, paddle.float32))
+    else:
+        y = plain.matmul(rounded(x, dtype), rounded(weight, dtype), transpose_y=transposed)
+    return rounded(y if bias is None else y + widened(bias), dtype)
+
+
 def _linear(original: Callable[..., Any]) -> Callable[..., Any]:
     def linear(x: Any, weight: Any, bias: Any = None) -> Any:
         if not _applies(x, weight):
             return original(x, weight, bias)
         if weight.ndim == 2 and x.shape[-1:] == weight.shape[:1] and (bias is None or bias.shape == weight.shape[1:]):
-            return functional.product(x, weight, bias, dtype=paddle.float32)
+            return _product(x, weight, bias, False)
         return _rounding(original, "product")(x, weight, bias)
 
     return linear
@@ -58,7 +76,7 @@ def _matmul(original: Callable[..., Any]) -> Callable[..., Any]:
         options = dict(zip(("transpose_x", "transpose_y"), args[2:], strict=False)) | named
         transposed = bool(options.get("transpose_y"))
         if x.ndim >= 2 and y.ndim == 2 and not options.get("transpose_x") and x.shape[-1] == y.shape[transposed]:
-            return functional.product(x, y, transposed=transposed, dtype=paddle.float32)
+            return _product(x, y, None, transposed)
         return _rounding(original, "product")(x, y, *args[2:], **named)
 
     return matmul

@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Iterable
 
 import paddle
 
+from ppfleetx import device
+from ppfleetx.ops.cpu.memory import array, dense, pointer, size, takes
+from ppfleetx.ops.native.library import kernels
+from ppfleetx.ops.policy import widened
+
 
 def sum_of_squares(tensors: Iterable[paddle.Tensor]) -> paddle.Tensor:
     """A float64 scalar, which is not finite if any element is not."""
-    total = paddle.zeros([], "float64")
+    total, parts = ctypes.c_double(), []
     for tensor in tensors:
-        total = total + tensor.detach().cast("float64").square().sum()
-    return total
+        if takes(tensor):
+            values = dense(tensor)
+            kernels().add_squares(size(values), array(values), ctypes.byref(total))
+        elif tensor.place.is_cpu_place():
+            parts.append(tensor.detach().cast("float64").square().sum())
+        else:
+            parts.append(paddle.linalg.vector_norm(widened(tensor.detach())).cast("float64").square())
+    return paddle.add_n([paddle.full([], total.value, "float64"), *parts])
 
 
 def has_fused_adamw() -> bool:
-    return False
+    """Whether `adamw_` is one native pass, and so faster than Paddle's own optimizer."""
+    return device.is_cpu() and kernels() is not None
 
 
 def adamw_(
@@ -36,8 +49,15 @@ def adamw_(
     gradient_scale: float = 1.0,
 ) -> None:
     """Paddle's AdamW update in place, on `grad * gradient_scale`. At step t, `beta1_pow` is `beta1 ** t`."""
+    tensors = param, grad, moment1, moment2
+    if any(tensor.shape != param.shape for tensor in tensors):
+        raise ValueError(f"adamw_ needs tensors of one shape, not {[tensor.shape for tensor in tensors]}")
+    if takes(*tensors) and all(tensor.dtype == paddle.float32 and tensor.is_contiguous() for tensor in tensors):
+        settings = lr, beta1, beta2, epsilon, decay, beta1_pow, beta2_pow, gradient_scale
+        kernels().adamw(size(param), *map(pointer, tensors), *settings)
+        return
     with paddle.no_grad():
-        grad = grad * gradient_scale
+        grad = widened(grad) * gradient_scale
         moment1.scale_(beta1).add_(grad * (1 - beta1))
         moment2.scale_(beta2).add_(grad.square() * (1 - beta2))
         step = moment1 / (moment2.sqrt() / math.sqrt(1 - beta2_pow) + epsilon)

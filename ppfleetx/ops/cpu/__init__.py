@@ -1,0 +1,1 @@
+"""The native CPU kernels as differentiable Paddle operations."""

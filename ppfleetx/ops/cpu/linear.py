@@ -1,0 +1,180 @@
+"""Linear layers: oneDNN's products, between our passes for bias, activation and casts."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import paddle
+from paddle.autograd import PyLayer
+from paddle.base.framework import EagerParamBase
+
+from ppfleetx.ops import plain, policy
+from ppfleetx.ops.cpu.gradients import Sink, needs_gradient, save, saved
+from ppfleetx.ops.cpu.memory import BFLOAT16, FLOAT32, array, convert, dense, empty, pointer, size
+from ppfleetx.ops.native.library import kernels
+
+_ACTIVATION_CODES = {name: code for code, name in enumerate(plain.ACTIVATIONS)}
+_MOST_THIN_ROWS = 48
+
+
+class Form(NamedTuple):
+    activation: str | None
+    transposed: bool
+    """Whether the weight is stored as [out, in]."""
+    operands: paddle.dtype
+    result: paddle.dtype
+
+
+def _kept_cast(weight: paddle.Tensor) -> paddle.Tensor:
+    """A weight in bfloat16, kept between calls: reading the weights is nearly all that decoding costs.
+
+    Training casts at each use instead. That reads no more than refreshing a kept copy after each update would.
+    """
+    # Stage 3 marks its weights with `fw_storage`, and is there to save the memory that a copy would take.
+    if not isinstance(weight, EagerParamBase) or hasattr(weight, "fw_storage"):
+        return convert(weight, BFLOAT16)
+    source = pointer(weight), weight.inplace_version, weight.shape
+    key = id(weight)
+    kept = policy.kept_casts.get(key)
+    stale = kept is None or kept[0] != source
+    cast = empty(weight.shape, BFLOAT16) if kept is None or stale else kept[1]
+    kernels().refresh_cast(size(weight), source[0], pointer(cast, BFLOAT16), stale)
+    if stale:
+        policy.kept_casts[key] = source, cast, weakref.ref(weight, lambda _: policy.kept_casts.pop(key, None))
+    return cast
+
+
+def forward(x: Any, weight: Any, bias: Any, form: Form, differentiable: bool = False) -> tuple[Any, Any, Any]:
+    """The result; and for a backward pass, the input as it was multiplied and what went into the activation."""
+    x, weight, bias = dense(x), dense(weight), dense(bias)
+    *leading, k = x.shape
+    m, n = size(x) // k, weight.shape[not form.transposed]
+    shape, code = [*leading, n], _ACTIVATION_CODES[form.activation]
+    before = empty(shape, form.operands) if differentiable and code else None
+    if m <= _MOST_THIN_ROWS:
+        if form.operands == BFLOAT16:
+            weight = convert(weight, BFLOAT16) if differentiable else _kept_cast(weight)
+        out = empty(shape, form.result)
+        kernels().thin_linear(
+            m, n, k, array(x), array(weight), form.transposed, pointer(bias), code, array(before), array(out)
+        )
+        return out, x, before
+    x, weight = convert(x, form.operands), convert(weight, form.operands)
+    sums = before if before is not None and before.dtype == FLOAT32 else empty(shape)
+    kernels().multiply(
+        m, n, k, array(x), k, False, array(weight), weight.shape[1], form.transposed, pointer(sums), n, False
+    )
+    out = sums if form.result == FLOAT32 and sums is not before else empty(shape, form.result)
+    if code or bias is not None or out is not sums:
+        kernels().finish_linear(m, n, pointer(sums), pointer(bias), code, array(before), array(out))
+    return out, x, before
+
+
+def input_gradient(gradient: paddle.Tensor, weight: paddle.Tensor, form: Form) -> paddle.Tensor:
+    gradient, weight = convert(gradient, form.operands), convert(weight, form.operands)
+    *leading, n = gradient.shape
+    m, k = size(gradient) // n, weight.shape[form.transposed]
+    out = empty([*leading, k])
+    kernels().multiply(
+        m, k, n, array(gradient), n, False, array(weight), weight.shape[1], not form.transposed, pointer(out), k, False
+    )
+    return out
+
+
+def weight_gradient(gradient: paddle.Tensor, x: paddle.Tensor, form: Form, out: Any, accumulate: bool) -> None:
+    gradient, x = convert(gradient, form.operands), convert(x, form.operands)
+    left, right = (gradient, x) if form.transposed else (x, gradient)
+    m, n = out.shape
+    kernels().multiply(m, n, size(left) // m, array(left), m, True, array(right), n, False, pointer(out), n, accumulate)
+
+
+class _Linear(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Any, weight: Any, bias: Any, form: Form) -> paddle.Tensor:
+        out, operand, before = forward(x, weight, bias, form, differentiable=True)
+        ctx.form, ctx.dtype = form, x.dtype
+        ctx.wanted = [tensor is not None and not tensor.stop_gradient for tensor in (x, weight, bias)]
+        save(ctx, operand if ctx.wanted[1] else None, weight, bias, before)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, incoming: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        x, weight, bias, before = saved(ctx)
+        form, incoming = ctx.form, dense(incoming)
+        weight_sink, bias_sink = Sink(weight, ctx.wanted[1]), Sink(bias, ctx.wanted[2])
+        rewritten = before is not None or incoming.dtype != form.operands
+        gradient = empty(incoming.shape, form.operands) if rewritten else incoming
+        if rewritten or bias_sink.tensor is not None:
+            width = incoming.shape[-1]
+            kernels().unfinish_linear(
+                size(incoming) // width,
+                width,
+                array(incoming),
+                array(before),
+                _ACTIVATION_CODES[form.activation],
+                array(gradient if rewritten else None),
+                pointer(bias_sink.tensor),
+                bias_sink.accumulate,
+            )
+        if weight_sink.tensor is not None:
+            weight_gradient(gradient, x, form, weight_sink.tensor, weight_sink.accumulate)
+        x_gradient = convert(input_gradient(gradient, weight, form), ctx.dtype) if ctx.wanted[0] else None
+        return (x_gradient, weight_sink.result(), bias_sink.result())[: 2 if bias is None else 3]
+
+
+def linear(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None, form: Form) -> paddle.Tensor:
+    if needs_gradient(x, weight, bias):
+        return _Linear.apply(x, weight, bias, form)
+    return forward(x, weight, bias, form)[0]
+
+
+class _ThroughInput(PyLayer):
+    """The product, as a function of its input alone."""
+
+    @staticmethod
+    def forward(ctx: Any, x: paddle.Tensor, hidden: dict[str, Any], form: Form) -> paddle.Tensor:
+        ctx.weight, ctx.form = hidden["weight"], form
+        save(ctx, ctx.weight)
+        return forward(x, ctx.weight, None, form, differentiable=True)[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        saved(ctx, first_order_only=False)
+        if paddle.is_grad_enabled():
+            return plain.matmul(gradient, ctx.weight, transpose_y=not ctx.form.transposed)
+        return input_gradient(gradient, ctx.weight, ctx.form)
+
+
+class _ThroughWeight(PyLayer):
+    """Zeros that carry the product's dependence on its weight."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: paddle.Tensor, hidden: dict[str, Any], form: Form) -> paddle.Tensor:
+        x = hidden["x"]
+        ctx.x, ctx.shape, ctx.form = x, weight.shape, form
+        save(ctx, x)
+        return paddle.zeros([*x.shape[:-1], weight.shape[not form.transposed]])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        (x,) = saved(ctx, first_order_only=False)
+        if paddle.is_grad_enabled():
+            left, right = (
+                tensor.flatten(0, -2) for tensor in ((gradient, ctx.x) if ctx.form.transposed else (ctx.x, gradient))
+            )
+            return plain.matmul(left, right, transpose_x=True)
+        out = empty(ctx.shape)
+        weight_gradient(gradient, x, ctx.form, out, False)
+        return out
+
+
+def general_product(x: paddle.Tensor, weight: paddle.Tensor, form: Form) -> paddle.Tensor:
+    """A float32 product for code that is not ours, and so may use `paddle.grad` or second derivatives.
+
+    `paddle.grad` fails on a `PyLayer` with two differentiable inputs if it wants only one, so each has its own.
+    """
+    if not needs_gradient(x, weight):
+        return forward(x, weight, None, form)[0]
+    out = _ThroughInput.apply(x, {"weight": weight}, form)
+    return out if weight.stop_gradient else out + _ThroughWeight.apply(weight, {"x": x}, form)

@@ -1,0 +1,86 @@
+"""Finds, builds if need be, and loads the kernels for this processor."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from ppfleetx import device, log
+from ppfleetx.errors import ConfigError, RunError
+from ppfleetx.ops.native import build
+from ppfleetx.ops.native.signatures import SIGNATURES, Finder
+
+_OUT_OF_MEMORY = 1
+
+
+def _raise_on_failure(status: int, function: Any, _arguments: Any) -> None:
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError(f"the {function.__name__} kernel could not allocate its working memory")
+    if status:
+        raise RunError(f"oneDNN failed in the {function.__name__} kernel. PPFLEETX_KERNELS=off runs without it.")
+
+
+def _folders() -> list[Path]:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [build.SOURCES, Path(cache) / "ppfleetx"]
+
+
+def _find_or_build(variants: list[str]) -> Path:
+    """The best variant that is built or can be. An install with an old compiler may lack the first."""
+    failure: Exception | None = None
+    for variant in variants:
+        paths = [folder / build.file_name(variant) for folder in _folders()]
+        if found := next((path for path in paths if os.path.exists(path)), None):
+            return found
+        if failure is None:
+            folder = next((path.parent for path in paths if os.access(path.parent, os.W_OK)), paths[-1].parent)
+            try:
+                return build.build(variant, folder)
+            except (build.BuildError, OSError) as error:
+                failure = error
+    raise build.BuildError(failure)
+
+
+def _find_in_paddle(name: bytes) -> int | None:
+    """Searches as the loader did for Paddle's oneDNN, so that both use one OpenMP runtime."""
+    for scope in (None, paddle.base.libpaddle.__file__):
+        if function := getattr(ctypes.CDLL(scope), name.decode(), None):
+            return ctypes.cast(function, ctypes.c_void_p).value
+    return None
+
+
+def load(variants: list[str]) -> ctypes.CDLL:
+    if not _find_in_paddle(b"dnnl_matmul_primitive_desc_create"):
+        raise build.BuildError("this build of Paddle has no oneDNN 3")
+    library = ctypes.CDLL(str(_find_or_build(variants)))
+    for name, types in SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes, function.errcheck = types, _raise_on_failure
+    library.start(Finder(_find_in_paddle))
+    library.set_threads(device.threads())
+    os.register_at_fork(after_in_child=lambda: library.set_threads(1))
+    return library
+
+
+@functools.cache
+def kernels() -> Any:
+    """The loaded library; or None, after saying why, where it cannot be had."""
+    variants = build.supported_variants()
+    choice = os.environ.get("PPFLEETX_KERNELS") or "auto"
+    if choice == "off":
+        return None
+    if choice not in ("auto", *variants):
+        raise ConfigError(f"PPFLEETX_KERNELS is {choice!r}. This processor takes: auto, off, {', '.join(variants)}.")
+    try:
+        return load(variants if choice == "auto" else [choice])
+    except (build.BuildError, OSError, RunError) as error:
+        log.notice(
+            f"The fast CPU kernels are unavailable: {error}. Paddle's own ops will run instead: several times slower, "
+            "with no gain from bfloat16, and with attention's memory growing as the square of the length."
+        )
+        return None
