@@ -13,6 +13,7 @@ from typing import Any
 
 import paddle
 from paddle import nn
+from paddle.autograd import PyLayer
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.distributed.fleet.utils.sequence_parallel_utils import AllGatherOp, GatherOp, ReduceScatterOp, ScatterOp
 
@@ -50,12 +51,12 @@ def split_blocks(blocks: dict[str, nn.Layer]) -> None:
 def gather_for_product(part: paddle.Tensor, name: str) -> paddle.Tensor:
     """The whole sequence, for a column layer. In the backward pass its gradient is summed and scattered."""
     _check_is_part(part, f"The input of {name}")
-    return _join(AllGatherOp.apply(part.contiguous()))
+    return _Join.apply(AllGatherOp.apply(part.contiguous()))
 
 
 def sum_and_scatter(whole: paddle.Tensor) -> paddle.Tensor:
     """This rank's part of the sum of a row layer's products."""
-    return ReduceScatterOp.apply(_stack(whole))
+    return ReduceScatterOp.apply(_Stack.apply(whole))
 
 
 def mark_partial(model: nn.Layer, names: Iterable[str], state: ModelState) -> None:
@@ -105,12 +106,12 @@ def _run_block(forward: Callable[..., Any], name: str, first: bool, last: bool, 
     hidden = args[0]
     if first:
         whole_length.set(hidden.shape[1])
-        hidden = ScatterOp.apply(_stack(hidden))
+        hidden = ScatterOp.apply(_Stack.apply(hidden))
     # Each rank drops out other positions, so each needs its own stream. Fleet's default one is free for that.
     with get_rng_state_tracker().rng_state():
         hidden = forward(hidden, *args[1:], **kwargs)
     _check_is_part(hidden, f"The output of {name}")
-    return _join(GatherOp.apply(hidden.contiguous())) if last else hidden
+    return _Join.apply(GatherOp.apply(hidden.contiguous())) if last else hidden
 
 
 def _check_is_part(tensor: Any, subject: str) -> None:
@@ -123,6 +124,29 @@ def _check_is_part(tensor: Any, subject: str) -> None:
         )
 
 
+class _Stack(PyLayer):
+    """This and `_Join` are each other's gradient. On CPU, Paddle has none for padding in half precision."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: paddle.Tensor) -> paddle.Tensor:
+        ctx.length = whole.shape[1]
+        return _stack(whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        return _join(gradient, ctx.length)
+
+
+class _Join(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, stacked: paddle.Tensor) -> paddle.Tensor:
+        return _join(stacked, whole_length.get())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        return _stack(gradient)
+
+
 def _stack(whole: paddle.Tensor) -> paddle.Tensor:
     """[batch, length, width] as [ranks * batch, part, width], with each rank's part in turn."""
     ranks = topology.current().mp.size
@@ -133,10 +157,9 @@ def _stack(whole: paddle.Tensor) -> paddle.Tensor:
     return parts.contiguous().reshape([ranks * batch, -1, width])
 
 
-def _join(stacked: paddle.Tensor) -> paddle.Tensor:
+def _join(stacked: paddle.Tensor, length: int) -> paddle.Tensor:
     """The inverse of `_stack`."""
     ranks = topology.current().mp.size
     _, part, width = stacked.shape
     whole = stacked.reshape([ranks, -1, part, width]).transpose([1, 0, 2, 3]).reshape([-1, ranks * part, width])
-    length = whole_length.get()
     return (whole if length == ranks * part else whole[:, :length]).contiguous()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import contextvars
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
