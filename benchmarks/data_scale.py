@@ -39,7 +39,7 @@ def write_rows(folder: Path, megabytes: float, tokenizer: str | None = None) -> 
         written = 0
         for row, value in itertools.cycle(rows):
             written += file.write(row)
-            if tokenizer:
+            if isinstance(value, list):
                 corpus.write(value)
                 corpus.end_document()
             if written >= megabytes * 10**6:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,10 @@ import paddle
 from ppfleetx.data.randomness import generators_restored, seed_generators
 from ppfleetx.errors import DataError, FleetXError
 
-_LIBRARY_FOLDERS = (str(Path(__file__).parents[1]), str(Path(paddle.__file__).parents[1]))
+_LIBRARY_FOLDERS = tuple(
+    f"{folder}/"
+    for folder in (Path(__file__).parents[1], Path(paddle.__file__).parents[1], sysconfig.get_path("stdlib"))
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,10 @@ def blame(what: str, error: Exception) -> FleetXError:
     """One message for an exception in the user's data code, with the line of theirs that raised it."""
     if isinstance(error, FleetXError):
         return type(error)(str(error))
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARY_FOLDERS)]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename.endswith(".py") and not frame.filename.startswith(_LIBRARY_FOLDERS)
+    ]
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return DataError(f"{what}: {type(error).__name__}: {error}{where}")
