@@ -1,0 +1,189 @@
+"""Launching: real processes, signals and failures."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from ppfleetx.cli.launcher import reserved_port
+from ppfleetx.cli.main import main
+from tests.support.ranks import listening_addresses
+from tests.support.runs import FIXTURES, read_metrics, tiny_settings, write_config
+
+EXPECTED = json.loads((FIXTURES / "gpt2" / "expected.json").read_text())["sgd"]["loss"]
+TRAIN_SCRIPT = Path(__file__).parents[2] / "tools" / "train.py"
+
+SABOTEUR = """
+import os, signal, time
+from pathlib import Path
+from ppfleetx.core import Callback
+from ppfleetx.errors import DataError
+
+class Saboteur(Callback):
+    '''After each step, does what `plan` says for this rank, once.'''
+
+    def __init__(self, plan):
+        self.plan, self.rank = plan, os.environ.get("PADDLE_TRAINER_ID", "0")
+
+    def on_start(self, engine, task):
+        Path(f"pid{self.rank}").write_text(str(os.getpid()))
+
+    def on_step_end(self, engine, step):
+        key = f"rank{self.rank}step{step.step}"
+        if key not in self.plan or Path(key).exists():
+            return
+        Path(key).touch()
+        if self.plan[key] == "raise":
+            raise ZeroDivisionError("the saboteur struck")
+        if self.plan[key] == "bad input":
+            raise DataError("row 7 is wrong")
+        if self.plan[key] == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.plan[key] == "await signal":
+            while not engine.requests._received:
+                time.sleep(0.02)
+        if self.plan[key] == "hang":
+            time.sleep(1000)
+"""
+
+
+def write_job(folder, plan=None, **overrides):
+    (folder / "saboteur.py").write_text(SABOTEUR)
+    settings = tiny_settings(
+        folder / "run",
+        Global__micro_batch_size=4,
+        Engine__callbacks=[{"name": "saboteur.py:Saboteur", "plan": plan or {}}],
+        **overrides,
+    )
+    return write_config(folder / "job.yaml", settings)
+
+
+@contextlib.contextmanager
+def started(folder, *command, name="job", **variables):
+    """A process whose two outputs go to one file, as they would to a terminal."""
+    with open(folder / f"{name}.log", "w") as log:
+        arguments = [sys.executable, *map(str, command)]
+        environment = {**os.environ, **variables}
+        process = subprocess.Popen(arguments, cwd=folder, stdout=log, stderr=subprocess.STDOUT, env=environment)
+    process.lines = lambda: (folder / f"{name}.log").read_text().strip().splitlines()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def nproc(folder, *flags):
+    return started(folder, "-m", "ppfleetx", "train", "-c", "job.yaml", *flags)
+
+
+def wait_for(condition, process=None):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert time.monotonic() < deadline
+        assert process is None or process.poll() is None, process.lines()
+        time.sleep(0.05)
+
+
+def rank_pids(folder):
+    return [int(path.read_text()) for path in sorted(folder.glob("pid*"))]
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+def losses(folder):
+    return [record["loss"] for record in read_metrics(folder / "run")]
+
+
+def test_signals_save_and_stop_and_the_same_command_goes_on(tmp_path):
+    write_job(tmp_path, {"rank1step2": "await signal", "rank1step4": "await signal"})
+    with nproc(tmp_path, "--nproc", 2) as job:
+        wait_for((tmp_path / "rank1step2").exists, job)
+        for pid in (job.pid, *rank_pids(tmp_path)):
+            assert set(listening_addresses(pid) or ()) <= {"127.0.0.1"}
+        job.send_signal(signal.SIGINT)
+        assert job.wait(240) == 130, job.lines()
+    assert list((tmp_path / "run").glob("*_step_2"))
+    with nproc(tmp_path, "--nproc", 2) as job:
+        wait_for((tmp_path / "rank1step4").exists, job)
+        os.kill(rank_pids(tmp_path)[1], signal.SIGTERM)
+        assert job.wait(240) == 143, job.lines()
+    assert list((tmp_path / "run").glob("*_step_4"))
+    assert losses(tmp_path) == pytest.approx(EXPECTED[:4], abs=1e-4)
+    assert not any(word in line for line in job.lines() for word in ("LAUNCH", "FLAGS", "Traceback", "error", "INFO"))
+    assert not (tmp_path / "log").exists()
+
+
+def test_restarts_follow_a_death_but_not_bad_input(tmp_path):
+    plan = {"rank1step3": "die", "rank1step5": "bad input"}
+    write_job(tmp_path, plan, Engine__save_load__save_steps=1, Engine__save_load__async_save=False)
+    with nproc(tmp_path, "--nproc", 2, "--max-restarts", 5) as job:
+        assert job.wait(240) == 2, job.lines()
+    errors = [line for line in job.lines() if line.startswith(("error", "warning: Starting"))]
+    assert errors[0].startswith("error: rank 1: was killed by signal 9")
+    assert errors[1:] == ["warning: Starting the job again (restart 1 of 5).", "error: rank 1: row 7 is wrong"]
+    assert job.lines()[-1] == errors[-1]
+    assert not any("Traceback" in line for line in job.lines())
+    assert losses(tmp_path)[:4] == pytest.approx(EXPECTED[:4], abs=1e-4)
+
+
+def test_a_failure_ends_a_busy_rank_too_and_is_the_last_thing_shown(tmp_path):
+    write_job(tmp_path, {"rank0step1": "hang", "rank1step1": "raise"})
+    with nproc(tmp_path, "--nproc", 2) as job:
+        assert job.wait(240) == 1
+    assert job.lines()[-1] == "error: rank 1: ZeroDivisionError: the saboteur struck"
+    assert sum("Traceback" in line for line in job.lines()) == 1
+    assert not any(map(is_running, rank_pids(tmp_path)))
+
+
+def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
+    write_job(tmp_path, {"rank0step1": "hang"})
+    with nproc(tmp_path, "--max-restarts", 1) as job:
+        wait_for((tmp_path / "rank0step1").exists, job)
+        job.kill()
+    wait_for(lambda: not any(map(is_running, rank_pids(tmp_path))))
+
+
+def test_two_nodes_under_paddles_launcher_and_the_first_hears_why_the_second_failed(tmp_path):
+    write_job(tmp_path, {"rank1step6": "bad input"}, Distributed__sharding={"sharding_degree": 2, "sharding_stage": 3})
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+        nodes = []
+        for node in range(2):
+            flags = ["--master", f"127.0.0.1:{port}", "--nnodes", 2, "--rank", node, "--log_dir", f"log{node}"]
+            command = ["-m", "paddle.distributed.launch", *flags, "--nproc_per_node", 1, TRAIN_SCRIPT, "-c", "job.yaml"]
+            nodes.append(stack.enter_context(started(tmp_path, *command, name=f"node{node}", POD_IP="127.0.0.1")))
+        statuses = [node.wait(240) for node in nodes]
+    assert statuses == [2, 2], [node.lines() for node in nodes]
+    for node in range(2):
+        log = (tmp_path / f"log{node}" / "workerlog.0").read_text()
+        assert log.strip().splitlines()[-1] == "error: rank 1: row 7 is wrong"
+    assert losses(tmp_path)[:5] == pytest.approx(EXPECTED[:5], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "message"),
+    [
+        (["--nproc", "0"], {}, "'0' is not a whole number of at least 1"),
+        (["--max-restarts", "many"], {}, "'many' is not a whole number of at least 0"),
+        (["--nproc", "3", "-o", "Distributed.mp_degree=2"], {}, "mp_degree"),
+        (["--max-restarts", "1", "-o", "Engine.save_load.resume=never"], {}, "resume: never forbids"),
+        (["--nproc", "2"], {"PADDLE_TRAINERS_NUM": "2"}, "a launcher has started 2 already"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_process_starts(flags, variables, message, tmp_path, monkeypatch, capsys):
+    config = write_job(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(["train", "-c", config, *flags]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
