@@ -1,0 +1,134 @@
+"""ppfleetx: through the engine with its own dataset, logging every step; or the same model in a bare loop."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from contenders.job import CLIP_NORM, LEARNING_RATE, WEIGHT_DECAY, Job, Turns, resident_peak
+from ppfleetx import device
+from ppfleetx.config import resolve
+
+LAYOUTS = {
+    "dp2": {"dp_degree": 2},
+    "mp2": {"mp_degree": 2},
+    "pp2": {"pp_degree": 2},
+    "stage 2": {"sharding": {"sharding_degree": 2, "sharding_stage": 2}},
+    "stage 3": {"sharding": {"sharding_degree": 2, "sharding_stage": 3}},
+}
+
+
+def configure(job: Job) -> Any:
+    model, corpus = job.model, f"{job.folder}/corpus{os.environ.get('PADDLE_TRAINER_ID', '')}"
+    tokens = np.random.default_rng(0).integers(0, model.vocab - 1, 64 * job.batch * job.length, np.uint16)
+    np.save(f"{corpus}_ids.npy", tokens)
+    np.savez(f"{corpus}_idx.npz", lens=np.array([len(tokens)]))
+    dataset = {"name": "GPTDataset", "input_dir": corpus, "split": [1], "eos_id": model.vocab - 1}
+    settings = {
+        "Global": {
+            "device": job.device,
+            "global_batch_size": job.batch,
+            "micro_batch_size": job.micro_batch or job.batch,
+        },
+        "Engine": {
+            "max_steps": 10**6,
+            "logging_freq": 1,
+            "mix_precision": {"enable": job.dtype != "float32", "dtype": "bfloat16"},
+            "save_load": {"output_dir": f"{job.folder}/run"},
+        },
+        "Distributed": LAYOUTS.get(job.variant, {}),
+        "Model": {
+            "module": "CausalLMModule",
+            "name": "Llama" if model.llama else "GPT",
+            "num_layers": model.layers,
+            "hidden_size": model.width,
+            "num_attention_heads": model.heads,
+            "num_key_value_heads": model.kv_heads if model.llama else None,
+            "ffn_hidden_size": model.ffn_width,
+            "vocab_size": model.vocab,
+            "max_position_embeddings": job.length,
+            "tie_word_embeddings": True,
+            "hidden_dropout_prob": job.dropout,
+            "attention_probs_dropout_prob": job.dropout,
+        },
+        "Data": {"Train": {"dataset": dataset | {"max_seq_len": job.length}}},
+        "Optimizer": {
+            "name": "AdamW",
+            "weight_decay": WEIGHT_DECAY,
+            "lr": {"learning_rate": LEARNING_RATE},
+            "grad_clip": {"clip_norm": CLIP_NORM},
+        },
+    }
+    return resolve(settings)
+
+
+def main(job: Job) -> None:
+    config = configure(job)
+    device.prepare_process()
+    import paddle
+
+    from ppfleetx import ops
+    from ppfleetx.core import Callback, EagerEngine
+    from ppfleetx.models import build_module
+    from ppfleetx.ops.rate import matrix_rate
+
+    class Report(Callback):
+        def on_start(self, engine: Any, task: str) -> None:
+            self.turns = Turns(weights, device.synchronize, memory)
+
+        def on_step_end(self, engine: Any, step: Any) -> None:
+            self.loss = step.loss
+
+        def on_batch_end(self, engine: Any, task: str) -> None:
+            self.turns.end_step(self.loss)
+
+    if job.variant == "matrix rate":
+        device.select(job.device)
+        turns = Turns(0, device.synchronize, resident_peak)
+        while True:
+            turns.end_step(0, rate=matrix_rate.__wrapped__(job.dtype))
+
+    module = build_module(config)
+    weights = sum(math.prod(weight.shape) for weight in module.parameters())
+    memory = resident_peak if device.is_cpu() else device.peak_memory
+    engine = EagerEngine(config, module, callbacks=[Report()])
+    if job.variant != "bare loop":
+        engine.fit()
+        return
+
+    # The engine has only given the model its weights.
+    model, optimizer = module.model, engine.learner.optimizer
+    parameters, turns = model.parameters(), Turns(weights, device.synchronize, memory)
+    token_weights = paddle.full([job.batch, job.length], 1 / (job.batch * job.length))
+    for (rows,) in job.batches():
+        inputs, labels = paddle.to_tensor(rows[:, :-1]), paddle.to_tensor(rows[:, 1:])
+        before = allocated()
+        with ops.autocast(job.dtype):
+            loss = model.head(model.hidden_states(inputs), labels, token_weights)
+        kept = allocated() - before
+        with ops.direct_gradients():
+            loss.backward()
+        norm = ops.sum_of_squares(parameter.grad for parameter in parameters).item() ** 0.5
+        if optimizer.scales_gradients:
+            optimizer.gradient_scale = CLIP_NORM / max(norm, CLIP_NORM)
+        else:
+            for parameter in parameters:
+                parameter.grad.scale_(CLIP_NORM / max(norm, CLIP_NORM))
+        optimizer.step()
+        optimizer.clear_grad(set_to_zero=False)
+        turns.end_step(loss.item(), activations=kept)
+
+
+def allocated() -> int:
+    import paddle
+
+    if device.is_cpu():
+        return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+    return paddle.device.memory_allocated()
+
+
+if __name__ == "__main__":
+    main(Job.from_argument())

@@ -1,0 +1,128 @@
+"""PyTorch at its best: fused projections, SDPA, fused AdamW, and on request each block and the loss compiled."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from contenders.job import CLIP_NORM, LEARNING_RATE, WEIGHT_DECAY, Job, Model, Turns, resident_peak
+
+
+def norm(model: Model) -> nn.Module:
+    return nn.RMSNorm(model.width, 1e-6) if model.llama else nn.LayerNorm(model.width)
+
+
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, -1)
+    cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+class Block(nn.Module):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        model = job.model
+        self.model, self.dropout = model, job.dropout
+        bias, dim = not model.llama, model.width // model.heads
+        self.attention_norm, self.mlp_norm = norm(model), norm(model)
+        self.qkv = nn.Linear(model.width, (model.heads + 2 * model.kv_heads) * dim, bias)
+        self.out = nn.Linear(model.width, model.width, bias)
+        self.up = nn.Linear(model.width, model.ffn_width * (2 if model.llama else 1), bias)
+        self.down = nn.Linear(model.ffn_width, model.width, bias)
+
+    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        model, counts = self.model, [self.model.heads, self.model.kv_heads, self.model.kv_heads]
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (sum(counts), -1)).split(counts, 2)
+        if model.llama:
+            q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        attended = F.scaled_dot_product_attention(
+            *(part.transpose(1, 2) for part in (q, k, v)),
+            dropout_p=self.dropout,
+            is_causal=True,
+            enable_gqa=model.llama,
+        )
+        x = x + F.dropout(self.out(attended.transpose(1, 2).flatten(2)), self.dropout)
+        hidden = self.up(self.mlp_norm(x))
+        if model.llama:
+            gate, up = hidden.chunk(2, -1)
+            hidden = F.silu(gate) * up
+        else:
+            hidden = F.gelu(hidden, approximate="tanh")
+        return x + F.dropout(self.down(hidden), self.dropout)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        model, self.dropout = job.model, job.dropout
+        self.tokens = nn.Embedding(model.vocab, model.width)
+        self.positions = None if model.llama else nn.Parameter(torch.empty(job.length, model.width))
+        self.blocks = nn.ModuleList(Block(job) for _ in range(model.layers))
+        self.norm = norm(model)
+        half = model.width // model.heads // 2
+        angles = torch.arange(job.length)[:, None, None] * 1e4 ** (-torch.arange(half) / half)
+        self.cos, self.sin = (nn.Buffer(table, persistent=False) for table in (angles.cos(), angles.sin()))
+        for weight in self.parameters():
+            if weight.ndim == 2:
+                nn.init.normal_(weight, std=0.02)
+
+    def loss(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(F.linear(self.norm(x), self.tokens.weight).flatten(0, 1), labels.flatten())
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        x = self.tokens(rows[:, :-1])
+        x = F.dropout(x if self.positions is None else x + self.positions, self.dropout)
+        for block in self.blocks:
+            x = block(x, self.cos, self.sin)
+        return self.loss(x, rows[:, 1:])
+
+
+def main(job: Job) -> None:
+    rank, gpu = int(os.environ.get("RANK", "0")), job.device == "gpu"
+    place = torch.device("cuda", rank) if gpu else torch.device("cpu")
+    if gpu:
+        torch.cuda.set_device(place)
+        torch.set_float32_matmul_precision("high")  # TF32, which is Paddle's default.
+    model = LanguageModel(job).to(place)
+    weights = sum(weight.numel() for weight in model.parameters())
+    if job.ranks > 1:
+        dist.init_process_group(
+            "nccl" if gpu else "gloo", f"file://{job.folder}/store", rank=rank, world_size=job.ranks
+        )
+    if job.variant == "compiled":
+        for block in model.blocks:
+            block.compile()
+        model.loss = torch.compile(model.loss)
+    elif job.variant == "DDP":
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    elif job.variant == "FSDP":
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = dist.init_device_mesh(place.type, (job.ranks,))
+        for part in (*model.blocks, model):
+            fully_shard(part, mesh=mesh)
+    parameters = list(model.parameters())
+    optimizer = torch.optim.AdamW(parameters, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
+    if gpu:
+        turns = Turns(weights, torch.cuda.synchronize, torch.cuda.max_memory_allocated)
+    else:
+        turns = Turns(weights, lambda: None, resident_peak)
+    for batch in job.batches(rank):
+        for index, rows in enumerate(torch.from_numpy(batch).to(place), 1):
+            with model.no_sync() if job.variant == "DDP" and index < len(batch) else contextlib.nullcontext():
+                with torch.autocast(place.type, torch.bfloat16, enabled=job.dtype == "bfloat16"):
+                    loss = model(rows)
+                (loss / len(batch)).backward()
+        nn.utils.clip_grad_norm_(parameters, CLIP_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+        turns.end_step(loss.item())
+
+
+if __name__ == "__main__":
+    main(Job.from_argument())
