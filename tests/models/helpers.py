@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 from ppfleetx.config import resolve
 from ppfleetx.core import EagerEngine
 from ppfleetx.data import build_dataloader
+from ppfleetx.distributed import topology
 from ppfleetx.distributed.slices import Box
 from ppfleetx.models import build_module
 
@@ -78,6 +79,7 @@ def train(config):
     """The run's training records."""
     config = resolve(config)
     engine_for(config).fit(train_data_loader=build_dataloader(config.Data, "Train"))
+    topology.current().world.gather(None)  # Until the first rank has written its last line.
     lines = (Path(config.Engine.save_load.output_dir) / "metrics.jsonl").read_text().splitlines()
     return [record for record in map(json.loads, lines) if record["kind"] == "train"]
 

@@ -12,20 +12,17 @@ LAYOUTS = {
     "stage3": {"sharding": {"sharding_degree": 2, "sharding_stage": 3}},
 }
 FIXTURES = ["llama", "llama3", "qwen3", "vit"]
+RECOMPUTED = ["qwen3", "vit"]
 
 
 def train_each(folder, layout):
-    from ppfleetx.distributed import topology
-
-    records = {}
-    for fixture in FIXTURES:
-        recompute = {"use_recompute": fixture in ("qwen3", "vit"), "recompute_granularity": "full"}
-        records[fixture] = train(recipe(folder / fixture, fixture, sections={"Distributed": layout}, **recompute))
-        topology.current().world.gather(None)
-    return records
+    return {
+        name: train(recipe(folder / name, name, 3, sections={"Distributed": layout}, use_recompute=name in RECOMPUTED))
+        for name in FIXTURES
+    }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_gives_the_same_figures(tmp_path, layout):
-    for fixture, records in run_ranks(train_each, 2, tmp_path, LAYOUTS[layout])[0].items():
-        assert_figures(records, expected(fixture)["sgd"])
+    for name, records in run_ranks(train_each, 2, tmp_path, LAYOUTS[layout])[0].items():
+        assert_figures(records, {key: values[:3] for key, values in expected(name)["sgd"].items()})

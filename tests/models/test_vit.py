@@ -92,6 +92,7 @@ def test_a_representation_layer_is_kept_in_checkpoints_and_refused_by_convert(tm
 
 def test_a_run_remembers_its_classes_and_refuses_them_in_another_order(tmp_path):
     config, dataset = recipe(tmp_path, "vit", steps=1), Images()
+    config["Optimizer"]["lr"]["learning_rate"] = 0.0
     dataset.classes = list("abcdefg")
     engine_for(config).fit(train_data_loader=paddle.io.DataLoader(dataset, batch_size=8))
     module = module_for(config)

@@ -139,7 +139,7 @@ class GeneralClsModule(BasicModule):
         wanted = [spec.in_chans, spec.img_size, spec.img_size]
         if images.shape[1:] != wanted:
             raise DataError(
-                f"The images have shape {images.shape[1:]}, but the model takes {wanted} (channels, height, width). "
+                f"The images have shape {list(images.shape[1:])}, but the model takes {wanted} (channels, height, width). "
                 "Resize them and end transform_ops with ToCHWImage, or set Model.model.img_size and in_chans."
             )
         return images.astype("float32")
@@ -154,7 +154,7 @@ class GeneralClsModule(BasicModule):
             return labels.astype("float32")
         if labels.shape not in ([count], [count, 1]) or labels.is_floating_point():
             raise DataError(
-                f"The labels of {count} images are {labels.dtype} of shape {labels.shape}. "
+                f"The labels of {count} images are {labels.dtype} of shape {list(labels.shape)}. "
                 f"Give a whole number for each, or a vector of Model.model.class_num ({classes}) entries."
             )
         values = device.host_array(labels)
