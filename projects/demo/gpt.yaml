@@ -3,13 +3,13 @@ Global:
   global_batch_size: 16
 
 Engine:
-  max_steps: 500
-  logging_freq: 25
-  eval_freq: 100
+  max_steps: 750
+  logging_freq: 50
+  eval_freq: 150
   eval_iters: 8
   save_load:
     output_dir: output/demo/run
-    save_steps: 100
+    save_steps: 150
     keep_last: 2
 
 Model:
