@@ -59,8 +59,10 @@ class BatchWork:
             real = zip(self._weights, self._micro_batches, strict=True)
             self.nominal_weight = self._over_data_ranks(sum(_number(weight) for weight, micro in real if micro.samples))
 
-    def run_whole(self, index: int) -> paddle.Tensor | None:
-        return self._score(index, self._call(index, "", self._step, self._batches[index]))
+    def run_whole(self, index: int, after_forward: Callable[[], None] = lambda: None) -> paddle.Tensor | None:
+        result = self._call(index, "", self._step, self._batches[index])
+        after_forward()
+        return self._score(index, result)
 
     def run_unit(self, index: int, name: str, unit: nn.Layer, hidden: Any) -> Any:
         return self._call(index, name, self._module.run_unit, unit, hidden, self._batches[index])

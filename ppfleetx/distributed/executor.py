@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -30,8 +31,11 @@ class Work(Protocol):
     count: int
     training: bool
 
-    def run_whole(self, index: int) -> paddle.Tensor | None:
-        """Run a micro-batch through the whole model. In training, return the scaled loss to differentiate."""
+    def run_whole(self, index: int, after_forward: Callable[[], None] = ...) -> paddle.Tensor | None:
+        """Run a micro-batch through the whole model. In training, return the scaled loss to differentiate.
+
+        `after_forward` is called before any exchange that the scaling needs.
+        """
         ...
 
     def backward(self, loss: paddle.Tensor) -> None: ...
