@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -31,7 +32,7 @@ TIMEOUT_SECONDS = 120
 NEVER = 10**9
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["ppfleetx", "paddle", "paddle.distributed.fleet", "ppfleetx.core", "ppfleetx.models"])
+_context.set_forkserver_preload(["ppfleetx.core", "ppfleetx.models", "ppfleetx.data.jsonl_dataset", "visualdl"])
 
 
 class Fault(Exception):
@@ -145,12 +146,12 @@ def kill_once(job: Job, run: Path, draw: random.Random, start_seconds: float) ->
     """A fifth of the kills fall while the job starts and resumes, and the rest after it has committed a new step."""
     moment = draw.choices(["start", "training", "save"], [1, 1, 3])[0]
     step = newest_step(run)
-    if moment != "start":
-        job.wait_for(lambda: newest_step(run) > step)
+    early = time.monotonic() + draw.random() * start_seconds if moment == "start" else math.inf
+    job.wait_for(lambda: newest_step(run) > step or time.monotonic() > early)
     if moment == "save":
         earlier = saves_under_way(run)
         job.wait_for(lambda: bool(saves_under_way(run) - earlier))
-    time.sleep(draw.random() * {"start": start_seconds, "training": 0.1, "save": 0.01}[moment])
+    time.sleep(draw.random() * {"start": 0, "training": 0.1, "save": 0.01}[moment])
     job.wait_for(lambda: all(process.is_alive() for process in job.processes))
     # Ranks that have not met yet cannot notice each other's death; their launcher ends them.
     count = len(job.processes) if moment == "start" else draw.randint(1, len(job.processes))
