@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from ppfleetx.config import data_keys, model_keys, optimizer_keys, serving_keys
+from ppfleetx.config import data_keys, model_keys, modules, optimizer_keys, serving_keys
 from ppfleetx.config.checking import inner_schema
 from ppfleetx.config.resolving import FIXED_SECTIONS, SECTIONS
 
@@ -28,7 +28,7 @@ def page() -> str:
 def section(name: str) -> Iterator[str]:
     yield f"## {name}"
     if name == "Model":
-        yield from choices("Model.module", model_keys.MODULES, model_keys.ModelKeys)
+        yield from choices("Model.module", modules.MODULES, model_keys.ModelKeys)
     elif name == "Data":
         yield "`Train`, `Eval` and `Test` each hold a `dataset`, and may hold a `sampler` and a `loader`."
         yield from choices("dataset.name", data_keys.DATASETS)
@@ -53,10 +53,15 @@ def choices(key: str, schemas: Mapping[str, type[BaseModel]], common: type[BaseM
         yield table(common)
     shared = {*common.model_fields, *getattr(common, "without_effect", ())} if common else {"name"}
     for schema in dict.fromkeys(schemas.values()):
+        # A module that builds on another lists only what it adds.
+        bases = [base for base in schema.__mro__[1:] if base in schemas.values() and key == "Model.module"]
         names = ", ".join(f"`{name}`" for name, other in schemas.items() if other is schema)
         yield f"### `{key}`: {names}"
         yield from summary(schema)
-        yield table(schema, leave_out=shared)
+        if bases:
+            yield f"It also takes the keys of `{next(name for name in schemas if schemas[name] is bases[0])}`."
+        inherited = {name for base in bases for name in (*base.model_fields, *base.without_effect)}
+        yield table(schema, leave_out=shared | inherited)
 
 
 def summary(schema: type[BaseModel]) -> list[str]:

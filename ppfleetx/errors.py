@@ -7,6 +7,8 @@ class FleetXError(Exception):
     """A failure whose message names the cause and the mend."""
 
     exit_status = 1
+    on_all_ranks = False
+    """Whether every rank raises it at the same point, between updates, so that the run can still be saved."""
 
 
 class UserError(FleetXError):

@@ -28,6 +28,15 @@ class JsonlDatasetKeys(Section):
     mode: Mode = Field("Train", description=_FILLED_IN)
 
 
+class PromptDatasetKeys(Section):
+    """Prompts for a model to continue, for reinforcement learning."""
+
+    name: str = "PromptDataset"
+    path: str | list[str] = Field(description="A JSON Lines file, or a list of them.")
+    chat: bool = Field(False, description="Give each row's `prompt` to the chat template, as a user's turn.")
+    tokenizer: str | None = Field(None, description=_TOKENIZER)
+
+
 class GPTDatasetKeys(Section):
     """Windows over corpora that `ppfleetx preprocess` or PaddleFleetX tokenized."""
 
@@ -124,6 +133,7 @@ class LoaderKeys(Section):
 
 DATASETS: dict[str, type[BaseModel]] = {
     "JsonlDataset": JsonlDatasetKeys,
+    "PromptDataset": PromptDatasetKeys,
     "GPTDataset": GPTDatasetKeys,
     "GeneralClsDataset": GeneralClsDatasetKeys,
     "ImageFolder": ImageFolderKeys,

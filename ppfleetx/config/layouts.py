@@ -18,6 +18,11 @@ def check_layout(config: Any) -> None:
             f"{layout.pp_degree}: a pipeline adds up whole gradients over its micro-batches, and stage {stage} keeps "
             "only a shard of them. Set sharding_stage to 1, or pp_degree to 1."
         )
+    if layout.pp_degree > 1 and config.Model.get("module") in ("GRPOModule", "PPOModule"):
+        raise ConfigError(
+            f"Model.module: {config.Model.module} cannot be combined with Distributed.pp_degree={layout.pp_degree}: "
+            "its reference model and critic are not run through a pipeline. Use sharding or mp_degree."
+        )
     if layout.sequence_parallel and layout.mp_degree == 1:
         log.notice("Distributed.sequence_parallel has no effect while Distributed.mp_degree is 1.")
     if layout.virtual_pp_degree > 1 and layout.pp_degree == 1:

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ppfleetx.config.section import Section
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
+Attention = Literal["auto", "eager", "sdpa", "flash", "flash_attention_2"]
 
 
 class ModelKeys(Section):
@@ -21,7 +22,7 @@ class ModelKeys(Section):
     """A built-in module, `package.module:Class` or `path/file.py:Class`."""
     pretrained: str | None = None
     """A Hugging Face folder or hub name, or one of our checkpoints. Other keys override its config."""
-    attn_implementation: Literal["auto", "eager", "sdpa", "flash", "flash_attention_2"] | None = None
+    attn_implementation: Attention | None = None
     """The attention kernel. By default `auto`, the fastest that fits."""
     use_recompute: bool | None = None
     """Keep fewer activations, and compute them again in the backward pass."""
@@ -213,20 +214,3 @@ class ClassifierKeys(ModelKeys):
     """Losses for training and evaluation."""
     metric: ClassMetricsKeys | None = None
     """Metrics for training and evaluation."""
-
-
-MODULES: dict[str, type[BaseModel]] = {
-    "CausalLMModule": LanguageKeys,
-    "GPTModule": LanguageKeys,
-    "GPTGenerationModule": LanguageKeys,
-    "GPTEvalModule": LanguageKeys,
-    "GeneralClsModule": ClassifierKeys,
-}
-
-_OWN_MODULE = "Write it as a module of your own, and name it as path/file.py:Class."
-REFUSED_MODULES: dict[str, str] = {
-    "ErnieModule": f"ERNIE is not implemented. {_OWN_MODULE}",
-    "ErnieSeqClsModule": f"ERNIE is not implemented. {_OWN_MODULE}",
-    "GPTFinetuneModule": "Its GLUE tasks are not implemented. To fine-tune on text, use GPTModule with JsonlDataset.",
-    "MoEModule": f"Mixtures of experts are not implemented. {_OWN_MODULE}",
-}

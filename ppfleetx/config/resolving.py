@@ -25,7 +25,7 @@ from ppfleetx.config.derived import (
 )
 from ppfleetx.config.engine_keys import DistributedKeys, EngineKeys, GlobalKeys, ProfilerKeys
 from ppfleetx.config.layouts import check_layout
-from ppfleetx.config.model_keys import MODULES, REFUSED_MODULES
+from ppfleetx.config.modules import MODULES, REFUSED_MODULES
 from ppfleetx.config.naming import is_users_own
 from ppfleetx.config.optimizer_keys import (
     OPTIMIZERS,

@@ -74,6 +74,7 @@ class Learner:
         self.precision = Precision(config.Engine.mix_precision)
         self._seed = config.Global.seed
         self._pending: list[BatchWork] = []
+        self._offloaded = False
         job, sharding = startup.start(config), config.Distributed.sharding
         with preserved_streams():
             self.state, self.pretrained = weights.describe(module, self._seed, optimizer, pretrained)
@@ -86,9 +87,7 @@ class Learner:
                 module, self.state, lambda parameters: binding.rebind(optimizer, self.state, parameters), config
             )
         if sharding.sharding_offload:
-            keep_state_on_host(optimizer)
-            if device.is_cpu():
-                notice("Distributed.sharding.sharding_offload saves nothing on CPU, where all memory is the host's.")
+            self.offload_optimizer("Distributed.sharding.sharding_offload")
         lr_settings = config.Optimizer.lr if config.Optimizer else {}
         self.rate = Rate(optimizer, schedule, per_epoch=lr_settings.get("run_mode") == "epoch")
         self._recomputed: list[nn.Layer] = []
@@ -118,7 +117,7 @@ class Learner:
             raise
         self._pending.append(work)
 
-    def step(self) -> Update:
+    def step(self, advance_schedule: bool = True) -> Update:
         """Reduce, clip and apply the gradients of the batches since the last step, as those of one batch."""
         if not self._pending:
             raise ModuleError("There are no gradients to apply. Call backward before step.")
@@ -126,9 +125,12 @@ class Learner:
             with span("communication" if topology.current().world.size > 1 else "optimizer"):
                 gradients = self.executor.reduce_gradients()
             with span("optimizer"):
-                return self._apply(gradients)
+                update = self._apply(gradients)
         finally:
             self._forget_gradients()
+        if advance_schedule and not update.skipped:
+            self.rate.after_update()
+        return update
 
     @contextlib.contextmanager
     def predicting(self) -> Iterator[Any]:
@@ -187,7 +189,19 @@ class Learner:
 
     def whole_weights(self) -> dict[str, np.ndarray]:
         """A copy of the whole model on every rank."""
-        return weights.gather(self.executor, self.state)
+        return dict(self.each_whole_weight())
+
+    def each_whole_weight(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The same, gathered one weight at a time as it is read."""
+        return weights.each_whole(self.executor, self.state)
+
+    def offload_optimizer(self, key: str) -> None:
+        """Keep its state in host memory between updates. `key` is the setting that asks for it."""
+        if device.is_cpu():
+            notice(f"{key} saves nothing on CPU, where all memory is the host's.")
+        if self.optimizer is not None and not self._offloaded:
+            keep_state_on_host(self.optimizer)
+            self._offloaded = True
 
     def _forget_gradients(self) -> None:
         self._pending.clear()
@@ -219,7 +233,6 @@ class Learner:
             factor *= self._clip_norm / max(math.sqrt(clipped_squares) * correction, self._clip_norm)
         _scale(exempt, correction / factor)
         self._step(gradients, factor)
-        self.rate.after_update()
         self.precision.after_finite_gradients()
         return Update(totals, lr, loss_scale, norm, None)
 

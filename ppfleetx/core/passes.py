@@ -87,7 +87,7 @@ def _run(
     ):
         started = time.perf_counter()
         for index, batch in enumerate(itertools.islice(timed(batches), limit)):
-            totals, predictions = engine.learner.evaluate(batch, hook)
+            totals, predictions = engine.module.run_evaluation(engine.learner, batch, hook)
             yield totals, batch.samples, predictions
             window.append(totals)
             if len(window) == settings.logging_freq or batch.ends_epoch or index + 1 == limit:

@@ -16,7 +16,7 @@ from ppfleetx.core.loops import restore_learners, schedules_of
 from ppfleetx.core.progress import Progress
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.spans import span
-from ppfleetx.errors import CheckpointError, DataError
+from ppfleetx.errors import CheckpointError, DataError, FleetXError
 from ppfleetx.log import logger, notice
 
 if TYPE_CHECKING:
@@ -100,12 +100,13 @@ class Persistence:
 
     @contextlib.contextmanager
     def saving_on_bad_data(self) -> Iterator[None]:
-        """Keep the steps so far when a later sample is bad. Several ranks cannot, as only one of them may know."""
+        """Keep the steps so far when a later sample is bad. Several ranks can only if all of them know."""
         try:
             yield
-        except DataError:
+        except FleetXError as error:
             progress = self._engine.progress
-            if topology.current().world.size == 1 and progress.step and progress != self._saved:
+            known = error.on_all_ranks or (isinstance(error, DataError) and topology.current().world.size == 1)
+            if known and progress.step and progress != self._saved:
                 logger.info("Saved %s.", self._write(self._snapshot(), wait=True))
             raise
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import paddle
@@ -62,16 +62,15 @@ def primary_slices(executor: Executor) -> dict[str, LocalTensor]:
     }
 
 
-def gather(executor: Executor, state: ModelState) -> dict[str, np.ndarray]:
+def each_whole(executor: Executor, state: ModelState) -> Iterator[tuple[str, np.ndarray]]:
     mine = primary_slices(executor)
-    whole = {}
     for name, shape in state.shapes.items():
         parts = [part for part in topology.current().world.gather(mine.get(name)) if part is not None]
-        whole[name] = np.zeros(shape, parts[0].array.dtype)
+        whole = np.zeros(shape, parts[0].array.dtype)
         for part in parts:
             for box, view in part.slicing.views(part.array):
-                box.cut(whole[name])[...] = view
-    return whole
+                box.cut(whole)[...] = view
+        yield name, whole
 
 
 _OTHER_MODEL = "It belongs to another model: use the Model settings that saved it, or another folder."

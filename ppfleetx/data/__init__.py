@@ -24,6 +24,7 @@ _HOMES = {
     "ImageFolder": "images",
     "JsonlDataset": "jsonl_dataset",
     "Loader": "loader",
+    "PromptDataset": "prompt_dataset",
     "Tokenizer": "tokenizer",
     "build_dataloader": "build",
     "gpt_collate_fn": "collate",

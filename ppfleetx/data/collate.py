@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ppfleetx.data.encoding import IGNORED
+
 F = TypeVar("F", bound=Callable[..., Any])
 Sample = Sequence[np.ndarray]
 
@@ -19,6 +21,12 @@ def pure(function: F) -> F:
 
 def next_token_sample(ids: np.ndarray, labels: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
     return [ids.astype(np.int64), np.arange(len(ids), dtype=np.int64), labels.astype(np.int64), mask.astype(np.float32)]
+
+
+def shifted_sample(ids: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """From labels that stand under their own tokens, as in transformers. Rows are shifted nowhere else."""
+    targets = np.append(labels[1:], IGNORED)
+    return next_token_sample(ids, np.maximum(targets, 0), targets != IGNORED)
 
 
 @pure

@@ -80,7 +80,7 @@ class RowEncoder:
         return ids if eos_id is None or ids[-1:] == [eos_id] else [*ids, eos_id]
 
     def _chat(self, row: dict[str, Any]) -> Draft:
-        messages = _check_messages(row["messages"])
+        messages = check_messages(row["messages"])
         text, spans = render_with_spans(self._get_tokenizer(), messages, tools=row.get("tools"))
 
         def finish(encoding: Any) -> Encoded:
@@ -94,7 +94,7 @@ class RowEncoder:
         return Draft([check_text(text, "messages")], finish, needs_offsets=True)
 
 
-def _check_messages(messages: Any) -> list[dict[str, Any]]:
+def check_messages(messages: Any) -> list[dict[str, Any]]:
     if not isinstance(messages, list) or not messages:
         raise DataError(f'"messages" must be a list of {{"role", "content"}}, not {describe(messages)}.')
     checked = []
@@ -110,12 +110,12 @@ def _check_messages(messages: Any) -> list[dict[str, Any]]:
 
 
 def _read_ids(row: dict[str, Any]) -> Encoded:
-    ids = _integers(row["input_ids"], "input_ids")
+    ids = integers(row["input_ids"], "input_ids")
     if ids.min() < 0:
         raise DataError(f'"input_ids" holds {ids.min()}, but a token id cannot be negative.')
     labels = None
     if row.get("labels") is not None:
-        labels = _integers(row["labels"], "labels")
+        labels = integers(row["labels"], "labels")
         if len(labels) != len(ids):
             raise DataError(f'"labels" has {len(labels)} entries and "input_ids" {len(ids)}. They must be as long.')
         if (wrong := labels[(labels < 0) & (labels != IGNORED)]).size:
@@ -124,13 +124,13 @@ def _read_ids(row: dict[str, Any]) -> Encoded:
         raise DataError(f'the row has "{misspelt}" but no "labels". Rename the field.')
     if row.get("attention_mask") is None:
         return ids, labels
-    real = _integers(row["attention_mask"], "attention_mask") != 0
+    real = integers(row["attention_mask"], "attention_mask") != 0
     if len(real) != len(ids) or not real.any():
         raise DataError('"attention_mask" must be as long as "input_ids", and not all 0.')
     return ids[real], None if labels is None else labels[real]
 
 
-def _integers(values: Any, field: str) -> np.ndarray:
+def integers(values: Any, field: str) -> np.ndarray:
     if not isinstance(values, list) or not values:
         raise DataError(f'"{field}" must be a list of integers that is not empty, not {describe(values)}.')
     if set(map(type, values)) != {int}:

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ppfleetx import log
-from ppfleetx.data.collate import Sample, gpt_collate_fn, next_token_sample, pack, pure
-from ppfleetx.data.encoding import IGNORED, RowEncoder
+from ppfleetx.data.collate import Sample, gpt_collate_fn, pack, pure, shifted_sample
+from ppfleetx.data.encoding import RowEncoder
 from ppfleetx.data.row_store import Summary, open_store
 from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.errors import DataError
@@ -63,9 +63,7 @@ class JsonlDataset:
     def __getitem__(self, index: int) -> list[np.ndarray]:
         index = range(len(self))[index]
         file = bisect.bisect_right(self._firsts, index) - 1
-        ids, labels = self._stores[file][index - self._firsts[file]]
-        targets = np.append(labels[1:], IGNORED)
-        return next_token_sample(ids, np.maximum(targets, 0), targets != IGNORED)
+        return shifted_sample(*self._stores[file][index - self._firsts[file]])
 
     @pure
     def collate_fn(self, batch: Sequence[Sample]) -> list[np.ndarray]:

@@ -15,11 +15,13 @@ from ppfleetx.distributed.streams import seed_streams
 from ppfleetx.errors import ConfigError, ModuleError
 
 _PLACES = {
-    "CausalLMModule": "language_module",
-    "GPTModule": "language_module",
-    "GPTGenerationModule": "generation_module",
-    "GPTEvalModule": "eval_module",
-    "GeneralClsModule": "vit.module",
+    "CausalLMModule": "models.language_module",
+    "GPTModule": "models.language_module",
+    "GPTGenerationModule": "models.generation_module",
+    "GPTEvalModule": "models.eval_module",
+    "GeneralClsModule": "models.vit.module",
+    "GRPOModule": "posttrain.rl",
+    "PPOModule": "posttrain.rl",
 }
 
 
@@ -31,7 +33,7 @@ def build_module(config: Mapping[str, Any]) -> BasicModule:
         raise ConfigError(f"Model.module is not set. Name one of {', '.join(_PLACES)}, or path/file.py:Class.")
     startup.start(resolved)
     if name in _PLACES:
-        name = f"ppfleetx.models.{_PLACES[name]}:{name}"
+        name = f"ppfleetx.{_PLACES[name]}:{name}"
     factory = load_named(name, {}, "Model.module")
     seed_streams(resolved.Global.seed, "build")
     with paddle.LazyGuard() if getattr(factory, "lazy_init", False) else contextlib.nullcontext():

@@ -21,7 +21,7 @@ from ppfleetx.errors import CheckpointError
 from ppfleetx.log import notice
 from ppfleetx.models.gpt.fleetx import is_fleetx_checkpoint
 from ppfleetx.models.gpt.hub import GPT2
-from ppfleetx.models.layout import Layout, Weights, assemble, check_shapes, our_shapes, their_shapes
+from ppfleetx.models.layout import Layout, Weights, assemble, check_shapes, linear, our_shapes, their_shapes
 from ppfleetx.models.llama.hub import LLAMA, QWEN2, QWEN3
 from ppfleetx.models.published import Format, PublishedConfig, read_json, token_ids
 from ppfleetx.models.spec import LanguageSpec
@@ -61,7 +61,9 @@ def config_file(spec: Spec, **changes: Any) -> bytes:
 class Pretrained:
     """Opening reads only small files. The weights are fetched when they are asked for."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], scoring: bool = False) -> None:
+        """With `scoring` it is a reward model, which has a layer `score` with one output in place of its head."""
+        self._scoring = scoring
         self.source = os.fspath(source)
         self.folder = locate(self.source, ["config.json", *_SIDE_FILES, *_TOKENIZER_FILES])
         self._checkpoint = open_checkpoint(self.folder) if is_checkpoint(self.folder) else None
@@ -70,7 +72,7 @@ class Pretrained:
         if not (self.folder / "config.json").is_file():
             raise CheckpointError(self._why_no_config())
         config = PublishedConfig(self.folder / "config.json")
-        self._format = _format_of(config)
+        self._format = _format_of(config, scoring)
         self.side_files = {
             name: read_text(path).encode() for name in _SIDE_FILES if (path := self.folder / name).is_file()
         }
@@ -78,6 +80,8 @@ class Pretrained:
         if "generation_config.json" in self.side_files and isinstance(self.spec, LanguageSpec):
             ends = token_ids(read_json(self.folder / "generation_config.json").get("eos_token_id"))
             self.spec = dataclasses.replace(self.spec, eos_ids=tuple(dict.fromkeys(self.spec.eos_ids + ends)))
+        if scoring and isinstance(self.spec, LanguageSpec):  # A tied head has no weight of its own.
+            self.spec = dataclasses.replace(self.spec, tie_word_embeddings=True)
         if isinstance(self.spec, ViTSpec) and self.spec.carried.get("architectures") == ["ViTModel"]:
             self.spec = dataclasses.replace(self.spec, class_num=0)
 
@@ -88,6 +92,8 @@ class Pretrained:
     def weights(self) -> TensorSource:
         """Under our names, and checked against the config."""
         layout = layout_of(self.spec)
+        if self._scoring and isinstance(self.spec, LanguageSpec):
+            layout |= linear("score", {"score": 1}, self.spec.hidden_size, bias=False)
         if self._checkpoint is not None:
             saved = self._checkpoint.weights()
             weights = Weights()
@@ -140,14 +146,17 @@ class Pretrained:
         return f"{self.source} holds neither a config.json nor a checkpoint. Name a model's folder, or a run's."
 
 
-def _format_of(config: PublishedConfig) -> Format:
+def _format_of(config: PublishedConfig, scoring: bool) -> Format:
     kind = config.peek("model_type")
     if kind not in list(_FORMATS):
         config.refuse("model_type", kind, ", ".join(_FORMATS))
     form = _FORMATS[kind]
     named = config.peek("architectures") or []
-    if not isinstance(named, list) or any(name not in form.architectures for name in named):
-        config.refuse("architectures", named, ", ".join(form.architectures))
+    known = form.architectures
+    if scoring:
+        known = (re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", known[0]),)
+    if not isinstance(named, list) or any(name not in known for name in named):
+        config.refuse("architectures", named, ", ".join(known))
     return form
 
 

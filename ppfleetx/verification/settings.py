@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 
 from ppfleetx.config import AttrDict, resolve
-from ppfleetx.config.model_keys import MODULES, ClassifierKeys
+from ppfleetx.config.model_keys import ClassifierKeys
+from ppfleetx.config.modules import MODULES
 from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
 

@@ -81,6 +81,8 @@ class EagerEngine(BasicEngine):
             self.learner = Learner(module, config, pretrained=pretrained)
         self.learners = {} if mode == "inference" else {"main": self.learner}
         """All that checkpoints hold, by name."""
+        if mode != "inference":
+            module.setup(self)
 
     def fit(self, epoch: int | None = None, train_data_loader: Any = None, valid_data_loader: Any = None) -> None:
         """Train, from the newest checkpoint if there is one, and end with a checkpoint.
@@ -209,7 +211,7 @@ class EagerEngine(BasicEngine):
             with self.persistence.saving_on_bad_data():
                 if (batch := next(batches, None)) is None:
                     break
-                update = self.learner.update(batch)
+                update = self.module.run_update(self.learner, batch)
             self.progress = Progress(self.progress.step + (not update.skipped), batch.epoch, batch.position)
             step = Step(self.progress.step, update, batch, time.perf_counter() - started, spans.seconds_since(clocks))
             if not update.skipped:

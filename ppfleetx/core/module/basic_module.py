@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import paddle
 from paddle import nn
 
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ModuleError
+
+if TYPE_CHECKING:
+    from ppfleetx.core.engine import EagerEngine
+    from ppfleetx.core.learner import Learner, Update
+    from ppfleetx.core.totals import Totals
+    from ppfleetx.core.work import Hook
+    from ppfleetx.data.batches import GlobalBatch
 
 
 class BasicModule(nn.Layer):
@@ -88,6 +96,17 @@ class BasicModule(nn.Layer):
         """
         return None
 
+    # A step of several models, or of several passes. All ranks call these together.
+
+    def setup(self, engine: EagerEngine) -> None:
+        """Build further `Learner`s here. Those put into `engine.learners` are saved and resumed with the run."""
+
+    def run_update(self, learner: Learner, batch: GlobalBatch) -> Update:
+        return learner.update(batch)
+
+    def run_evaluation(self, learner: Learner, batch: GlobalBatch, hook: Hook) -> tuple[Totals, list[tuple[int, Any]]]:
+        return learner.evaluate(batch, hook)
+
     # Tensor and pipeline parallelism. A pipeline calls these in place of the step hooks.
 
     def parallel_plan(self) -> Plan | None:
@@ -143,6 +162,10 @@ class BasicModule(nn.Layer):
     def foreign_weights(self, path: Path) -> TensorSource | None:
         """The weights in a `ckpt_dir` of another program's format, if this module can read them."""
         return None
+
+    def plain_weights(self, weights: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+        """The model's whole weights as a copy without adapters takes them, such as a rollout engine's."""
+        return weights
 
     def architecture(self) -> dict[str, Any] | None:
         """Settings that decide what the weights mean, as JSON. A run is not resumed if they have changed."""

@@ -1,0 +1,26 @@
+"""The built-in modules by name, and those of PaddleFleetX that are refused."""
+
+from __future__ import annotations
+
+from pydantic import BaseModel
+
+from ppfleetx.config.model_keys import ClassifierKeys, LanguageKeys
+from ppfleetx.config.rollout_keys import GRPOKeys, PPOKeys
+
+MODULES: dict[str, type[BaseModel]] = {
+    "CausalLMModule": LanguageKeys,
+    "GPTModule": LanguageKeys,
+    "GPTGenerationModule": LanguageKeys,
+    "GPTEvalModule": LanguageKeys,
+    "GeneralClsModule": ClassifierKeys,
+    "GRPOModule": GRPOKeys,
+    "PPOModule": PPOKeys,
+}
+
+_OWN_MODULE = "Write it as a module of your own, and name it as path/file.py:Class."
+REFUSED_MODULES: dict[str, str] = {
+    "ErnieModule": f"ERNIE is not implemented. {_OWN_MODULE}",
+    "ErnieSeqClsModule": f"ERNIE is not implemented. {_OWN_MODULE}",
+    "GPTFinetuneModule": "Its GLUE tasks are not implemented. To fine-tune on text, use GPTModule with JsonlDataset.",
+    "MoEModule": f"Mixtures of experts are not implemented. {_OWN_MODULE}",
+}

@@ -1,0 +1,96 @@
+"""Prompts for a model to continue, each with the rest of its row."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ppfleetx.data.collate import pure
+from ppfleetx.data.encoding import check_messages, integers
+from ppfleetx.data.rows import check_text, read_rows
+from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.errors import DataError
+
+PathLike = str | os.PathLike[str]
+_FORMS = ("prompt", "messages", "input_ids")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...]
+    row: Mapping[str, Any]
+    """The whole row, with any fields of your own, such as the answer."""
+    place: str
+    """Its file and line."""
+    messages: Sequence[Mapping[str, Any]] | None = None
+    """The chat so far, if it is one."""
+
+
+class PromptDataset:
+    """Rows of `{"prompt"}`, `{"messages"}` or `{"input_ids"}`. They are held in memory. A batch is a list of them."""
+
+    def __init__(
+        self, path: PathLike | Sequence[PathLike], chat: bool = False, tokenizer: Tokenizer | PathLike | None = None
+    ) -> None:
+        named = tokenizer is not None and not isinstance(tokenizer, Tokenizer)
+        self.tokenizer: Any = Tokenizer.load_if_present(tokenizer) if named else tokenizer  # type: ignore[arg-type]
+        self._prompts = []
+        for file in [path] if isinstance(path, str | os.PathLike) else path:
+            for line, row in read_rows(file):
+                self._prompts.append(read_prompt(row, f"{file}, line {line}", self.tokenizer, chat))
+
+    def __len__(self) -> int:
+        return len(self._prompts)
+
+    @pure
+    def __getitem__(self, index: int) -> Prompt:
+        return self._prompts[index]
+
+    @pure
+    def collate_fn(self, batch: Sequence[Prompt]) -> list[Prompt]:
+        return list(batch)
+
+    def check_fits(self, vocab_size: int, max_positions: int | None) -> None:
+        for prompt in self._prompts:
+            if max(prompt.token_ids) >= vocab_size:
+                raise DataError(
+                    f"{prompt.place}: token {max(prompt.token_ids)} is beyond the model's vocabulary of {vocab_size}. "
+                    "Use the model's own tokenizer."
+                )
+            if max_positions is not None and len(prompt.token_ids) >= max_positions:
+                raise DataError(
+                    f"{prompt.place}: the prompt has {len(prompt.token_ids)} tokens, which leaves none of the model's "
+                    f"{max_positions} positions for an answer. Shorten it."
+                )
+
+
+def read_prompt(row: Mapping[str, Any], place: str, tokenizer: Tokenizer | None, chat: bool = False) -> Prompt:
+    """With `chat`, a row's `prompt` is a user's turn."""
+    try:
+        ids, messages = _encode(row, tokenizer, chat)
+        if not ids or min(ids) < 0:
+            raise DataError("the prompt must have at least one token, and none below 0.")
+    except DataError as error:
+        raise DataError(f"{place}: {error}") from None
+    return Prompt(tuple(ids), row, place, messages)
+
+
+def _encode(row: Mapping[str, Any], tokenizer: Tokenizer | None, chat: bool) -> tuple[list[int], Any]:
+    forms = [form for form in _FORMS if form in row]
+    if len(forms) != 1:
+        raise DataError(f'a row needs one of "prompt", "messages" and "input_ids". This one has {list(row)}.')
+    if forms == ["input_ids"]:
+        return integers(row["input_ids"], "input_ids").tolist(), None
+    if tokenizer is None:
+        raise DataError("a row of text needs a tokenizer. Set Model.tokenizer.")
+    if forms == ["prompt"] and not chat:
+        return tokenizer.encode(check_text(row["prompt"], "prompt")), None
+    if forms == ["prompt"]:
+        messages = [{"role": "user", "content": check_text(row["prompt"], "prompt")}]
+    else:
+        messages = check_messages(row["messages"])
+    if messages[-1]["role"] == "assistant":
+        raise DataError("the chat ends with the assistant's turn, which the model is to write. Remove it.")
+    return tokenizer.encode(tokenizer.render_chat(messages, True), special_tokens=False), messages

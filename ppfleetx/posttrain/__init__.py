@@ -1,0 +1,1 @@
+"""Fine-tuning, distillation and reinforcement learning, as modules for the one engine."""

@@ -1,0 +1,51 @@
+"""Rollouts as a micro-batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ppfleetx.data.batches import to_tensors
+from ppfleetx.data.collate import gpt_collate_fn, pack, shifted_sample
+from ppfleetx.data.encoding import IGNORED
+from ppfleetx.posttrain.rollout import Rollout
+
+
+@dataclass(eq=False)
+class Experience:
+    """Every figure has an entry for each of the model's own tokens, rollout after rollout, in any layout."""
+
+    batch: list[paddle.Tensor]
+    """`[tokens, position_ids, labels, loss_mask]`."""
+    places: paddle.Tensor
+    """Where in the flattened batch each of those tokens is predicted."""
+    lengths: list[int]
+    figures: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @staticmethod
+    def of(rollouts: Sequence[Rollout], packed_length: int | None) -> Experience:
+        samples, count = [], 0
+        for rollout in rollouts:
+            ids = np.array(rollout.token_ids)
+            sample = shifted_sample(ids, np.where(rollout.own, ids, IGNORED))
+            # Each target carries its number through the layout.
+            numbers = (count + np.cumsum(sample[3], dtype=np.int64)) * (sample[3] > 0)
+            samples.append([*sample, numbers])
+            count += sum(rollout.own)
+        *batch, numbers = gpt_collate_fn(samples) if packed_length is None else pack(samples, packed_length)
+        places = np.flatnonzero(numbers)
+        places = places[np.argsort(numbers.reshape(-1)[places])]
+        return Experience(to_tensors(batch), paddle.to_tensor(places), [sum(rollout.own) for rollout in rollouts])
+
+    def pick(self, per_position: Any) -> paddle.Tensor:
+        return paddle.gather(per_position.flatten(), self.places)
+
+    def tensor(self, figure: str) -> paddle.Tensor:
+        return paddle.to_tensor(self.figures[figure], "float32")
+
+    def by_rollout(self, figure: str) -> list[np.ndarray]:
+        return np.split(self.figures[figure], np.cumsum(self.lengths)[:-1])

@@ -1,0 +1,86 @@
+"""PPO: a token's advantage comes from the reward and a critic, which learns beside the policy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ppfleetx.config.rollout_keys import PPOKeys
+from ppfleetx.core import Learner, Loss, loops
+from ppfleetx.core.totals import Totals
+from ppfleetx.data.batches import GlobalBatch
+from ppfleetx.log import logger
+from ppfleetx.optims.optimizers import build_optimizer, optimizer_settings
+from ppfleetx.posttrain.rl.experience import Experience
+from ppfleetx.posttrain.rl.formulas import generalised_advantages, value_loss, whitened
+from ppfleetx.posttrain.rl.policy import PolicyModule, repeat_updates
+from ppfleetx.posttrain.rl.scoring import ScoringModule
+from ppfleetx.posttrain.roles import build_role, check_reads_same_tokens, role_keys
+
+if TYPE_CHECKING:
+    from ppfleetx.core import EagerEngine
+
+
+class CriticModule(ScoringModule):
+    clip_range: float
+
+    def training_step(self, batch: Experience) -> Loss:
+        values = batch.pick(self.scores(batch.batch))
+        losses = value_loss(values, batch.tensor("values"), batch.tensor("returns"), self.clip_range)
+        return Loss(losses.sum(), float(sum(batch.lengths)))
+
+    def loss_weight(self, batch: Experience) -> float:
+        return float(sum(batch.lengths))
+
+    def count_tokens(self, batch: Any) -> int:
+        return 0
+
+    def count_flops(self, batch: Any) -> float:
+        return 0.0
+
+
+class PPOModule(PolicyModule):
+    keys = PPOKeys
+
+    def build_critic(self, engine: EagerEngine) -> Learner:
+        config, rate = engine.configs, self.settings.critic_lr
+        module = build_role(CriticModule, config, "critic", role_keys(config, "critic"))
+        check_reads_same_tokens(module, self, "critic")
+        module.clip_range = self.settings.value_clip_range
+        settings = optimizer_settings(config.Optimizer)
+        optimizer = build_optimizer(settings, module, rate or 0.0)
+        self._critic = Learner(module, config, optimizer, schedule=None if rate else settings.lr)
+        if self.settings.rollout.offload_optimizer:
+            self._critic.offload_optimizer("Model.rollout.offload_optimizer")
+        engine.learners["critic"] = self._critic
+        return self._critic
+
+    def find_advantages(self, batch: GlobalBatch, rewards: Sequence[np.ndarray]) -> Totals:
+        settings = self.settings
+        for micro, part in zip(batch.micro_batches, rewards, strict=True):
+            experience, figures = micro.batch, micro.batch.figures
+            with self._critic.predicting():
+                figures["values"] = experience.pick(self._critic.module.scores(experience.batch)).numpy()
+            pairs = zip(part if micro.samples else [0.0], experience.by_rollout("values"), strict=True)
+            figures["advantages"] = np.concatenate(
+                [
+                    generalised_advantages(reward, values, settings.gamma, settings.gae_lambda)
+                    for reward, values in pairs
+                ]
+            )
+            figures["returns"] = figures["advantages"] + figures["values"]
+
+        real = [micro.batch.figures["advantages"] for micro in batch.micro_batches if micro.samples]
+        everyones = loops.gather(np.concatenate([np.zeros(0), *real]))
+        for micro in batch.micro_batches:
+            figures = micro.batch.figures
+            figures["advantages"] = whitened(figures["advantages"], everyones.mean(), everyones.var())
+
+        update, totals = repeat_updates(self._critic, batch, settings.updates_per_rollout), Totals()
+        if update.skipped:
+            logger.warning("The critic's update is skipped: %s.", update.skipped)
+        else:
+            totals.add("value_loss", *update.totals.sums["loss"])
+        return totals

@@ -1,0 +1,104 @@
+"""What rollouts are worth."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ppfleetx.config.rollout_keys import RewardKeys
+from ppfleetx.core import Learner
+from ppfleetx.data.collate import gpt_collate_fn, next_token_sample
+from ppfleetx.data.reader import blame
+from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.agreement import all_or_none
+from ppfleetx.distributed.streams import preserved_streams, seed_streams
+from ppfleetx.errors import ConfigError, DataError
+from ppfleetx.models.blocks import written
+from ppfleetx.posttrain.rl.scoring import RewardModule
+from ppfleetx.posttrain.roles import build_role
+from ppfleetx.posttrain.rollout import Rollout
+from ppfleetx.posttrain.rollout.turns import load_function
+
+
+class Rewards:
+    def __init__(self, settings: RewardKeys, config: Any, tokenizer: Tokenizer | None) -> None:
+        self._batch_size, self._policy_tokenizer = settings.batch_size, tokenizer
+        self._function = settings.function and load_function(settings.function, {}, "Model.reward.function")
+        self._learner: Any = None
+        if settings.pretrained is not None:
+            keys = written(settings.model_dump(include={"pretrained", "attn_implementation"}))
+            self._learner = Learner(build_role(RewardModule, config, "reward", keys), config)
+            theirs = self._learner.module.tokenizer
+            if theirs is not None and tokenizer is None:
+                raise ConfigError("Model.reward reads text, but the model has no tokenizer. Set Model.tokenizer.")
+            self._reads_text = theirs is not None and not theirs.agrees_with(tokenizer)
+
+    def __call__(self, rollouts: Sequence[Rollout], seeds: Sequence[int]) -> np.ndarray:
+        """All ranks call this together."""
+        rewards = np.zeros(len(rollouts))
+        if self._function:
+            # Once for each tensor-parallel group, since a function may be slow, or answer differently each time.
+            group = topology.current().mp
+            mine = list(zip(rollouts, seeds, strict=True))[group.rank :: group.size]
+            with preserved_streams():
+                values = all_or_none(lambda: [self._call(rollout, seed) for rollout, seed in mine])
+            for rank, part in enumerate(group.gather(values)):
+                rewards[rank :: group.size] += part
+        if self._learner is not None:
+            scores = self._score(all_or_none(lambda: [self._tokens(rollout) for rollout in rollouts]))
+            rewards += all_or_none(
+                lambda: [_finite(score, one, "pretrained") for score, one in zip(scores, rollouts, strict=True)]
+            )
+        return rewards
+
+    def _call(self, rollout: Rollout, seed: int) -> float:
+        seed_streams(seed, "reward")
+        try:
+            value = self._function(rollout)
+        except Exception as error:
+            raise blame(f"Model.reward.function failed on {rollout.prompt.place}", error) from error
+        return _finite(value, rollout, "function")
+
+    def _tokens(self, rollout: Rollout) -> list[int]:
+        module, ids = self._learner.module, rollout.token_ids
+        if self._reads_text and rollout.prompt.messages is not None and module.tokenizer.chat_template:
+            messages = list(rollout.prompt.messages)
+            for index, turn in enumerate(rollout.turns):
+                messages.append({"role": "assistant", "content": turn})
+                messages += [{"role": "user", "content": reply} for reply in rollout.replies[index : index + 1]]
+            ids = module.tokenizer.encode(module.tokenizer.render_chat(messages, False), special_tokens=False)
+        elif self._reads_text:
+            assert self._policy_tokenizer is not None
+            ids = module.tokenizer.encode(self._policy_tokenizer.decode(ids))
+        spec = module.model.spec
+        if not 0 < len(ids) <= spec.max_positions or max(ids) >= spec.vocab_size:
+            raise DataError(
+                f"{rollout.prompt.place}: Model.reward cannot read a rollout of {len(ids)} tokens. It has "
+                f"{spec.max_positions} positions and {spec.vocab_size} tokens. Lower Model.rollout.max_new_tokens."
+            )
+        return ids
+
+    def _score(self, rows: list[list[int]]) -> list[float]:
+        """The model's output at each row's last token."""
+        scores: list[float] = []
+        with self._learner.predicting():
+            for start in range(0, len(rows), self._batch_size):
+                part = [np.array(ids) for ids in rows[start : start + self._batch_size]]
+                batch = gpt_collate_fn([next_token_sample(ids, ids, np.ones(len(ids))) for ids in part])
+                found = self._learner.module.scores([paddle.to_tensor(field) for field in batch]).numpy()
+                scores += [float(found[row, len(ids) - 1]) for row, ids in enumerate(part)]
+        return scores
+
+
+def _finite(value: Any, rollout: Rollout, key: str) -> float:
+    if not isinstance(value, int | float | np.number | np.bool_) or not math.isfinite(value):
+        raise DataError(
+            f"Model.reward.{key} gave {value!r:.60} for {rollout.prompt.place}, where the model wrote "
+            f"{rollout.completion!r:.200}. A reward must be a finite number."
+        )
+    return float(value)

@@ -1,0 +1,95 @@
+"""What generates rollouts, behind a protocol that another server could take over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import paddle
+
+from ppfleetx import ops
+from ppfleetx.config.rollout_keys import RolloutKeys
+from ppfleetx.core import Learner
+from ppfleetx.distributed import topology
+from ppfleetx.errors import ConfigError, ModuleError
+from ppfleetx.generation import Completion, Generator, Sampling
+from ppfleetx.models.blocks import Execution
+from ppfleetx.models.causal_lm import CausalLM
+
+
+class RolloutEngine(Protocol):
+    """Each rank builds one as `Class(learner, settings)`. A batch is `wake`, `update_weights`, `generate`, `sleep`."""
+
+    def wake(self) -> None: ...
+
+    def update_weights(self, weights: Iterable[tuple[str, np.ndarray]]) -> None:
+        """Whole weights, gathered from the ranks as they are read. All ranks must read equally many."""
+        ...
+
+    def generate(self, prompts: Sequence[Sequence[int]], samplings: Sequence[Sampling]) -> list[Completion]:
+        """Each needs `token_ids`, `text`, `logprobs` and `finish_reason`. Ranks may call it unequally often."""
+        ...
+
+    def sleep(self) -> None:
+        """Give back what memory it can."""
+        ...
+
+
+class LocalEngine:
+    """Our own generation: on the learner's weights where a rank has them all, else on a copy that sleep frees."""
+
+    def __init__(self, learner: Learner, settings: RolloutKeys) -> None:
+        job, module = topology.current(), learner.module
+        sliced = job.sharding.size > 1 and learner.config.Distributed.sharding.sharding_stage == 3
+        self._shared = None if sliced or job.mp.size > 1 else module.model
+        self._module: Any = module
+        self._dtype = learner.precision.dtype
+        self._budget = settings.cache_gb * 2**30
+        self.model: Any = None
+        """None while asleep."""
+
+    def wake(self) -> None:
+        self.model = self._shared
+        if self.model is None:
+            execution = Execution.from_config(self._module.configs, self._module.model.spec.num_layers)
+            with paddle.LazyGuard():
+                self.model = CausalLM(self._module.model.spec, execution)
+
+    def update_weights(self, weights: Iterable[tuple[str, np.ndarray]]) -> None:
+        if self._shared is not None:
+            return
+        parameters = dict(self._awake().named_parameters())
+        for name, values in weights:
+            if name in parameters:
+                parameters[name].get_tensor().set(values, paddle.framework._current_expected_place())
+        ops.weights_changed()
+
+    def generate(self, prompts: Sequence[Sequence[int]], samplings: Sequence[Sampling]) -> list[Completion]:
+        model = self._awake()
+        pairs = zip(prompts, samplings, strict=True)
+        longest = max(len(prompt) + (sampling.max_new_tokens or model.spec.max_positions) for prompt, sampling in pairs)
+        rows = self.rows_in_budget(min(longest, model.spec.max_positions))
+        return Generator(model, self._module.tokenizer, dtype=self._dtype, max_batch_size=rows).generate(
+            prompts, samplings
+        )
+
+    def sleep(self) -> None:
+        self.model = None
+        ops.weights_changed()  # Forget the copy's casts.
+
+    def rows_in_budget(self, length: int) -> int:
+        spec = self._module.model.spec
+        size = 4 if self._dtype != "bfloat16" else 2
+        # Keys and values; twice, as prompts have a cache of their own while they join the batch.
+        row_bytes = 2 * 2 * spec.num_layers * length * spec.kv_heads * spec.head_dim * size
+        if row_bytes > self._budget:
+            raise ConfigError(
+                f"One text of {length} tokens needs {row_bytes / 2**30:.2g} GB of cache. Raise Model.rollout.cache_gb."
+            )
+        return int(self._budget // row_bytes)
+
+    def _awake(self) -> Any:
+        if self.model is None:
+            raise ModuleError("The rollout engine is asleep. Call wake, and then update_weights.")
+        return self.model
