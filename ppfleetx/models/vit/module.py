@@ -139,8 +139,8 @@ class GeneralClsModule(BasicModule):
         wanted = [spec.in_chans, spec.img_size, spec.img_size]
         if images.shape[1:] != wanted:
             raise DataError(
-                f"The images have shape {list(images.shape[1:])}, but the model takes {wanted} (channels, height, width). "
-                "Resize them and end transform_ops with ToCHWImage, or set Model.model.img_size and in_chans."
+                f"The images have shape {list(images.shape[1:])}, but the model takes {wanted}: channels, height "
+                "and width. Resize them and end transform_ops with ToCHWImage, or set Model.model.img_size."
             )
         return images.astype("float32")
 
