@@ -23,7 +23,7 @@ def is_staged(model: Any) -> bool:
 
 def prepare(module: nn.Layer) -> None:
     """Give the module fleet's calling convention, and names that do not depend on the layout."""
-    model = getattr(module, "model", None)
+    model: Any = getattr(module, "model", None)
     if not is_staged(model):
         return
     degree = topology.current().pp.size

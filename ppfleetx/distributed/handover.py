@@ -7,7 +7,7 @@ schedules, and sends a short header before each message.
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
@@ -16,7 +16,7 @@ import paddle.distributed as dist
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ModuleError, RunError
 
-Message = paddle.Tensor | tuple[paddle.Tensor, ...]
+Message: TypeAlias = paddle.Tensor | tuple[paddle.Tensor, ...]
 
 _HEADER_BYTES = 2048
 # Attributes that travel with a tensor: fleet's for an entry of a dictionary, and ours for a part of a sequence.

@@ -17,6 +17,7 @@ from ppfleetx.distributed.schedules import Schedule
 from ppfleetx.distributed.stages import assign_stages
 from ppfleetx.distributed.ties import Ties
 from ppfleetx.errors import ConfigError, ModuleError
+from ppfleetx.log import notice
 
 
 class PipelineExecutor(ReplicatedExecutor):
@@ -31,6 +32,7 @@ class PipelineExecutor(ReplicatedExecutor):
             self._chunks = fleet_models.chunks_of(module.model)
         else:
             self._chunks = assign_stages(module.model, module.parallel_plan(), state, chunks_per_stage)
+            _notice_bypassed_hooks(module)
         self._ties = Ties(state)
         super().__init__(module, state, make_optimizer, config)
         self._schedule = Schedule(chunks_per_stage)
@@ -55,7 +57,7 @@ class PipelineExecutor(ReplicatedExecutor):
 
     def _run_chunk(self, work: Work, number: int, index: int, hidden: Any) -> Any:
         if hidden is not None:
-            sequence.whole_length.set(getattr(hidden, "whole_length", 0))
+            sequence.whole_length.set(getattr(_values(hidden)[0], "whole_length", 0))
         for name, unit in self._chunks[number].items():
             hidden = work.run_unit(index, name, unit, hidden)
             if hidden is None:
@@ -68,11 +70,7 @@ class PipelineExecutor(ReplicatedExecutor):
 
 def _outgoing(output: Any, name: str, training: bool) -> Any:
     """What fleet's schedule can send: a tensor, or a tuple or dictionary of them."""
-    if isinstance(output, paddle.Tensor):
-        output = _differentiable(output) if training else output.detach()
-        output.whole_length = sequence.whole_length.get()
-        return output
-    values = list(output.values() if isinstance(output, dict) else output if isinstance(output, list | tuple) else ())
+    values = _values(output)
     if not values or not all(isinstance(value, paddle.Tensor) for value in values):
         raise ModuleError(
             f"The pipeline unit {name} ends stage {topology.current().pp.rank}, so it must return a tensor, or a "
@@ -81,8 +79,32 @@ def _outgoing(output: Any, name: str, training: bool) -> Any:
     if not training:
         values = [value.detach() for value in values]
     elif all(value.stop_gradient for value in values):
+        if not any(value.is_floating_point() for value in values):
+            raise ModuleError(f"The pipeline unit {name} ends a stage with only integers. Join it to the next unit.")
         values = [_differentiable(value) if value.is_floating_point() else value for value in values]
+    values[0].whole_length = sequence.whole_length.get()
+    if isinstance(output, paddle.Tensor):
+        return values[0]
     return dict(zip(output, values, strict=True)) if isinstance(output, dict) else tuple(values)
+
+
+def _values(output: Any) -> list[Any]:
+    if isinstance(output, dict):
+        return list(output.values())
+    return list(output) if isinstance(output, list | tuple) else [output]
+
+
+def _notice_bypassed_hooks(module: nn.Layer) -> None:
+    """A step hook that was written after the pipeline's hooks probably does something that they do not."""
+    for kind in type(module).__mro__:
+        if vars(kind).keys() & {"run_unit", "loss_from_output", "predict_from_output"}:
+            return
+        for hook in ("training_step", "validation_step", "test_step", "backward"):
+            if hook in vars(kind):
+                notice(
+                    f"A pipeline does not call {kind.__name__}.{hook}, but run_unit, loss_from_output and "
+                    "predict_from_output. `ppfleetx verify` shows whether they train alike."
+                )
 
 
 def _differentiable(tensor: paddle.Tensor) -> paddle.Tensor:

@@ -104,6 +104,11 @@ def _run_block(forward: Callable[..., Any], name: str, first: bool, last: bool, 
     if not (args and isinstance(args[0], paddle.Tensor) and args[0].ndim == 3):
         raise ModuleError(f"{name} is in Plan.sequence, so its first argument must be [batch, length, width].")
     hidden = args[0]
+    if any(isinstance(other, paddle.Tensor) and not other.stop_gradient for other in (*args[1:], *kwargs.values())):
+        raise ModuleError(
+            f"{name} takes a second tensor that needs a gradient, of which each rank would find only a part. "
+            "Turn Distributed.sequence_parallel off."
+        )
     if first:
         whole_length.set(hidden.shape[1])
         hidden = ScatterOp.apply(_Stack.apply(hidden))

@@ -46,6 +46,7 @@ def apply_plan(model: Any, plan: Plan | None, state: ModelState, config: Any) ->
     for name, layer in find_layers(model, plan.vocabulary, "vocabulary").items():
         splitter.by_vocabulary(name, layer)
     splitter.check_ties(model)
+    _share_out_heads(model)
 
     partial = find_layers(model, plan.partial, "partial")
     sequence.mark_partial(model, [*blocks, *partial], state)
@@ -124,7 +125,7 @@ class _Splitter:
                         "Name both in the plan, or neither. A tied output layer is a ppfleetx.ops.layers.OutputHead."
                     )
 
-    def _claim(self, name: str, layer: nn.Layer, field: str, *kinds: type) -> bool:
+    def _claim(self, name: str, layer: nn.Layer, field: str, *kinds: Any) -> bool:
         """Whether the layer is still to be split. A shared layer comes up under each of its names."""
         if (earlier := self._fields.get(id(layer))) is not None:
             if earlier != field:
@@ -133,7 +134,7 @@ class _Splitter:
         if not isinstance(layer, kinds):
             wanted = " or ".join(kind.__name__ for kind in kinds)
             raise ModuleError(f"Plan.{field} names {name}, a {type(layer).__name__}. It can split only: {wanted}.")
-        known = (nn.Linear, nn.Embedding, ops_layers.Linear, ops_layers.Embedding, ops_layers.OutputHead)
+        known: tuple[Any, ...] = (nn.Linear, nn.Embedding, ops_layers.Linear, ops_layers.Embedding, ops_layers.OutputHead)
         if type(layer).forward not in [kind.forward for kind in known] or "forward" in vars(layer):
             raise ModuleError(
                 f"{name} is a {type(layer).__name__} with a forward of its own, which splitting it would lose. "
@@ -184,6 +185,14 @@ class _Splitter:
                 vars(layer).setdefault(attribute, value)
         layer.__class__ = type(kind.__name__, (kind, type(layer)), {})
         layer.planned_name, layer.in_sequence = name, self._in_sequence(name)
+
+
+def _share_out_heads(model: nn.Layer) -> None:
+    """Paddle's own attention reshapes by a count that it keeps, where others can read the tensor's shape."""
+    for name, layer in model.named_sublayers(include_self=True):
+        if isinstance(layer, nn.MultiHeadAttention) and isinstance(layer.q_proj, ColumnLinear):
+            _require_divisible(layer.num_heads, f"{name or 'The model'} has {layer.num_heads} heads")
+            layer.num_heads //= topology.current().mp.size
 
 
 def _require_divisible(count: int, subject: str) -> None:

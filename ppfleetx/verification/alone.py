@@ -34,7 +34,7 @@ def compare(record: Record, steps: int, tolerance: float) -> str | None:
     logger.disabled = True  # The ranks have given the same notices.
     trial = Trial(get_config(str(record.config)))
     logger.disabled = False
-    before = record.read_start()
+    before: Arrays = record.read_start()
     _check_start(before, trial.weights())
     comparison = Comparison([name for name, entry in trial.learner.state.entries.items() if entry.trainable], tolerance)
     mismatch = None
@@ -59,8 +59,8 @@ def _check_start(layout: Arrays, alone: Arrays) -> None:
                 f"{name} is {found} in the layout and {expected} here, so the two cannot be compared. "
                 "Have the module build the same layers for any number of ranks."
             )
-    if name := next((name for name in alone if not np.array_equal(layout[name], alone[name], equal_nan=True)), None):
-        notice(f"The first values of {name} depend on the layout. One process takes over the layout's weights.")
+    if drawn := [name for name in alone if not np.array_equal(layout[name], alone[name], equal_nan=True)]:
+        notice(f"The first values of {drawn[0]} depend on the layout. One process takes over the layout's weights.")
 
 
 def _end_with_parent() -> None:

@@ -18,6 +18,7 @@ VARIANTS = {
     "frozen last stage": {"Model.frozen": ["blocks.3", "blocks.4", "head"], "optimizer": "adamw"},
     "tied blocks": {"Model.ties": [[0, 3], [1, 2], [1, 4]], "optimizer": "adamw"},
     "two lengths at once": {"module": "TwiceCallingToy", "Model.use_recompute": True},
+    "paddle's transformer": {"module": "PaddleTransformer"},
     "tuples": {"module": "TuplePassingToy"},
 }
 MATCHING = [
@@ -36,6 +37,9 @@ MATCHING = [
     ("mp2", "tied blocks"),
     ("pp4", "tied blocks"),
     ("pp2+interleaved", "tuples"),
+    ("mp2+sequence+pp2", "tuples"),
+    ("mp2", "paddle's transformer"),
+    ("mp2+sequence+pp2", "paddle's transformer"),
     ("mp2+sequence+stage2", "plain"),
     ("mp2+sequence+stage3", "plain"),
 ]
@@ -111,6 +115,14 @@ def test_no_rank_holds_another_stages_weights(results, case):
     layers = [{name.rsplit(".", 2)[0] for name in result.with_memory} for result in results[case]]
     assert layers[0] == {"embed", "blocks.0", "blocks.1", "blocks.2"}
     assert layers[-1] == {"blocks.3", "blocks.4", "head"}
+
+
+def test_a_step_hook_that_a_pipeline_bypasses_is_noticed(results):
+    assert any(
+        "PaddleTransformer.training_step" in text
+        for text in results["mp2+sequence+pp2 paddle's transformer"][0].notices
+    )
+    assert not results["mp2+sequence+pp2 tuples"][0].notices
 
 
 def test_each_rank_holds_its_share_and_padding_stays_zero(results):

@@ -176,6 +176,29 @@ class TuplePassingToy(Toy):
         return super().loss_from_output(output[0], batch)
 
 
+class PaddleTransformer(BasicModule):
+    """Paddle's stock layers, and the default hooks."""
+
+    def get_model(self):
+        blocks = [nn.TransformerEncoderLayer(WIDTH, 4, INNER, dropout=0.0, activation="gelu") for _ in range(2)]
+        return nn.Sequential(nn.Embedding(23, WIDTH), *blocks, nn.Linear(WIDTH, 23))
+
+    def get_loss_fn(self):
+        return nn.CrossEntropyLoss()
+
+    def training_step(self, batch):
+        return self.loss_fn(self(batch[0]), batch[1])
+
+    def parallel_plan(self):
+        return Plan(
+            column=["*.self_attn.q_proj", "*.self_attn.k_proj", "*.self_attn.v_proj", "*.linear1"],
+            row=["*.self_attn.out_proj", "*.linear2"],
+            vocabulary=["0", "3"],
+            sequence=["1", "2"],
+            stages=["*"],
+        )
+
+
 # In the manner of PaddleFleetX
 
 FLEET_VOCABULARY, FLEET_BLOCKS = 22, 4

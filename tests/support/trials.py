@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ppfleetx import log
 from ppfleetx.config import resolve
 from ppfleetx.errors import FleetXError
 from tests.support.layouts import by_ranks, layout_keys
@@ -24,6 +25,7 @@ class Result:
     """This rank's arrays."""
     split: set = field(default_factory=set)
     with_memory: set = field(default_factory=set)
+    notices: set = field(default_factory=set)
     evaluation: dict | None = None
     predictions: list | None = None
 
@@ -79,6 +81,7 @@ def _run(settings, check):
                 result.loss.append(record["loss"])
                 result.grad_norm.append(record["grad_norm"])
 
+    log._noticed.clear()
     config = resolve(settings)
     engine = EagerEngine(config, build_module(config), callbacks=[Keep()])
     engine.fit()
@@ -89,4 +92,5 @@ def _run(settings, check):
         result.held[held.name] = held.tensor.numpy()
         result.split |= {held.name} if held.slicing.axis is not None else set()
     result.with_memory = {name for name, weight in engine.module.model.named_parameters() if weight._is_initialized()}
+    result.notices = set(log._noticed)
     return result
