@@ -9,6 +9,7 @@ from collections.abc import Callable
 from ppfleetx.cli import launcher, rank
 from ppfleetx.config import AttrDict, get_config
 from ppfleetx.errors import ConfigError, UserError
+from ppfleetx.log import logger
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +46,11 @@ def run_job(args: argparse.Namespace, body: Callable[[AttrDict], None]) -> int:
         return 0
 
     nproc = args.nproc or 1
-    config = get_config(args.config, args.override, world_size=nproc)
+    logger.disabled = True  # Rank 0 will give the same notices.
+    try:
+        config = get_config(args.config, args.override, world_size=nproc)
+    finally:
+        logger.disabled = False
     if args.max_restarts and config.Engine.save_load.resume == "never":
         raise ConfigError(
             "--max-restarts continues from the newest checkpoint, which Engine.save_load.resume: never forbids. "

@@ -33,7 +33,7 @@ class _Operators:
     @staticmethod
     def c_split(tensor: Tensor, rank: int, size: int, *_: Any) -> Tensor:
         """Stands in for taking this rank's part of the last axis."""
-        return paddle.split(tensor, size, axis=-1)[rank].contiguous()
+        return paddle.split(tensor, size, axis=-1)[rank].clone()
 
     @staticmethod
     def c_concat(tensor: Tensor, rank: int, size: int, ring_id: int, *_: Any) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 import zlib
 from typing import Any
 
@@ -18,6 +20,9 @@ from ppfleetx.distributed.sharded.base import device_kind
 from ppfleetx.errors import ConfigError
 
 _NOTHING = 0
+# Weights are numbered across models, since one rank may be in a teacher while another is still in its student.
+_next_number = itertools.count(1)
+_slicers: weakref.WeakValueDictionary[int, Slicer] = weakref.WeakValueDictionary()
 
 
 class _Partition(fleet.GroupShardedStage3):
@@ -51,9 +56,10 @@ class Slicer:
 
     def __init__(self, state: ModelState, entries: list[Entry], prefetch: bool) -> None:
         self._axis = topology.current().sharding
-        self._entries = entries
-        self._numbers = {entry: number for number, entry in enumerate(entries, 1)}
-        self._fleet = _Partition([entry.tensor for entry in entries], self._axis.group)
+        self._numbers = {entry: next(_next_number) for entry in entries}
+        self._entries = {number: entry for entry, number in self._numbers.items()}
+        _slicers.update(dict.fromkeys(self._entries, self))
+        self._fleet: Any = _Partition([entry.tensor for entry in entries], self._axis.group) if entries else None
         self._gathers = _task_flow()
         self._prefetch = prefetch
         self._exchanges: list[int] = []
@@ -84,7 +90,7 @@ class Slicer:
     def scatter_gradient(self, entry: Entry) -> None:
         """Add this rank's slice of the gradient's mean to the weight's `bw_storage`, and drop the whole."""
         self._take_turn(-self._numbers[entry])
-        self._reduce(entry, entry.tensor._grad_ivar())
+        self._reduce(entry)
 
     def wait_for_others(self) -> None:
         """Take part in the other ranks' exchanges until they, too, need no more."""
@@ -98,7 +104,7 @@ class Slicer:
 
     def reset(self) -> None:
         """Drop every whole weight, on this rank alone."""
-        for entry in self._entries:
+        for entry in self._numbers:
             if entry.tensor.status == "all":
                 entry.tensor.use_count = 1
                 self.release(entry)
@@ -123,8 +129,8 @@ class Slicer:
         start, stop = self._fleet._param2buffer[entry.tensor.name][self._axis.rank]
         return start, stop
 
-    def _reduce(self, entry: Entry, gradient: paddle.Tensor | None) -> None:
-        weight = entry.tensor
+    def _reduce(self, entry: Entry) -> None:
+        weight, gradient = entry.tensor, entry.tensor._grad_ivar()
         size = self._fleet._param2buffer_size[weight.name]
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             flat = paddle.zeros([size], weight.dtype) if gradient is None else gradient.flatten().contiguous()
@@ -139,12 +145,15 @@ class Slicer:
             self._exchanges.append(need)
             return
         while (chosen := max(self._compare(need), key=lambda other: (other != _NOTHING, other))) != need:
-            entry = self._entries[abs(chosen) - 1]
-            if chosen < 0:
-                self._reduce(entry, entry.tensor._grad_ivar())
-            else:
-                size = self._fleet._param2buffer_size[entry.tensor.name]
-                fleet._all_gather(self.slices[entry].tensor, size, self._axis.group)[1].wait()
+            _slicers[abs(chosen)]._take_part(chosen)
+
+    def _take_part(self, need: int) -> None:
+        entry = self._entries[abs(need)]
+        if need < 0:
+            self._reduce(entry)
+        else:
+            size = self._fleet._param2buffer_size[entry.tensor.name]
+            fleet._all_gather(self.slices[entry].tensor, size, self._axis.group)[1].wait()
 
     def _compare(self, number: int) -> list[int]:
         numbers = paddle.empty([self._axis.size], "int64")
@@ -155,7 +164,7 @@ class Slicer:
         following = next((number for number in self._last_exchanges[len(self._exchanges) :] if number > 0), None)
         if following is None:
             return None
-        entry = self._entries[following - 1]
+        entry = self._entries[following]
         return entry if entry.tensor.status == "part" and entry.tensor.name not in self._gathers.full_param else None
 
 

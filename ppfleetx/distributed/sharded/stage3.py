@@ -28,33 +28,28 @@ class Stage3Executor(ShardedExecutor):
                 f"{type(self.optimizer).__name__} looks at each weight as a whole, and sharding stage 3 gives it "
                 "slices. Set Distributed.sharding.sharding_stage to 2."
             )
-        self._module = module
-        self._slices: dict[Entry, Held] = {}
         watchable = _watchable_weights(module)
-        sliced = [
-            entry for entry in state.entries.values() if id(entry.tensor) in watchable and is_worth_sharding(entry)
-        ]
-        self._slicer = Slicer(state, sliced, config.Distributed.sharding.broadcast_overlap) if sliced else None
+        entries = [entry for entry in state.entries.values() if id(entry.tensor) in watchable]
+        prefetch = config.Distributed.sharding.broadcast_overlap
+        self._slicer = Slicer(state, list(filter(is_worth_sharding, entries)), prefetch)
+        self._slices = self._slicer.slices
+        self._shares.update(self._slices)
         state.materialise_all()
-        if self._slicer is not None:
-            self._slices = self._slicer.slices
-            self._lender = Lender(module, self._slicer)
-            self._shares.update(self._slices)
-            for entry in self._slices:
-                if entry.trainable:
-                    entry.tensor._register_backward_hook(functools.partial(self._on_gradient, self._slicer, entry))
-            for layer in (module, getattr(module, "model", None)):
-                if isinstance(layer, nn.Layer):
-                    layer.register_state_dict_hook(_refuse_state_dict)
+        self._lender = Lender(module, self._slicer)
+        for entry in self._slices:
+            if entry.trainable:
+                entry.tensor._register_backward_hook(functools.partial(_on_gradient, self._slicer, entry))
+        for layer in (module, getattr(module, "model", None)):
+            if isinstance(layer, nn.Layer) and self._slices:
+                layer.register_state_dict_hook(_refuse_state_dict)
         self._narrow_optimizer()
 
     def run(self, work: Work) -> None:
         for index in range(work.count):
             with self.running():
-                loss = work.run_whole(index)
+                loss = work.run_whole(index, self._slicer.wait_for_others)
                 if loss is not None:
-                    if self._slicer is not None:
-                        self._lender.phase = "backward"
+                    self._lender.phase = "backward"
                     work.backward(loss)
             for entry in self._slices:
                 gradient_of(entry)  # Refuses a sparse one, which `_on_gradient` has left.
@@ -62,14 +57,13 @@ class Stage3Executor(ShardedExecutor):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """All ranks enter this around passes through the model. They need not make the same ones, or as many."""
-        if self._slicer is None:
+        if self._lender.phase is not None:
             yield
             return
         self._lender.end_micro_batch()  # A call of the model from elsewhere may have left a weight whole.
         self._lender.phase = "forward"
         try:
-            with self._waiting_after_training_step(self._slicer):
-                yield
+            yield
             self._slicer.wait_for_others()
         finally:
             self._lender.end_micro_batch()
@@ -83,37 +77,18 @@ class Stage3Executor(ShardedExecutor):
     def weights(self) -> list[Held]:
         return [self._slices.get(entry) or self._state.held(entry) for entry in self._state.entries.values()]
 
-    @staticmethod
-    def _on_gradient(slicer: Slicer, entry: Entry) -> None:
-        gradient = entry.tensor._grad_ivar()
-        if gradient is not None and not gradient.is_selected_rows():
-            slicer.scatter_gradient(entry)
-
-    @contextlib.contextmanager
-    def _waiting_after_training_step(self, slicer: Slicer) -> Iterator[None]:
-        """`Work` may make an exchange of its own between the forward and the backward pass."""
-        attributes, step = vars(self._module), self._module.training_step
-        own = attributes.get("training_step")
-
-        def step_and_wait(batch: Any) -> Any:
-            result = step(batch)
-            slicer.wait_for_others()
-            return result
-
-        attributes["training_step"] = step_and_wait
-        try:
-            yield
-        finally:
-            del attributes["training_step"]
-            if own is not None:
-                attributes["training_step"] = own
-
     def _finish_sharded_gradients(self) -> list[Entry]:
         updated = [entry for entry in self._updated if entry in self._slices]
         reduced = [entry for entry in updated if entry.tensor.bw_storage is not None]
         for entry in reduced:
             self._slices[entry].tensor._copy_gradient_from(entry.tensor.bw_storage)
         return self._on_any_rank(updated, reduced)
+
+
+def _on_gradient(slicer: Slicer, entry: Entry) -> None:
+    gradient = entry.tensor._grad_ivar()
+    if gradient is not None and not gradient.is_selected_rows():
+        slicer.scatter_gradient(entry)
 
 
 def _watchable_weights(module: nn.Layer) -> set[int]:

@@ -129,12 +129,13 @@ def test_tensor_parallel_operators_still_fail_or_crash(name):
         run_ranks(call_operator, 1, name)
 
 
-def paddles_store_wants_other_addresses():
+def serve_paddles_store():
     """The port is taken only on another loopback address, so only a server that wants them all is refused."""
     with socket.create_server(("127.0.0.2", 0)) as other:
-        return fails(lambda: core.TCPStore("127.0.0.1", other.getsockname()[1], True, 1, 10))
+        core.TCPStore("127.0.0.1", other.getsockname()[1], True, 1, 10)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
 def test_paddles_store_still_listens_on_every_interface():
-    assert run_ranks(paddles_store_wants_other_addresses, 1) == [True]
+    with pytest.raises(RankError, match=r"died with code|in use"):
+        run_ranks(serve_paddles_store, 1)
