@@ -29,10 +29,15 @@ class Cache:
         self.end += count
 
     def extend(self, layer: int, keys: paddle.Tensor, values: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
-        key_buffer, value_buffer = self._buffers.get(layer) or self._allocate(layer, keys)
+        key_buffer, value_buffer = self._buffers.get(layer) or self._allocate(layer, keys.shape[2:], keys.dtype)
         key_buffer[: self._rows, self._written : self.end] = keys
         value_buffer[: self._rows, self._written : self.end] = values
         return key_buffer[: self._rows, self._first : self.end], value_buffer[: self._rows, self._first : self.end]
+
+    def window(self, layer: int, kv_heads: int, head_dim: int, dtype: paddle.dtype) -> list[paddle.Tensor]:
+        """The views that `extend` returns, for a kernel that writes this step's columns itself."""
+        buffers = self._buffers.get(layer) or self._allocate(layer, [kv_heads, head_dim], dtype)
+        return [buffer[: self._rows, self._first : self.end] for buffer in buffers]
 
     def past(self, layer: int) -> list[paddle.Tensor]:
         """The keys and values that this step sees, without its own. Empty if there are none."""
@@ -46,7 +51,7 @@ class Cache:
         resized.end = end
         while rows and self._buffers:  # Layer by layer, so that both are never whole at once.
             layer, buffers = self._buffers.popitem()
-            for old, new in zip(buffers, resized._allocate(layer, buffers[0]), strict=True):
+            for old, new in zip(buffers, resized._allocate(layer, buffers[0].shape[2:], buffers[0].dtype), strict=True):
                 new[:rows, end - length : end] = old[:rows, self.end - length : self.end]
         return resized
 
@@ -56,7 +61,7 @@ class Cache:
         columns = [np.maximum(np.arange(span.stop - longest, span.stop), span.start) for span in spans]
         index = paddle.to_tensor(np.concatenate(columns))
         for layer, sources in packed._buffers.items():
-            buffers = self._buffers.get(layer) or self._allocate(layer, sources[0])
+            buffers = self._buffers.get(layer) or self._allocate(layer, sources[0].shape[2:], sources[0].dtype)
             for source, buffer in zip(sources, buffers, strict=True):
                 block = paddle.gather(source[0], index).reshape([len(spans), longest, *source.shape[2:]])
                 buffer[row : row + len(spans), self.end - longest : self.end] = block
@@ -67,7 +72,7 @@ class Cache:
             for buffer in buffers:
                 buffer[target, self.end - length : self.end] = buffer[source, self.end - length : self.end]
 
-    def _allocate(self, layer: int, like: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
-        shape = [self.slots, self.capacity, *like.shape[2:]]
-        self._buffers[layer] = (paddle.zeros(shape, like.dtype), paddle.zeros(shape, like.dtype))
+    def _allocate(self, layer: int, heads: Sequence[int], dtype: paddle.dtype) -> tuple[paddle.Tensor, ...]:
+        shape = [self.slots, self.capacity, *heads]
+        self._buffers[layer] = (paddle.zeros(shape, dtype), paddle.zeros(shape, dtype))
         return self._buffers[layer]
