@@ -31,7 +31,7 @@ from ppfleetx.core.requests import Requests
 from ppfleetx.data import build_dataloader
 from ppfleetx.data.feed import Feed
 from ppfleetx.distributed import spans, startup, topology
-from ppfleetx.errors import CheckpointError, ConfigError, DataError, Stopped
+from ppfleetx.errors import CheckpointError, ConfigError, DataError, FleetXError, Stopped
 from ppfleetx.export import InferenceEngine, export_model
 from ppfleetx.log import logger, notice
 
@@ -60,6 +60,7 @@ class EagerEngine(BasicEngine):
         self.progress, self.length, self.console = Progress(), Length(), Console()
         self._validation: Feed | None = None
         self._task: Task | None = None
+        self._failure: FleetXError | None = None
         self._inference: InferenceEngine | None = None
         startup.start(config)
         self.persistence = Persistence(self)
@@ -109,6 +110,9 @@ class EagerEngine(BasicEngine):
                 stack.enter_context(self.console.showing("train", length.total_steps, self.progress.step))
                 self._train(feed)
             self.persistence.finish()
+            failure, self._failure = self._failure, None
+            if failure is not None:
+                raise failure
             if self.requests.signal:
                 raise Stopped(self.requests.signal)
 
@@ -156,7 +160,7 @@ class EagerEngine(BasicEngine):
         if job.world.size > 1:
             raise ConfigError("Export runs in one process, from a checkpoint of any layout: use `ppfleetx export`.")
         self._inference = None  # It would go on answering from the earlier export.
-        with self.learner.evaluating():
+        with self.learner.evaluating(), self.module.exporting():
             return export_model(self.module, self.configs)
 
     def inference(self, data: Any) -> Any:
@@ -175,10 +179,17 @@ class EagerEngine(BasicEngine):
         self.requests.stop = True
 
     def validate(self) -> bool:
-        """Evaluate in the course of `fit`. False if a signal cut it short."""
+        """Evaluate in the course of `fit`. False if it was cut short, by a signal or a failure that ends `fit`."""
         if self._validation is None:
             return True
-        record = passes.evaluate(self, self._validation, self.progress.epoch)
+        try:
+            record = passes.evaluate(self, self._validation, self.progress.epoch)
+        except FleetXError as error:
+            if not error.on_all_ranks:
+                raise
+            # It waits until this step's hooks have run and the step is saved.
+            self._failure, record = error, None
+            self.request_stop()
         if record is not None:
             self.learner.rate.after_evaluation(record["loss"])
             self.persistence.evaluated(record["loss"])
