@@ -37,6 +37,16 @@ class PromptDatasetKeys(Section):
     tokenizer: str | None = Field(None, description=_TOKENIZER)
 
 
+class DistillDatasetKeys(Section):
+    """Prompts for `DistillModule`. Each may have a response, and a privileged prompt for the teacher."""
+
+    name: str = "DistillDataset"
+    path: str | list[str] = Field(description="A JSON Lines file, or a list of them.")
+    chat: bool = Field(False, description="Give each row's `prompt` and `response` to the chat template, as turns.")
+    packing: bool = Field(False, description="Join a micro-batch's rows into sequences without padding.")
+    tokenizer: str | None = Field(None, description=_TOKENIZER)
+
+
 class GPTDatasetKeys(Section):
     """Windows over corpora that `ppfleetx preprocess` or PaddleFleetX tokenized."""
 
@@ -134,6 +144,7 @@ class LoaderKeys(Section):
 DATASETS: dict[str, type[BaseModel]] = {
     "JsonlDataset": JsonlDatasetKeys,
     "PromptDataset": PromptDatasetKeys,
+    "DistillDataset": DistillDatasetKeys,
     "GPTDataset": GPTDatasetKeys,
     "GeneralClsDataset": GeneralClsDatasetKeys,
     "ImageFolder": ImageFolderKeys,

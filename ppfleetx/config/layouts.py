@@ -23,6 +23,11 @@ def check_layout(config: Any) -> None:
             f"Model.module: {config.Model.module} cannot be combined with Distributed.pp_degree={layout.pp_degree}: "
             "its reference model and critic are not run through a pipeline. Use sharding or mp_degree."
         )
+    if layout.pp_degree > 1 and config.Model.get("module") == "DistillModule" and config.Model.get("sampled_share"):
+        raise ConfigError(
+            f"Model.sampled_share cannot be combined with Distributed.pp_degree={layout.pp_degree}: no rank of a "
+            "pipeline has the whole student to sample from. Use sharding or mp_degree, or set sampled_share to 0."
+        )
     if layout.sequence_parallel and layout.mp_degree == 1:
         log.notice("Distributed.sequence_parallel has no effect while Distributed.mp_degree is 1.")
     if layout.virtual_pp_degree > 1 and layout.pp_degree == 1:

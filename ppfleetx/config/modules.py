@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pydantic import BaseModel
 
+from ppfleetx.config.distill_keys import DistillKeys
 from ppfleetx.config.model_keys import ClassifierKeys, LanguageKeys
 from ppfleetx.config.rollout_keys import GRPOKeys, PPOKeys
 
@@ -13,6 +14,7 @@ MODULES: dict[str, type[BaseModel]] = {
     "GPTGenerationModule": LanguageKeys,
     "GPTEvalModule": LanguageKeys,
     "GeneralClsModule": ClassifierKeys,
+    "DistillModule": DistillKeys,
     "GRPOModule": GRPOKeys,
     "PPOModule": PPOKeys,
 }

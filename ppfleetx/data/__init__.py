@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # Imported on first use: tokenizing needs no Paddle, and text needs no Pillow.
 _HOMES = {
+    "DistillDataset": "distill_dataset",
     "GPTBatchSampler": "sampler",
     "GPTDataset": "gpt_dataset",
     "GeneralClsDataset": "images",

@@ -20,6 +20,7 @@ _PLACES = {
     "GPTGenerationModule": "models.generation_module",
     "GPTEvalModule": "models.eval_module",
     "GeneralClsModule": "models.vit.module",
+    "DistillModule": "posttrain.distill",
     "GRPOModule": "posttrain.rl",
     "PPOModule": "posttrain.rl",
 }

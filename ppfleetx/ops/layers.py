@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -83,9 +84,19 @@ class OutputHead(nn.Layer):
         self.shard: VocabularyShard | None = None
 
     def forward(
-        self, hidden: paddle.Tensor, labels: paddle.Tensor | None = None, token_weights: paddle.Tensor | None = None
+        self,
+        hidden: paddle.Tensor,
+        labels: paddle.Tensor | None = None,
+        token_weights: paddle.Tensor | None = None,
+        *,
+        fused: Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor] | None = None,
     ) -> paddle.Tensor:
-        """The logits; with `labels`, each token's loss; with `token_weights` too, the weighted sum of the losses."""
+        """The logits; with `labels`, each token's loss; with `token_weights` too, the weighted sum of the losses.
+
+        `fused(hidden, weight)` is another loss. It runs in here, where sharding stage 3 has gathered the weight.
+        """
+        if fused is not None:
+            return fused(hidden, self.weight)
         if labels is None:
             return loss.logits(hidden, self.weight, self.shard)
         return loss.cross_entropy(hidden, self.weight, labels, token_weights, self.shard, self.chunk_size)

@@ -1,0 +1,210 @@
+"""Training a student on its teacher's distribution, over written responses and its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ppfleetx.config.distill_keys import DistillKeys
+from ppfleetx.core import Learner, Loss
+from ppfleetx.core.learner import Update
+from ppfleetx.core.totals import Totals
+from ppfleetx.core.work import Hook
+from ppfleetx.data.batches import GlobalBatch
+from ppfleetx.data.distill_dataset import DistillDataset, Examples
+from ppfleetx.data.prompt_dataset import PromptDataset
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.streams import derive_seed
+from ppfleetx.errors import ConfigError, DataError, ModuleError
+from ppfleetx.log import notice
+from ppfleetx.models.blocks import written
+from ppfleetx.models.language_module import CausalLMModule
+from ppfleetx.posttrain.distill.formulas import Divergence
+from ppfleetx.posttrain.distill.lesson import Lesson, as_sampled, as_written, holding
+from ppfleetx.posttrain.distill.loss import token_losses, weighted_loss
+from ppfleetx.posttrain.distill.served import ServedTeacher
+from ppfleetx.posttrain.distill.teacher import LocalTeacher, Teacher
+from ppfleetx.posttrain.roles import without_dropout
+from ppfleetx.posttrain.rollout import Collector, Rollout
+from ppfleetx.posttrain.rollout.plots import RolloutPlots
+
+if TYPE_CHECKING:
+    from ppfleetx.core import EagerEngine
+
+_KL = Divergence("forward_kl")
+
+
+class DistillModule(CausalLMModule):
+    """The loss is the mean divergence over the response tokens of the global batch. Checkpoints hold the student."""
+
+    def process_configs(self, configs: Any) -> Any:
+        self.settings = settings = DistillKeys.model_validate(written(configs["Model"]))
+        self._divergence = Divergence(settings.divergence, settings.jsd_beta, settings.temperature)
+        return without_dropout(configs)
+
+    def setup(self, engine: EagerEngine) -> None:
+        if engine.mode in ("export", "inference"):
+            return
+        settings, self._seed = self.settings, engine.configs.Global.seed
+        if "jsd_beta" in settings.model_fields_set and settings.divergence != "jsd":
+            notice(f"Model.jsd_beta has no effect while Model.divergence is {settings.divergence}.")
+        if "rollout" in settings.model_fields_set and not settings.sampled_share:
+            notice("Model.rollout has no effect while Model.sampled_share is 0.")
+        if settings.sampled_share:
+            self._collector = Collector(engine.learner, settings.rollout, self.model.spec.max_positions)
+            self._plots = RolloutPlots(settings.rollout.plot_every)
+            engine.callbacks.append(self._plots)
+        self._teacher: Teacher
+        if settings.teacher_server is not None and settings.teacher_top_k is not None:
+            self._teacher = ServedTeacher(settings.teacher_server, settings.teacher_top_k, self)
+        else:
+            self._teacher = LocalTeacher(engine.configs, settings.teacher_top_k)
+        self._teacher.check_student(self)
+        self._trains = engine.mode == "train"
+
+    def check_dataset(self, dataset: Any) -> None:
+        if isinstance(dataset, PromptDataset):
+            raise ConfigError("DistillModule reads prompts from DistillDataset. Change the dataset's name to that.")
+        tokenizer, teacher, settings = self.tokenizer, self._teacher, self.settings
+        super().check_dataset(dataset)
+        if self.tokenizer is not tokenizer:
+            teacher.check_student(self)
+        privileged = False
+        if isinstance(dataset, DistillDataset):
+            dataset.check_fits(teacher.vocab_size, teacher.max_positions, "teacher")
+            privileged = any(student is not theirs for student, theirs in dataset.examples)
+            self._check_responses(dataset)
+        elif hasattr(dataset, "check_fits"):
+            try:
+                dataset.check_fits(teacher.vocab_size, teacher.max_positions)
+            except DataError as error:
+                raise DataError(f"The data does not fit the teacher. {error}") from None
+        is_own_teacher = settings.teacher_server is None and not (settings.teacher and settings.teacher.pretrained)
+        if self._trains and is_own_teacher and not privileged:
+            notice(
+                "The teacher is the model that the run started from, and this data has no prompts for it, so it has "
+                "nothing to teach. Set Model.teacher.pretrained, or give DistillDataset's rows a teacher_prompt."
+            )
+
+    def _check_responses(self, dataset: DistillDataset) -> None:
+        share = self.settings.sampled_share
+        bare = next((student.prompt for student, _ in dataset.examples if student.response is None), None)
+        if bare is not None and not share:
+            raise DataError(f"{bare.place}: the row has no response. Add one, or set Model.sampled_share.")
+        if bare is not None and share < 1:
+            notice(f"{bare.place} has no response. Such rows are always sampled, whatever Model.sampled_share is.")
+
+    # A global batch
+
+    def run_update(self, learner: Learner, batch: GlobalBatch) -> Update:
+        lessons, figures = self._prepare(batch, training=True)
+        update = learner.update(lessons)
+        update.totals.include(figures)
+        return update
+
+    def run_evaluation(self, learner: Learner, batch: GlobalBatch, hook: Hook) -> tuple[Totals, list[tuple[int, Any]]]:
+        """On the written responses. A row without one is continued greedily."""
+        return learner.evaluate(self._prepare(batch, training=False)[0], hook)
+
+    def _prepare(self, batch: GlobalBatch, training: bool) -> tuple[GlobalBatch, Totals]:
+        """The student's lessons with their targets, and figures on what was sampled."""
+        figures = Totals()
+        if isinstance(batch.micro_batches[0].batch, Examples):
+            sampled: dict[int, Rollout] = {}
+            if self.settings.sampled_share:
+                sampled = self._sample(batch, training)
+                figures = _sampling_figures(batch, list(sampled.values()))
+            ours, theirs = self._lay_out(batch, sampled)
+        elif training and self.settings.sampled_share:
+            raise ConfigError("Model.sampled_share needs prompts. Set the dataset's name to DistillDataset.")
+        else:
+            spec = self.model.spec
+            ours = theirs = [Lesson.of_batch(micro.batch, spec, not micro.samples) for micro in batch.micro_batches]
+        self._teacher.teach(holding(batch, theirs))
+        for lesson, taught in zip(ours, theirs, strict=True):
+            lesson.targets = taught.targets
+        return holding(batch, ours), figures
+
+    def _sample(self, batch: GlobalBatch, training: bool) -> dict[int, Rollout]:
+        """By sample id. Which rows are sampled, and from what seeds, is the same in every layout."""
+        keys = (self._seed, "distill", batch.position["samples"])
+        prompts = {
+            int(sample): example.student
+            for micro in batch.micro_batches
+            for sample, example in zip(micro.sample_ids, micro.batch.rows, strict=False)  # A filler has no ids.
+        }
+        chosen: set[int] = set()
+        if training:
+            everyones = {sample for part in topology.current().data.gather(list(prompts)) for sample in part}
+            # Rounded up by chance, so that a share of less than one row is met on average.
+            count = math.floor(self.settings.sampled_share * len(everyones) + derive_seed(*keys) % 2**20 / 2**20)
+            chosen = set(sorted(everyones, key=lambda sample: derive_seed(*keys, "choice", sample))[:count])
+        mine = [sample for sample, reading in prompts.items() if sample in chosen or reading.response is None]
+        rollouts = []
+        if any(topology.current().data.gather(bool(mine))):  # Otherwise no weights need gathering.
+            seeds = [derive_seed(*keys, sample) for sample in mine]
+            rollouts = self._collector.collect([prompts[sample].prompt for sample in mine], seeds, greedy=not training)
+        if training:
+            self._plots.rollouts = rollouts
+        return dict(zip(mine, rollouts, strict=True))
+
+    def _lay_out(self, batch: GlobalBatch, sampled: Mapping[int, Rollout]) -> tuple[list[Lesson], list[Lesson]]:
+        """The student's lessons, and the teacher's."""
+        ours, theirs = [], []
+        for micro in batch.micro_batches:
+            pairs = [
+                as_sampled(example, sampled[int(sample)], self._teacher.max_positions)
+                if int(sample) in sampled
+                else (as_written(example.student), as_written(example.teacher))
+                for sample, example in zip(micro.sample_ids, micro.batch.rows, strict=False)
+            ]
+            if not pairs:
+                pairs = [(filler := Rollout.start(micro.batch.rows[0].student.prompt), filler)]
+                del filler.token_ids[1:], filler.own[1:]
+            ours.append(Lesson.of_rollouts([pair[0] for pair in pairs], micro.batch.packing))
+            theirs.append(Lesson.of_rollouts([pair[1] for pair in pairs], micro.batch.packing))
+        return ours, theirs
+
+    # A micro-batch
+
+    def loss_from_output(self, output: Any, batch: Any) -> Loss:
+        hidden, weights = self._pick(output, batch), batch.picked_weights()
+        total = weighted_loss(self.model.head, hidden, weights, batch.targets, self._divergence)
+        metrics = {}
+        if not self.training:
+            is_kl = self.settings.divergence == "forward_kl" and self.settings.temperature == 1
+            metrics["kl"] = total if is_kl else weighted_loss(self.model.head, hidden, weights, batch.targets, _KL)
+        return Loss(total, float(batch.weights.sum(dtype=np.float64)), metrics)
+
+    def predict_from_output(self, output: Any, batch: Any) -> Loss:
+        """Each row's mean divergence, and the weight of the tokens that it is taken over."""
+        losses = token_losses(self.model.head, self._pick(output, batch), batch.targets, self._divergence)
+        losses = losses * batch.picked_weights()
+        ends = np.cumsum(batch.rows)
+        sums, weights = ([float(row.sum()) for row in np.split(x, ends)[:-1]] for x in (losses.numpy(), batch.weights))
+        means = [total / weight if weight else None for total, weight in zip(sums, weights, strict=True)]
+        return Loss(losses.sum(), sum(weights), predictions={"loss": means, "tokens": weights})
+
+    def _pick(self, output: Any, batch: Any) -> Any:
+        if not isinstance(batch, Lesson):
+            raise ModuleError("DistillModule needs its teacher's targets. Run it with an EagerEngine.")
+        return batch.pick(self.model.norm(output))
+
+    def count_flops(self, batch: Any) -> None:
+        """None: much of a step is the teacher's, which a figure for the student would misrepresent."""
+
+    def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
+        """A divergence has no perplexity."""
+        return {}
+
+
+def _sampling_figures(batch: GlobalBatch, rollouts: list[Rollout]) -> Totals:
+    mine = Totals()
+    mine.add("sampled", len(rollouts), sum(micro.samples for micro in batch.micro_batches))
+    mine.add("length", sum(sum(rollout.own) for rollout in rollouts), len(rollouts))
+    mine.add("turns", sum(len(rollout.turns) for rollout in rollouts), len(rollouts))
+    mine.add("truncated", sum(rollout.truncated for rollout in rollouts), len(rollouts))
+    return Totals.of(topology.current().data.gather(mine))

@@ -1,0 +1,165 @@
+"""A teacher behind a server that scores a prompt in vLLM's form."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ppfleetx.config.distill_keys import TeacherServerKeys
+from ppfleetx.data.batches import GlobalBatch
+from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.agreement import all_or_none
+from ppfleetx.distributed.spans import span
+from ppfleetx.errors import ConfigError, DataError, RunError
+from ppfleetx.log import notice
+from ppfleetx.models.language_module import CausalLMModule
+from ppfleetx.posttrain.distill.client import Client, Refused
+from ppfleetx.posttrain.distill.formulas import ABSENT
+from ppfleetx.posttrain.distill.lesson import Lesson
+from ppfleetx.posttrain.distill.loss import TopTargets
+from ppfleetx.posttrain.distill.teacher import check_top_k
+
+_PROBED_TOKENS = 48
+_MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
+
+_Tops = tuple[np.ndarray, np.ndarray]
+"""Ids and log-probabilities, each of shape [places, k]."""
+
+
+class ServedTeacher:
+    def __init__(self, settings: TeacherServerKeys, top_k: int, student: CausalLMModule) -> None:
+        self._settings, self._top_k = settings, top_k
+        self._client = all_or_none(lambda: Client(settings))
+        card = all_or_none(self._find_card)
+        self._name = card["id"]
+        self.max_positions: int | None = card.get("max_model_len")
+        self.vocab_size: int = card.get("vocab_size") or student.model.spec.vocab_size  # vLLM does not tell.
+        check_top_k(top_k, self.vocab_size)
+
+    def check_student(self, student: CausalLMModule) -> None:
+        if self.vocab_size < (ours := student.model.spec.vocab_size):
+            raise ConfigError(
+                f"{self._client.name} knows {self.vocab_size} tokens, and the student {ours}. Serve another."
+            )
+        all_or_none(lambda: self._probe(student.tokenizer, ours))
+
+    def teach(self, batch: GlobalBatch) -> None:
+        job = topology.current()
+        lessons = [micro.batch for micro in batch.micro_batches]
+        computes_loss = job.pp.rank == job.pp.size - 1
+        # One rank asks for its tensor-parallel group, as a server's last digits may differ between requests.
+        with span("forward"):
+            tops = all_or_none(lambda: self._score(lessons) if computes_loss and job.mp.rank == 0 else [])
+        for lesson, (ids, logprobs) in zip(lessons, job.mp.gather(tops)[0], strict=computes_loss):
+            with_rest = self._top_k < self.vocab_size
+            lesson.targets = TopTargets(paddle.to_tensor(ids), paddle.to_tensor(logprobs), with_rest)
+
+    def _find_card(self) -> dict[str, Any]:
+        answer, wanted = self._client.ask("models"), self._settings.model
+        try:
+            cards = {str(card["id"]): card for card in answer["data"]}
+        except _MALFORMED:
+            raise ConfigError(f"{self._client.name} lists no models. Check Model.teacher_server.url.") from None
+        if wanted not in cards and (wanted is not None or len(cards) != 1):
+            raise ConfigError(f"{self._client.name} serves {list(cards)}. Name one as Model.teacher_server.model.")
+        return cards[wanted or next(iter(cards))]
+
+    def _probe(self, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+        """Have tokens from all over the vocabulary scored, which shows if k is allowed and what the ids mean."""
+        count = min(_PROBED_TOKENS, (self.max_positions or _PROBED_TOKENS) - 1)
+        last = min(vocab_size, tokenizer.vocab_size if tokenizer else vocab_size) - 1
+        ids = np.linspace(0, last, count).astype(int).tolist()
+        try:
+            entries = self._entries(ids)
+        except Refused as error:
+            raise ConfigError(f"A trial with Model.teacher_top_k={self._top_k} failed. {error}") from None
+        self._tops(entries[1:])
+        compared = 0
+        for token, entry in zip(ids[1:], entries[1:], strict=True):
+            theirs = entry.get(str(token), {}).get("decoded_token")
+            ours = tokenizer.decode([token], special_tokens=True) if tokenizer else ""
+            # Servers differ in how they write spaces and parts of characters.
+            if _letters(ours).isalnum() and ours.isascii() and theirs not in (None, f"token_id:{token}"):
+                compared += 1
+                if _letters(theirs) != _letters(ours):
+                    raise ConfigError(
+                        f"{self._client.name} has another vocabulary: token {token} is {theirs!r} there, and {ours!r} "
+                        "for the student. Serve a teacher with the student's tokenizer."
+                    )
+        if not compared:
+            notice(f"{self._client.name} or the student has no tokenizer, so their tokens could not be compared.")
+
+    def _score(self, lessons: Sequence[Lesson]) -> list[_Tops]:
+        shapes = [(lesson.size, self._top_k) for lesson in lessons]
+        # A lesson without places keeps these, at a weight of 0.
+        tops = [(np.tile(np.arange(k), (size, 1)), np.full((size, k), -np.log(k), np.float32)) for size, k in shapes]
+
+        def fill(target: _Tops, prompt: list[int], positions: np.ndarray, numbers: np.ndarray) -> None:
+            entries = self._entries(prompt)
+            target[0][numbers], target[1][numbers] = self._tops([entries[position] for position in positions])
+
+        pool = ThreadPoolExecutor(self._settings.concurrency)
+        try:
+            pairs = zip(tops, lessons, strict=True)
+            for done in as_completed([pool.submit(fill, top, *row) for top, one in pairs for row in _prompts(one)]):
+                done.result()
+        finally:
+            self._client.give_up.set()
+            pool.shutdown(cancel_futures=True)
+            self._client.give_up.clear()
+        return tops
+
+    def _entries(self, prompt: list[int]) -> list[Any]:
+        """For each of the prompt's tokens, the likeliest in its place."""
+        if self.max_positions is not None and len(prompt) > self.max_positions:
+            raise DataError(
+                f"{self._client.name} takes {self.max_positions} tokens, and a row has {len(prompt)} with its last "
+                f"label. Set the dataset's max_seq_len to {self.max_positions - 1}."
+            )
+        # vLLM wants to write a token. Ours need not, and so takes a prompt that fills its context.
+        fills_context = len(prompt) == self.max_positions
+        request = {"model": self._name, "prompt": prompt, "max_tokens": int(not fills_context), "temperature": 0}
+        answer = self._client.ask("completions", {**request, "prompt_logprobs": self._top_k})
+        try:
+            entries = answer["choices"][0]["prompt_logprobs"]
+            if len(entries) == len(prompt):
+                return entries
+        except _MALFORMED:
+            pass
+        raise self._malformed("one entry of prompt_logprobs for each token")
+
+    def _tops(self, entries: Sequence[Any]) -> _Tops:
+        """An entry also has the prompt's own token, which is left out unless it is among the likeliest."""
+        try:
+            rows = [sorted((-float(item["logprob"]), int(id_)) for id_, item in entry.items()) for entry in entries]
+            table = np.array([row[: self._top_k] for row in rows]).reshape(len(rows), self._top_k, 2)
+        except _MALFORMED:
+            raise self._malformed(f"the {self._top_k} likeliest tokens of each position") from None
+        ids, logprobs = table[..., 1].astype(np.int64), -table[..., 0]
+        if (ids < 0).any() or not (logprobs < 1e-3).all():
+            raise self._malformed("token ids with log-probabilities")
+        return ids, logprobs.clip(min=ABSENT).astype(np.float32)
+
+    def _malformed(self, wanted: str) -> RunError:
+        return RunError(f"{self._client.name} did not give {wanted}. Use `ppfleetx serve` or vLLM.")
+
+
+def _prompts(lesson: Lesson) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
+    """Each row, packed or not, up to its last target; where its targets stand in that; and their numbers."""
+    tokens, positions, labels = (part.numpy().reshape(-1) for part in lesson[:3])
+    places = lesson.places
+    starts = places - np.minimum(positions[places], places % lesson[0].shape[1])
+    for start, group in itertools.groupby(range(len(places)), key=starts.__getitem__):
+        numbers = np.array(list(group))
+        last = places[numbers[-1]]
+        yield [*tokens[start : last + 1].tolist(), int(labels[last])], places[numbers] - start + 1, numbers
+
+
+def _letters(token: str) -> str:
+    return str(token).strip().lstrip("\N{LOWER ONE EIGHTH BLOCK}\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}#")
