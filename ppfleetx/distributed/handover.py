@@ -62,7 +62,7 @@ class Handover:
     ) -> tuple[Message | None, Message | None]:
         """Even stages send first and odd ones receive first, as in fleet, so that a send may wait for its receiver."""
         sending: list[tuple[Any, paddle.Tensor]] = []
-        received = []
+        received: list[Message | None] = []
         for direction, message, target, wanted, source in (
             ("forward", output, self._next, wants_input, self._previous),
             ("backward", gradient, self._previous, wants_gradient, self._next),

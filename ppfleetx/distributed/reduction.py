@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +39,9 @@ class DataParallelUpdate:
         self._sharding: Any = None
         if self._job.sharding.size > 1 and self.optimizer._parameter_list:
             # This narrows the optimizer's parameters to those that this rank owns.
-            self._sharding = fleet.distributed_optimizer(self.optimizer)._inner_opt
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="nccl reduce_avg")  # It then divides and sums.
+                self._sharding = fleet.distributed_optimizer(self.optimizer)._inner_opt
         self._owned = [state.entry_of(parameter) for parameter in self.optimizer._parameter_list]
 
     def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:

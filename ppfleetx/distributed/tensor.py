@@ -134,7 +134,13 @@ class _Splitter:
         if not isinstance(layer, kinds):
             wanted = " or ".join(kind.__name__ for kind in kinds)
             raise ModuleError(f"Plan.{field} names {name}, a {type(layer).__name__}. It can split only: {wanted}.")
-        known: tuple[Any, ...] = (nn.Linear, nn.Embedding, ops_layers.Linear, ops_layers.Embedding, ops_layers.OutputHead)
+        known: tuple[Any, ...] = (
+            nn.Linear,
+            nn.Embedding,
+            ops_layers.Linear,
+            ops_layers.Embedding,
+            ops_layers.OutputHead,
+        )
         if type(layer).forward not in [kind.forward for kind in known] or "forward" in vars(layer):
             raise ModuleError(
                 f"{name} is a {type(layer).__name__} with a forward of its own, which splitting it would lose. "

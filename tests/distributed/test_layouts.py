@@ -14,18 +14,16 @@ from tests.support.layouts import OTHERS, PRINCIPAL, REFUSED, TOLERANCE, layout_
 from tests.support.ranks import run_ranks
 from tests.support.runs import FIXTURES, OPTIMIZERS, tiny_settings, write_config
 
-# Larger micro-batches mean fewer messages. The other layouts accumulate over single rows, for fewer steps.
-PAIRS = {"Global.micro_batch_size": 2}
-BRIEF = {"Engine.max_steps": 2}
-
 
 def all_differences(folder, ranks):
     principal, others = ([name for name in names if ranks_of(name) == ranks] for names in (PRINCIPAL, OTHERS))
     found = {
-        model: layouts.differences(folder, FIXTURES / model, layouts.with_both_optimizers(principal), PAIRS)
+        model: layouts.differences(folder, FIXTURES / model, layouts.with_both_optimizers(principal), quick=True)
         for model in ("gpt2", "llama")
     }
-    found["gpt2"] |= layouts.differences(folder, FIXTURES / "gpt2", [(name, "adamw") for name in others], BRIEF)
+    found["gpt2"] |= layouts.differences(
+        folder, FIXTURES / "gpt2", [(name, "adamw") for name in others], quick=True, steps=2
+    )
     return found
 
 

@@ -1,6 +1,6 @@
 """Every layout, against the figures that transformers gives. For another reference folder, by hand:
 
-python -m tests.support.layouts FOLDER [--only NAME ...]
+python -m tests.support.layouts FOLDER [--quick] [--only NAME ...]
 """
 
 import argparse
@@ -91,14 +91,22 @@ def difference(records, reference, optimizer):
     return float(np.nan_to_num(np.abs(found / wanted - 1), nan=np.inf).max())
 
 
-def differences(folder, reference, cases, overrides=None):
+def few_micro_batches(layout):
+    """Two for each rank, or four for a plain pipeline. A run of so small a model costs about as much as it has."""
+    keys = layout_keys(layout)
+    local = 8 // keys.get("Distributed.dp_degree", 1) // keys.get("Distributed.sharding.sharding_degree", 1)
+    return {"Global.micro_batch_size": max(1, local // (4 if "pp" in layout and "mp" not in layout else 2))}
+
+
+def differences(folder, reference, cases, quick=False, steps=6):
     """On each rank: train in each (layout, optimizer), and return their differences."""
     found = {}
     for layout, optimizer in cases:
         output = Path(folder, Path(reference).name, layout, optimizer)
-        config = tiny_config(output, reference, optimizer, **layout_keys(layout), **(overrides or {}))
+        keys = layout_keys(layout) | (few_micro_batches(layout) if quick else {})
+        config = tiny_config(output, reference, optimizer, Engine__max_steps=steps, **keys)
         records = train(config).records
-        assert len(records) == config.Engine.max_steps
+        assert len(records) == steps
         found[layout, optimizer] = difference(records, reference, optimizer)
     return found
 
@@ -111,6 +119,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reference", type=Path, help="a folder with model/, rows.jsonl and expected.json")
     parser.add_argument("--only", nargs="+", default=PRINCIPAL + OTHERS, metavar="NAME")
+    parser.add_argument("--quick", action="store_true", help="use a few micro-batches, not one for each row")
     args = parser.parse_args()
     worst = 0.0
     print(f"{'layout':<44}{'ranks':>6}" + "".join(f"{name:>10}" for name in OPTIMIZERS))
@@ -118,7 +127,9 @@ def main():
         with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
             cases = with_both_optimizers(layouts)
             with contextlib.redirect_stdout(log):
-                results = run_ranks(differences, ranks, folder, args.reference.resolve(), cases, timeout=1800)
+                results = run_ranks(
+                    differences, ranks, folder, args.reference.resolve(), cases, args.quick, timeout=1800
+                )
         for layout in layouts:
             row = [max(result[layout, name] for result in results) for name in OPTIMIZERS]
             print(f"{layout:<44}{ranks:>6}" + "".join(f"{error:>10.1e}" for error in row), flush=True)
