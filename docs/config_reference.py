@@ -82,7 +82,8 @@ def rows(schema: type[BaseModel], prefix: str, leave_out: Any = ()) -> Iterator[
         if inner := inner_schema(field.annotation):
             if meaning := field.description or "".join(summary(inner)):
                 yield f"`{prefix}{name}`", "mapping", "", meaning
-            yield from rows(inner, f"{prefix}{name}.")
+            if not issubclass(inner, model_keys.ModelKeys):  # A further model has the keys that are listed above.
+                yield from rows(inner, f"{prefix}{name}.")
         else:
             yield f"`{prefix}{name}`", type_name(field.annotation), default(field), field.description or ""
     for name, reason in getattr(schema, "without_effect", {}).items():

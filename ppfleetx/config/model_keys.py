@@ -5,7 +5,7 @@ None means "not written": the value then comes from `pretrained`, or from the fa
 
 from __future__ import annotations
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -49,6 +49,20 @@ class RopeScalingKeys(Section):
     """For `llama3`: features with more turns in the original length are kept."""
     original_max_position_embeddings: PositiveInt | None = None
     """For `llama3`: the length that the model first learnt."""
+
+
+LoraTarget = Literal["attention.qkv", "attention.out", "mlp.up", "mlp.down"]
+
+
+class LoraKeys(Section):
+    """Train only a correction of low rank to some of each block's weights."""
+
+    rank: PositiveInt = 8
+    """The correction's inner width. q, k and v share one correction."""
+    alpha: PositiveFloat | None = None
+    """The correction is scaled by this divided by `rank`. By default it equals `rank`."""
+    targets: list[LoraTarget] = Field(default_factory=lambda: list(get_args(LoraTarget)), min_length=1)
+    """Any of `attention.qkv`, `attention.out`, `mlp.up` and `mlp.down`."""
 
 
 class LanguageKeys(ModelKeys):
@@ -106,6 +120,8 @@ class LanguageKeys(ModelKeys):
     """Dropout on attention weights. By default 0.1 for GPT, else 0."""
     initializer_range: PositiveFloat | None = None
     """The standard deviation of new weights. By default 0.02."""
+
+    lora: LoraKeys | None = None
 
     loss_chunk_size: PositiveInt | None = None
     """Tokens per chunk of the fused output layer and loss."""

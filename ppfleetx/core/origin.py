@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ppfleetx.checkpoint import Checkpoint, Store, is_checkpoint, open_checkpoint
+from ppfleetx.checkpoint.compare import architecture_changes
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import CheckpointError
+from ppfleetx.log import notice
 
 _ELSEWHERE = "Choose another Engine.save_load.output_dir"
 
@@ -65,7 +67,11 @@ def _named(settings: Any, module: BasicModule, weights_only: bool) -> Checkpoint
     if path.exists() and not is_checkpoint(path) and (source := module.foreign_weights(path)) is not None:
         return Weights(source, path)
     checkpoint = open_checkpoint(path)
-    return Weights(checkpoint.weights(), checkpoint.path) if weights_only else checkpoint
+    if not weights_only:
+        return checkpoint
+    for change in architecture_changes(checkpoint, module.architecture()):
+        notice(f"{change}. The weights of {checkpoint.path} were not trained for that.")
+    return Weights(checkpoint.weights(), checkpoint.path)
 
 
 def _same_path(path: str, *others: str | Path | None) -> bool:

@@ -33,7 +33,8 @@ def describe(module: BasicModule, seed: int, optimizer: Optimizer | None, pretra
     if source is not None:
         shapes = source.shapes()
         _check_shapes(state.shapes, shapes, "Model.pretrained")
-        if missing := [name for name in state.shapes if name not in shapes]:
+        meant = getattr(source, "left_out", ())
+        if missing := [name for name in state.shapes if name not in shapes and name not in meant]:
             notice(f"The pretrained weights lack {_some(missing)}, which start from their initialisers.")
         if unused := [name for name in shapes if name not in state.shapes]:
             notice(f"The model has no place for the pretrained {_some(unused)}.")

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import nn
 from paddle.static import InputSpec
 
+from ppfleetx.config.model_keys import LoraKeys
 from ppfleetx.core.loss import Loss
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.data.corpus import corpus_tokenizer
@@ -19,6 +22,7 @@ from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import notice
+from ppfleetx.models import lora
 from ppfleetx.models.blocks import Context, Execution, written
 from ppfleetx.models.causal_lm import CausalLM
 from ppfleetx.models.fitting import fit_language_weights, grow_vocabulary
@@ -43,6 +47,7 @@ class CausalLMModule(BasicModule):
     handles_recompute = True
     model: CausalLM
     tokenizer: Tokenizer | None
+    _lora: LoraKeys | None = None
 
     def get_model(self) -> CausalLM:
         self._keys = keys = written((self.configs or {}).get("Model"))
@@ -55,7 +60,11 @@ class CausalLMModule(BasicModule):
             if self.tokenizer is not None:
                 keys = keys | {"vocab_size": self.tokenizer.vocab_size}
         spec = with_tokenizer(language_spec(keys, base), self.tokenizer)
-        return CausalLM(spec, Execution.from_config(self.configs, spec.num_layers))
+        model = CausalLM(spec, Execution.from_config(self.configs, spec.num_layers))
+        self._lora = LoraKeys.model_validate(written(keys["lora"])) if "lora" in keys else None
+        if self._lora is not None:
+            lora.add_adapters(model, self._lora)
+        return model
 
     def _find_tokenizer(self) -> Tokenizer | None:
         source = self._keys.get("tokenizer")
@@ -139,10 +148,11 @@ class CausalLMModule(BasicModule):
     def count_tokens(self, batch: Any) -> int:
         return read_batch(batch, self.model.spec).token_count
 
-    def count_flops(self, batch: Any) -> float:
+    def count_flops(self, batch: Any) -> float | None:
         spec, (rows, _) = self.model.spec, self._read(batch)
         blocks = spec.num_layers * block_products(spec.block(), rows.token_count, rows.attention_pairs)
-        return TRAINING_FLOPS_PER_PRODUCT * (blocks + rows.token_count * spec.hidden_size * spec.vocab_size)
+        products = blocks + rows.token_count * spec.hidden_size * spec.vocab_size
+        return TRAINING_FLOPS_PER_PRODUCT * products if self._lora is None else None  # Frozen weights cost less.
 
     def sample_texts(self) -> Mapping[str, str]:
         return continue_prompts(self.model, self.tokenizer, self._keys.get("sample_prompts"), self.configs)
@@ -152,14 +162,16 @@ class CausalLMModule(BasicModule):
         return {"perplexity": math.exp(loss)} if loss is not None and loss < 700 else {}
 
     def parallel_plan(self) -> Plan:
-        return self.model.parallel_plan()
+        plan = self.model.parallel_plan()
+        return plan if self._lora is None else lora.adapted_plan(plan, self._lora)
 
     # Weights and checkpoints
 
     def pretrained_weights(self) -> TensorSource | None:
         if self._origin is None or "pretrained" not in self._keys:
             return None
-        return fit_language_weights(self._origin.weights(), spec_of(self._origin, LanguageSpec), self.model.spec)
+        weights = fit_language_weights(self._origin.weights(), spec_of(self._origin, LanguageSpec), self.model.spec)
+        return weights if self._lora is None else lora.under_adapters(weights, self.model)
 
     def foreign_weights(self, path: Path) -> TensorSource | None:
         if not is_fleetx_checkpoint(path):
@@ -173,7 +185,13 @@ class CausalLMModule(BasicModule):
         return weights
 
     def architecture(self) -> dict[str, Any]:
-        return self.model.spec.architecture()
+        return self.model.spec.architecture() | {"lora": self._lora and self._lora.model_dump()}
+
+    def plain_weights(self, weights: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+        return lora.merge_each(weights)
+
+    def exporting(self) -> AbstractContextManager[None]:
+        return lora.merged_in_place(self.model)
 
     def checkpoint_files(self) -> Mapping[str, bytes]:
         files = {"config.json": config_file(self.model.spec)}

@@ -131,6 +131,8 @@ class Weights:
     """A `TensorSource` whose tensors are each read by a function of their own."""
 
     def __init__(self) -> None:
+        self.left_out: set[str] = set()
+        """Names that are meant to start from their initialisers."""
         self._shapes: dict[str, Shape] = {}
         self._readers: dict[str, Callable[[Box], np.ndarray]] = {}
 

@@ -23,6 +23,7 @@ from ppfleetx.models.gpt.fleetx import is_fleetx_checkpoint
 from ppfleetx.models.gpt.hub import GPT2
 from ppfleetx.models.layout import Layout, Weights, assemble, check_shapes, linear, our_shapes, their_shapes
 from ppfleetx.models.llama.hub import LLAMA, QWEN2, QWEN3
+from ppfleetx.models.lora import merged
 from ppfleetx.models.published import Format, PublishedConfig, read_json, token_ids
 from ppfleetx.models.spec import LanguageSpec
 from ppfleetx.models.vit.hub import VIT
@@ -95,7 +96,7 @@ class Pretrained:
         if self._scoring and isinstance(self.spec, LanguageSpec):
             layout |= linear("score", {"score": 1}, self.spec.hidden_size, bias=False)
         if self._checkpoint is not None:
-            saved = self._checkpoint.weights()
+            saved = merged(self._checkpoint.weights())
             weights = Weights()
             for name in saved.shapes():
                 if ":" not in name:  # The others belong to the module, and not to its model.

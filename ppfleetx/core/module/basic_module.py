@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -185,6 +186,10 @@ class BasicModule(nn.Layer):
 
     def input_spec(self) -> Any:
         return None
+
+    def exporting(self) -> AbstractContextManager[None]:
+        """A context in which the model has the form to export."""
+        return nullcontext()
 
     def inference_end(self, outputs: Any) -> Any: ...
 
