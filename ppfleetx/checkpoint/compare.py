@@ -56,18 +56,21 @@ def plain(value: Any) -> Any:
 
 def check_resume(checkpoint: Checkpoint, config: Mapping[str, Any], architecture: Mapping[str, Any] | None) -> None:
     """Refuse another architecture. Warn of each other setting that changes the rest of the run."""
-    if checkpoint.architecture is not None and architecture is not None:
-        # A setting that only one side knows was added by a later release of the model's code.
-        shared = checkpoint.architecture.keys() & architecture.keys()
-        saved, current = ({key: side[key] for key in shared} for side in (checkpoint.architecture, architecture))
-        if changes := [change for _, change in _differences(saved, plain(current))]:
-            raise CheckpointError(
-                f"{checkpoint.path} holds another architecture: {'; '.join(changes)}. "
-                "Restore those settings, or start a new run in another Engine.save_load.output_dir."
-            )
+    if changes := architecture_changes(checkpoint, architecture):
+        raise CheckpointError(
+            f"{checkpoint.path} holds another architecture: {'; '.join(changes)}. "
+            "Restore those settings, or start a new run in another Engine.save_load.output_dir."
+        )
     for key, change in _differences(checkpoint.config, plain(config)):
         if _matches(key, _REPORTED) and not _matches(key, _HARMLESS):
             logger.warning("%s. The run continues with the new value.", change)
+
+
+def architecture_changes(checkpoint: Checkpoint, architecture: Mapping[str, Any] | None) -> list[str]:
+    sides = (checkpoint.architecture or {}, architecture or {})
+    # A setting that only one side knows was added by a later release of the model's code.
+    saved, current = ({key: side[key] for key in sides[0].keys() & sides[1].keys()} for side in sides)
+    return [change for _, change in _differences(saved, plain(current))]
 
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:

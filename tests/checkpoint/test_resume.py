@@ -118,6 +118,12 @@ def test_weights_only_starts_at_step_0_and_the_same_command_then_resumes(tmp_pat
     assert train(config(2)).column("step") == [2]
 
 
+def test_weights_only_warns_of_another_architecture_with_the_same_shapes(tmp_path, unbroken, notices):
+    origin = {"output_dir": str(tmp_path), "ckpt_dir": str(unbroken), "weights_only": True}
+    train(tiny_config(tmp_path, Engine__max_steps=1, Engine__save_load=origin, Model__norm_epsilon=0.1))
+    assert any(message.startswith("norm_epsilon was 1e-05 in the checkpoint") for message in notices)
+
+
 def test_a_changed_config_is_reported_and_another_architecture_refused(tmp_path, unbroken, notices):
     run = shutil.copytree(unbroken, tmp_path / "run")
     with pytest.raises(CheckpointError, match=r"another architecture: .*epsilon"):
