@@ -1,6 +1,6 @@
 """The operations that models are built from. Each has one signature, and picks its kernel by device and precision."""
 
-from ppfleetx.ops.attend import attention, rotary, self_attention
+from ppfleetx.ops.attend import attention, cached_attention, fuses_decoding, rotary, self_attention
 from ppfleetx.ops.context import autocast, recompute
 from ppfleetx.ops.functional import add, dropout, linear, swiglu, to_float32
 from ppfleetx.ops.loss import VocabularyShard
@@ -13,8 +13,10 @@ __all__ = [
     "add",
     "attention",
     "autocast",
+    "cached_attention",
     "direct_gradients",
     "dropout",
+    "fuses_decoding",
     "has_fused_adamw",
     "linear",
     "recompute",

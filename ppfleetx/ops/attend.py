@@ -144,3 +144,37 @@ def self_attention(
         q, k = _rotated(q, *rotary), _rotated(k, *rotary)
     out = attention(q, k, v, causal=causal, starts=starts, dropout=dropout, scale=scale, implementation=implementation)
     return out.reshape([0, 0, heads * dim])
+
+
+def fuses_decoding(qkv: paddle.Tensor, implementation: str = "auto") -> bool:
+    """Whether `cached_attention` can take this [batch, length, q | k | v]."""
+    if implementation == "eager" or not takes(qkv) or not cpu_attention.is_decoding_step(qkv):
+        return False
+    return qkv.dtype == state.policy.attention == state.policy.activation
+
+
+def cached_attention(
+    qkv: paddle.Tensor,
+    keys: paddle.Tensor,
+    values: paddle.Tensor,
+    *,
+    rotary: tuple[paddle.Tensor, paddle.Tensor] | None = None,
+    starts: paddle.Tensor | None = None,
+) -> paddle.Tensor:
+    """Causal `self_attention` for a few new tokens, which it first writes into the last columns of `keys` and `values`.
+
+    It is one call in place of six, whose Python costs more than their arithmetic. Ask `fuses_decoding` first.
+    """
+    (batch, length, width), key_shape = qkv.shape, keys.shape
+    kv_heads, dim = key_shape[2:]
+    shape = [batch, length, width // dim - 2 * kv_heads, dim]
+    if width % dim or shape[2] < 1 or values.shape != key_shape or not takes(qkv, keys, values, *(rotary or ())):
+        raise ValueError(f"a tensor of shape {qkv.shape} cannot be added to a cache of shape {key_shape}")
+    _check(shape, key_shape, True, starts, 0.0, None, "auto")
+    if rotary is not None:
+        _check_angles(shape, *rotary)
+        rotary = dense(rotary[0]), dense(rotary[1])
+    if starts is not None:
+        starts = dense(cast(_each_row(starts, batch), paddle.int64))
+    form = cpu_attention.Form(shape[2], kv_heads, dim, True, starts, rotary, dim**-0.5, 0.0, qkv.dtype, qkv.dtype)
+    return cpu_attention.cached(qkv, keys, values, form)

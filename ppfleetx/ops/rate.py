@@ -9,8 +9,10 @@ import time
 import paddle
 
 from ppfleetx import device
-from ppfleetx.ops.context import autocast
-from ppfleetx.ops.functional import linear
+from ppfleetx.ops import plain
+from ppfleetx.ops.cpu import linear
+from ppfleetx.ops.cpu.memory import takes
+from ppfleetx.ops.policy import widened
 
 # NVIDIA's figures for dense half-precision products, in TFLOP/s. The first pattern that matches a name counts.
 _GPU_PEAKS = {
@@ -45,13 +47,18 @@ def peak_rate(dtype: str) -> float | None:
 @functools.cache
 def matrix_rate(dtype: str) -> float:
     """The best of a few large products on this process's threads."""
-    rows, inner, columns = 1024, 1024, 1024
-    left, right = paddle.ones([rows, inner]), paddle.ones([inner, columns])
+    side = 1024 if device.is_cpu() else 8192
+    # Operands that need no cast leave only the product to be timed.
+    x = paddle.ones([side, side]).cast(dtype if dtype == "bfloat16" or not device.is_cpu() else "float32")
+    if takes(x):
+        product = functools.partial(linear.forward, x, x, None, linear.Form(None, False, x.dtype, paddle.float32))
+    else:
+        x = widened(x) if device.is_cpu() else x
+        product = functools.partial(plain.matmul, x, x)
     times = []
-    with paddle.no_grad(), autocast(dtype):
-        for _ in range(5):
-            started = time.perf_counter()
-            linear(left, right)
-            device.synchronize()
-            times.append(time.perf_counter() - started)
-    return 2 * rows * inner * columns / min(times)
+    for _ in range(5):
+        started = time.perf_counter()
+        product()
+        device.synchronize()
+        times.append(time.perf_counter() - started)
+    return 2 * side**3 / min(times)

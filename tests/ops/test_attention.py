@@ -176,3 +176,21 @@ def test_flash_in_float32_is_refused_on_the_gpu_branch():
     x = paddle.ones([1, 4, 2, 8])
     with pytest.raises(ConfigError, match="mix_precision"):
         accelerator.attention(x, x, x, True, None, 0.0, 1.0, "flash")
+
+
+@pytest.mark.parametrize(("queries", "dtype"), [(1, "float32"), (3, "float32"), (1, "bfloat16")])
+def test_cached_attention_stores_and_attends(native, queries, dtype):
+    random = np.random.default_rng(0)
+    qkv, past = normal(random, 2, queries, 10, 18), normal(random, 2, 3, 20, 2, 18)
+    angles, starts = random.uniform(0, 7, (2, queries, 9)), np.array([[0] * queries, [5] * queries])
+    cache = paddle.to_tensor(past).cast(dtype)
+    fused = paddle.to_tensor(qkv).flatten(2).cast(dtype)
+    with ops.autocast(dtype):
+        assert ops.fuses_decoding(fused)
+        options = {"rotary": formulas.cos_and_sin(angles), "starts": paddle.to_tensor(starts)}
+        actual = ops.cached_attention(fused, cache[0, :2, 1:12], cache[1, :2, 1:12], **options)
+    q, k = (formulas.rotary(paddle.to_tensor(part), angles) for part in (qkv[:, :, :6], qkv[:, :, 6:8]))
+    past[0, :2, 12 - queries : 12], past[1, :2, 12 - queries : 12] = k.numpy(), qkv[:, :, 8:]
+    expected = formulas.attention(q, *(paddle.to_tensor(part[:2, 1:12]) for part in past), starts=starts)
+    formulas.assert_close(actual, expected.flatten(2), formulas.TOLERANCE[dtype])
+    formulas.assert_close(cache, past, formulas.TOLERANCE[dtype])

@@ -9,7 +9,7 @@ import paddle
 from paddle.autograd import PyLayer
 
 from ppfleetx.ops.cpu.gradients import needs_gradient, save, saved
-from ppfleetx.ops.cpu.memory import BFLOAT16, FLOAT32, address, array, dense, draw_seed, empty, pointer
+from ppfleetx.ops.cpu.memory import BFLOAT16, FLOAT32, address, array, dense, draw_seed, empty, indices, pointer
 from ppfleetx.ops.native.library import kernels
 from ppfleetx.ops.native.signatures import Array, Attention, Heads
 
@@ -69,7 +69,7 @@ def _problem(inputs: Any, out: paddle.Tensor, log_sums: paddle.Tensor | None, fo
         *_split(inputs, form),
         _heads(out, form.dim),
         pointer(log_sums),
-        pointer(form.starts, paddle.int64),
+        indices(form.starts),
         form.causal,
         *(_angles(*form.angles) if form.angles else (None, None, 0)),
         form.scale,
@@ -116,6 +116,17 @@ def attention(inputs: tuple[paddle.Tensor, ...], form: Form) -> paddle.Tensor:
     if needs_gradient(*inputs):
         return _Attention.apply(form, *inputs)
     return _forward([_readable(x) for x in inputs], form)
+
+
+def is_decoding_step(qkv: paddle.Tensor) -> bool:
+    return qkv.shape[1] <= _MOST_THIN_QUERIES and not needs_gradient(qkv)
+
+
+def cached(qkv: paddle.Tensor, keys: paddle.Tensor, values: paddle.Tensor, form: Form) -> paddle.Tensor:
+    qkv, out = _readable(qkv), empty([*qkv.shape[:2], form.heads * form.dim], form.result)
+    fresh = (_heads(qkv, form.dim, first) for first in (form.heads, form.heads + form.kv_heads))
+    kernels().cached_attention(_problem((qkv, keys, values), out, None, form), *fresh)
+    return out
 
 
 def _rotate(x: paddle.Tensor, angles: Any, sign: int) -> paddle.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 
 from ppfleetx.ops.cpu.gradients import Sink
-from ppfleetx.ops.cpu.memory import ABSENT, BFLOAT16, array, convert, dense, empty, pointer, size
+from ppfleetx.ops.cpu.memory import ABSENT, BFLOAT16, array, convert, dense, empty, indices, pointer, size
 from ppfleetx.ops.native.library import kernels
 from ppfleetx.ops.native.signatures import Array
 
@@ -39,7 +39,7 @@ class NativeChunks:
             self.rows,
             pointer(self.logits),
             self.stride,
-            pointer(self.labels, paddle.int64),
+            indices(self.labels),
             self._exponentials() if self.differentiable else ABSENT,
             *map(pointer, (self.largest, log_sums, self.picked)),
         )
@@ -50,9 +50,7 @@ class NativeChunks:
         log_sums, weights, factors = dense(log_sums), dense(weights), empty([tokens])
         gradient, stride = self._exponentials(), self.stride * (2 if self.dtype == BFLOAT16 else 1)
         statistics = map(pointer, (self.largest, log_sums, self.picked, weights, factors))
-        library.softmax_gradient(
-            tokens, self.rows, gradient, self.stride, pointer(self.labels, paddle.int64), *statistics
-        )
+        library.softmax_gradient(tokens, self.rows, gradient, self.stride, indices(self.labels), *statistics)
         if train_weight:
             scaled, accumulate = empty([tokens, width], self.dtype), self.weight_gradient is not None
             if not accumulate:

@@ -6,7 +6,7 @@ A pointer does not keep its tensor alive, so pass only tensors that a variable h
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import paddle
 from paddle import _C_ops
@@ -16,6 +16,7 @@ from ppfleetx.ops.native.signatures import Array
 
 FLOAT32, BFLOAT16 = paddle.float32, paddle.bfloat16
 ABSENT = Array(None, 0)
+_IS_HALF = {FLOAT32: False, BFLOAT16: True}
 _HOST = paddle.CPUPlace()
 
 
@@ -25,7 +26,7 @@ def takes(x: Any, *others: Any) -> bool:
         return False
     for tensor in (x, *others):
         if tensor is not None and not (
-            tensor.dtype in (FLOAT32, BFLOAT16) and tensor.place.is_cpu_place() and 0 not in tensor.shape
+            tensor.dtype in _IS_HALF and tensor.place.is_cpu_place() and 0 not in tensor.shape
         ):
             return False
     return kernels() is not None
@@ -45,25 +46,32 @@ def dense(tensor: Any) -> Any:
     return tensor if tensor is None or tensor.is_contiguous() else tensor.detach().contiguous()
 
 
-def address(tensor: paddle.Tensor) -> int:
-    if not (pointer := tensor.data_ptr()):
+def _refuse(tensor: paddle.Tensor) -> NoReturn:
+    if not tensor.data_ptr():
         raise ValueError(f"tensor {tensor.name} has no memory: it was built lazily or has been released")
-    return pointer
+    raise TypeError(f"a CPU kernel cannot take {tensor.dtype} with strides {tensor.strides} on {tensor.place}")
+
+
+def address(tensor: paddle.Tensor) -> int:
+    return tensor.data_ptr() or _refuse(tensor)
 
 
 def pointer(tensor: paddle.Tensor | None, dtype: paddle.dtype = FLOAT32) -> int | None:
     if tensor is None:
         return None
-    if tensor.dtype != dtype or not tensor.is_contiguous():
-        raise TypeError(f"expected a contiguous {dtype} tensor, not {tensor.dtype} with strides {tensor.strides}")
-    return address(tensor)
+    return (tensor.dtype == dtype and tensor.is_contiguous() and tensor.data_ptr()) or _refuse(tensor)
+
+
+def indices(tensor: paddle.Tensor | None) -> int | None:
+    """`takes` sees to the place of floating-point tensors, and this to that of int64 ones."""
+    return pointer(tensor, paddle.int64) if tensor is None or tensor.place.is_cpu_place() else _refuse(tensor)
 
 
 def array(tensor: paddle.Tensor | None) -> Array:
     if tensor is None:
         return ABSENT
-    half = tensor.dtype == BFLOAT16
-    return Array(pointer(tensor, BFLOAT16 if half else FLOAT32), half)
+    half = _IS_HALF.get(tensor.dtype)
+    return Array((half is not None and tensor.is_contiguous() and tensor.data_ptr()) or _refuse(tensor), half)
 
 
 def convert(x: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:

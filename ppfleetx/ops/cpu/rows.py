@@ -9,7 +9,7 @@ import paddle.nn.functional as F
 from paddle.autograd import PyLayer
 
 from ppfleetx.ops.cpu.gradients import Sink, needs_gradient, require_first_order, save, saved
-from ppfleetx.ops.cpu.memory import FLOAT32, array, dense, draw_seed, empty, pointer, size
+from ppfleetx.ops.cpu.memory import FLOAT32, array, dense, draw_seed, empty, indices, pointer, size
 from ppfleetx.ops.native.library import kernels
 
 
@@ -166,9 +166,7 @@ class _Embedding(PyLayer):
         assert sink.tensor is not None
         if not sink.accumulate:
             sink.tensor.zero_()
-        kernels().embedding_backward(
-            size(ids), weight.shape[1], pointer(ids, paddle.int64), array(gradient), pointer(sink.tensor)
-        )
+        kernels().embedding_backward(size(ids), weight.shape[1], indices(ids), array(gradient), pointer(sink.tensor))
         return None, sink.result()
 
 

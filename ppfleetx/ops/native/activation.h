@@ -35,3 +35,14 @@ INLINE Activated activate(Activation kind, Floats x) {
       return {x, splat(1.f)};
   }
 }
+
+// out = activation(sums + bias). `before`, if given, gets sums + bias. Either may be `sums` itself.
+INLINE void finish_row(const float* sums, const float* bias, Activation activation, Array before, Array out,
+                       Index width) {
+  for_lanes(width, [&](Index i, Index n) INLINED {
+    Floats x = load(sums + i, n);
+    if (bias) x += load(bias + i, n);
+    if (before) before.set(i, x, n);
+    out.set(i, activate(activation, x).value, n);
+  });
+}

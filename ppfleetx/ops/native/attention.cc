@@ -28,7 +28,7 @@ template <class T>
 void round_if_emulated(const Attention& a, T* values, Index size) {
   if (a.bfloat16 && std::is_same_v<T, float>)
     for_lanes(size, [&](Index i, Index n) INLINED {
-      store(values + i, (Floats)(round_bits(load(values + i, n)) & 0xffff0000), n);
+      store(values + i, rounded(load(values + i, n)), n);
     });
 }
 

@@ -16,9 +16,9 @@ void attend(const Attention& a, Index b, Index query, Index head, float* q, floa
       __builtin_prefetch((k + ((key + 8) * key_stride + d)).data);
       __builtin_prefetch((v + (key * value_stride + d)).data, 0, 2);
       Floats values = k.get(key * key_stride + d, n);
-      for (Index h = 0; h < Count; h++) dots[h] += load(q + h * dim + d, n) * values;
+      UNROLLED for (Index h = 0; h < Count; h++) dots[h] += load(q + h * dim + d, n) * values;
     });
-    for (Index h = 0; h < Count; h++) scores[h * stride + key] = sum_of(dots[h]) * float(a.scale);
+    UNROLLED for (Index h = 0; h < Count; h++) scores[h * stride + key] = sum_of(dots[h]) * float(a.scale);
   }
   float shares[Count];
   for (Index h = 0; h < Count; h++) {
@@ -38,9 +38,9 @@ void attend(const Attention& a, Index b, Index query, Index head, float* q, floa
     Floats sums[Count] = {};
     for (Index key = 0; key < keys; key++) {
       Floats values = v.get(key * value_stride + d, n);
-      for (Index h = 0; h < Count; h++) sums[h] += scores[h * stride + key] * values;
+      UNROLLED for (Index h = 0; h < Count; h++) sums[h] += scores[h * stride + key] * values;
     }
-    for (Index h = 0; h < Count; h++) a.out.at(b, query, head + h).set(d, sums[h] * shares[h], n);
+    UNROLLED for (Index h = 0; h < Count; h++) a.out.at(b, query, head + h).set(d, sums[h] * shares[h], n);
   });
 }
 
@@ -61,6 +61,21 @@ EXPORT thin_attention(const Attention* problem) {
       }
     });
   });
+}
+
+// A whole decoding step: the new keys are rotated and stored with the values in the cache's last columns.
+EXPORT cached_attention(const Attention* problem, const Heads* keys, const Heads* values) {
+  Attention a = *problem;
+  for (Index b = 0; b < a.batch; b++)
+    for (Index token = 0, column = a.keys - a.queries; token < a.queries; token++, column++) {
+      for (Index h = 0; h < a.heads; h++) copy_rotated(a, b, token, 1, a.q.at(b, token, h), a.out.at(b, token, h));
+      for (Index h = 0; h < a.kv_heads; h++) {
+        copy_rotated(a, b, token, 1, keys->at(b, token, h), a.k.at(b, column, h));
+        copy(values->at(b, token, h), a.v.at(b, column, h), a.dim);
+      }
+    }
+  a.q = a.out;  // A head's query is read before its result is written.
+  return thin_attention(&a);
 }
 
 EXPORT rotary(Index batch, Index length, Index heads, Index dim, const Heads* x, const float* cos, const float* sin,

@@ -65,6 +65,7 @@ _ARGUMENTS = {
     "attention": "A",
     "attention_backward": "A HHHH",
     "thin_attention": "A",
+    "cached_attention": "A HH",
     "rotary": "iiii H ppid a",
 }
 SIGNATURES = {name: [_TYPES[code] for code in codes.replace(" ", "")] for name, codes in _ARGUMENTS.items()}

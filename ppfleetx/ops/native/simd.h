@@ -11,6 +11,8 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
+// Unrolled early, a loop over a small array lets it live in registers.
+#define UNROLLED _Pragma("GCC unroll 16")
 
 using Index = int64_t;
 
@@ -28,7 +30,13 @@ typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 INLINE Floats splat(float x) { return x - Floats{}; }
-INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats maximum(Floats a, Floats b) {
+#ifdef __AVX512F__
+  return _mm512_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
 
 INLINE Ints lane_numbers() {
   Ints numbers{};
@@ -69,21 +77,44 @@ INLINE float max_of(Floats x) {
 #endif
 }
 
-// Rounds to the nearest bfloat16, ties to even, in the upper half of each lane.
-INLINE Bits round_bits(Floats x) {
+// The nearest bfloat16, ties to even.
+INLINE Floats rounded(Floats x) {
   Bits bits = (Bits)x;
-  return x == x ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000;
+  return (Floats)((x == x ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000) & 0xffff0000);
 }
 
-INLINE Floats load(const float* from, Index count = kLanes) {
-  Floats x{};
-  std::memcpy(&x, from, 4 * count);
+// Reading and writing the first `count` lanes, at any alignment. The other lanes read as zero.
+template <class Vector>
+INLINE Vector load_lanes(const void* from, Index count) {
+  typedef Vector Unaligned __attribute__((aligned(1)));
+  if (count == kLanes) return *(const Unaligned*)from;
+#ifdef __AVX512F__
+  if constexpr (sizeof(Vector) == 64) return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+  else return (Vector)_mm256_maskz_loadu_epi16((1u << count) - 1, from);
+#else
+  Vector x{};
+  std::memcpy(&x, from, sizeof(x[0]) * count);
   return x;
+#endif
 }
+
+template <class Vector>
+INLINE void store_lanes(void* to, Vector x, Index count) {
+  typedef Vector Unaligned __attribute__((aligned(1)));
+  if (count == kLanes) return void(*(Unaligned*)to = x);
+#ifdef __AVX512F__
+  if constexpr (sizeof(Vector) == 64) _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
+  else _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)x);
+#else
+  Vector spilled = x;
+  std::memcpy(to, &spilled, sizeof(x[0]) * count);
+#endif
+}
+
+INLINE Floats load(const float* from, Index count = kLanes) { return load_lanes<Floats>(from, count); }
 
 INLINE Floats load(const uint16_t* from, Index count = kLanes) {
-  Halves x{};
-  std::memcpy(&x, from, 2 * count);
+  Halves x = load_lanes<Halves>(from, count);
 #if defined(__AVX512F__)
   return (Floats)((Bits)_mm512_cvtepu16_epi32((__m256i)x) << 16);
 #elif defined(__AVX2__)
@@ -93,15 +124,14 @@ INLINE Floats load(const uint16_t* from, Index count = kLanes) {
 #endif
 }
 
-INLINE void store(float* to, Floats x, Index count = kLanes) { std::memcpy(to, &x, 4 * count); }
+INLINE void store(float* to, Floats x, Index count = kLanes) { store_lanes(to, x, count); }
 
 INLINE void store(uint16_t* to, Floats x, Index count = kLanes) {
-#if defined(__AVX512BF16__)
-  Halves halves = (Halves)_mm512_cvtneps_pbh(x);
+#ifdef __AVX512BF16__
+  store_lanes(to, (Halves)_mm512_cvtneps_pbh(x), count);
 #else
-  Halves halves = __builtin_convertvector(round_bits(x) >> 16, Halves);
+  store_lanes(to, __builtin_convertvector((Bits)rounded(x) >> 16, Halves), count);
 #endif
-  std::memcpy(to, &halves, 2 * count);
 }
 
 // A tensor's memory, read and written as float32 whatever it holds. A null one stands for an absent argument.
@@ -128,20 +158,17 @@ INLINE void copy(Array from, Array to, Index size) {
   for_lanes(size, [&](Index i, Index n) INLINED { to.set(i, from.get(i, n), n); });
 }
 
-// Within 2 ulp. It keeps NaN, stops growing at e^88, and is zero below e^-60, so that no denormal slows a product.
+// For x up to 88, within 2 ulp. It keeps NaN, and is zero below e^-60, so that no denormal slows a product.
 INLINE Floats exponential(Floats x) {
-  Floats clamped = x > 88.f ? splat(88.f) : x;
-  clamped = clamped < -61.f ? splat(-61.f) : clamped;
-  Floats shifted = clamped * 1.44269504f + 12582912.f;  // 1.5 * 2^23 leaves the rounded integer in the low bits
+  Floats shifted = x * 1.44269504f + 12582912.f;  // 1.5 * 2^23 leaves the rounded integer in the low bits
   Floats whole = shifted - 12582912.f;
-  Floats r = clamped - whole * 0.693359375f + whole * 2.12194440e-4f;
-  Floats series = ((((r * 1.38146130e-3f + 8.36871006e-3f) * r + 4.16683874e-2f) * r + 1.66665212e-1f) * r +
-                   4.99999940e-1f) * (r * r) + r + 1.f;
+  Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+  Floats series = ((r * 1.38146130e-3f + 8.36871006e-3f) * r + 4.16683874e-2f) * r + 1.66665212e-1f;
+  series = ((series * r + 4.99999940e-1f) * r + 1.f) * r + 1.f;
   Floats result = series * (Floats)(((Bits)shifted + 127) << 23);
   return x < -60.f ? Floats{} : result;
 }
 
-INLINE float exponential(float x) { return exponential(splat(x))[0]; }
 INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(x < -60.f ? splat(60.f) : -x)); }
 
 // Dropout's factors: a hash of the seed, the row and the column, so the backward pass needs no stored mask.
