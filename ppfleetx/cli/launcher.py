@@ -36,18 +36,17 @@ def launch(argv: Sequence[str], nproc: int, device: str, max_restarts: int = 0) 
     with rank.stopping_on_sigterm():
         environments = [{**inherited, **own} for own in _rank_variables(nproc, device)]
     job = _Job([sys.executable, "-m", "ppfleetx", *argv], environments)
+    restarts = 0
     with job.passing_on_signals():
-        for restart in range(1, max_restarts + 2):
-            failure = job.run()
-            if failure is None:
-                return 0
+        while (failure := job.run()) is not None:
             if failure.exit_status in STOP_STATUSES:
-                break
+                return failure.exit_status
             rank.show(failure)
-            if failure.exit_status == UserError.exit_status or job.signal_number or restart > max_restarts:
-                break
-            logger.warning("Starting the job again (restart %d of %d).", restart, max_restarts)
-    return failure.exit_status
+            if failure.exit_status == UserError.exit_status or job.signal_number or restarts == max_restarts:
+                return failure.exit_status
+            restarts += 1
+            logger.warning("Starting the job again (restart %d of %d).", restarts, max_restarts)
+    return 0
 
 
 @contextlib.contextmanager

@@ -58,6 +58,8 @@ def strategy(config: AttrDict) -> fleet.DistributedStrategy:
     result.tensor_parallel_configs = {"tensor_init_seed": config.Global.seed}
     # The ranks of a tensor-parallel group read the same batch.
     result.hybrid_configs["mp_configs"].need_broadcast_data = False
+    if device.is_cpu():
+        result.hybrid_configs["sharding_configs"].use_reduce_avg = False  # Fleet would warn, and turn it off itself.
     return result
 
 

@@ -1,6 +1,6 @@
 """Running a function as the ranks of a CPU job.
 
-A helper process imports Paddle once and computes nothing. Each rank is a fork of it, so a launch costs a fraction of
+A helper process imports Paddle and the engine once and computes nothing. Each rank is a fork of it, so a launch costs a fraction of
 a second.
 """
 
@@ -26,7 +26,7 @@ from ppfleetx.cli.launcher import reserved_port
 from ppfleetx.cli.rank import die_with_parent
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["ppfleetx", "paddle", "paddle.distributed.fleet", "pytest", "pydantic", "yaml"])
+_context.set_forkserver_preload(["ppfleetx.device", "ppfleetx.core", "ppfleetx.models", "pytest"])
 
 
 class RankError(AssertionError):

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -229,7 +229,7 @@ class CpuProcessGroup:
         fill(out, elements(mine))
         return Task()
 
-    def _exchange(self, sent: dict[int, np.ndarray], targets: dict[int, tuple[Tensor, slice | None]]) -> Task:
+    def _exchange(self, sent: dict[int, np.ndarray], targets: Mapping[int, tuple[Tensor, slice | None]]) -> Task:
         for member, values in sent.items():
             self._channel("all", member).send(values)
         for member, (tensor, part) in targets.items():
