@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import platform
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -67,11 +68,15 @@ def _requested_threads() -> str | None:
 
 
 @functools.cache
+def _local_ranks() -> int:
+    return int(os.environ.get("PADDLE_LOCAL_SIZE", "1"))
+
+
 def threads() -> int:
     """`OMP_NUM_THREADS` if the user set it, else this rank's share of the allowed cores."""
     requested = _requested_threads()
     if not requested:
-        return max(1, allowed_cores() // int(os.environ.get("PADDLE_LOCAL_SIZE", "1")))
+        return max(1, allowed_cores() // _local_ranks())
     outermost = requested.split(",")[0].strip()
     if not outermost.isdigit() or int(outermost) < 1:
         raise ConfigError(f"OMP_NUM_THREADS is {requested!r}. Set it to a positive whole number, or unset it.")
@@ -161,6 +166,22 @@ def peak_memory() -> int:
     if is_cpu():
         return int(paddle.base.core.host_memory_stat_peak_value("Allocated", 0))
     return int(paddle.device.max_memory_allocated())
+
+
+def available_memory() -> int | None:
+    """The bytes that this rank can expect to use: a GPU's, or its share of what the host has free."""
+    import paddle
+
+    if not is_cpu():
+        return int(paddle.device.cuda.get_device_properties().total_memory) if "gpu" in paddle.get_device() else None
+    limits = []
+    for path, pattern, unit in (
+        ("/proc/meminfo", r"MemAvailable:\s*(\d+)", 1024),
+        ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
+    ):
+        with contextlib.suppress(OSError):
+            limits += [int(count) * unit for count in re.findall(pattern, Path(path).read_text())]
+    return min(limits) // _local_ranks() if limits else None
 
 
 def host_array(tensor: paddle.Tensor) -> np.ndarray:

@@ -41,6 +41,10 @@ class RunError(FleetXError, RuntimeError):
     """The run cannot go on, although its input was accepted."""
 
 
+class OutOfMemory(FleetXError, MemoryError):
+    """The run does not fit its device."""
+
+
 class Stopped(SystemExit):
     """A signal or a time limit ended the run, after it was saved."""
 

@@ -20,6 +20,7 @@ from ppfleetx.log import logger
 COMMANDS = {
     "init": "write a starter project",
     "preprocess": "tokenize text into a dataset",
+    "plan": "rank the layouts that fit some devices",
     "train": "train a model, or continue its run",
     "eval": "evaluate a model",
     "predict": "write down a model's predictions",
@@ -30,6 +31,7 @@ COMMANDS = {
     "export": "write an inference model",
     "inference": "run an exported model",
     "serve": "serve OpenAI-compatible completions",
+    "doctor": "check this machine",
 }
 
 

@@ -19,5 +19,8 @@ def run(args: argparse.Namespace) -> int:
 def _train(config: AttrDict) -> None:
     from ppfleetx.core import EagerEngine
     from ppfleetx.models import build_module
+    from ppfleetx.planner.warning import warn_if_too_large
 
-    EagerEngine(config, build_module(config), mode="train").fit()
+    module = build_module(config)
+    warn_if_too_large(config, module)
+    EagerEngine(config, module, mode="train").fit()

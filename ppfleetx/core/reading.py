@@ -1,4 +1,4 @@
-"""What a profile says, and which setting to try next."""
+"""Which setting to try next, after a profile or when memory runs out."""
 
 from __future__ import annotations
 
@@ -22,6 +22,24 @@ def advice(shares: dict[str, float], config: Any) -> str:
     if not device.is_cpu():
         words += " These are the host's times, which include waits for the device; the kernel table has the device's."
     return words
+
+
+def memory_advice(config: Any) -> str:
+    """The next setting to try for a run that does not fit, from the cheapest in time."""
+    layout, sharding = config.Distributed, config.Distributed.sharding
+    if config.Global.micro_batch_size > 1:
+        size = config.Global.micro_batch_size
+        setting = f"Global.micro_batch_size={next(part for part in range(size // 2, 0, -1) if size % part == 0)}"
+    elif not config.Model.get("use_recompute"):
+        setting = "Model.use_recompute=true"
+    elif layout.dp_degree > 1:
+        degree = layout.dp_degree * sharding.sharding_degree
+        setting = f"Distributed.sharding.sharding_degree={degree} with Distributed.dp_degree=1"
+    elif sharding.sharding_degree > 1 and sharding.sharding_stage < 3 and layout.pp_degree == 1:
+        setting = f"Distributed.sharding.sharding_stage={sharding.sharding_stage + 1}"
+    else:
+        setting = "more devices, or shorter sequences"
+    return f"Try {setting}. `ppfleetx plan` lists the layouts that fit."
 
 
 def _overhead(kind: str, config: Any) -> str:

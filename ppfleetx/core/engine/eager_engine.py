@@ -27,11 +27,12 @@ from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.module.checking import check_module
 from ppfleetx.core.persistence import Persistence
 from ppfleetx.core.progress import Length, Progress
+from ppfleetx.core.reading import memory_advice
 from ppfleetx.core.requests import Requests
 from ppfleetx.data import build_dataloader
 from ppfleetx.data.feed import Feed
 from ppfleetx.distributed import spans, startup, topology
-from ppfleetx.errors import CheckpointError, ConfigError, DataError, FleetXError, Stopped
+from ppfleetx.errors import CheckpointError, ConfigError, DataError, FleetXError, OutOfMemory, Stopped
 from ppfleetx.export import InferenceEngine, export_model
 from ppfleetx.log import logger, notice
 
@@ -283,7 +284,10 @@ class EagerEngine(BasicEngine):
             for callback in self.callbacks:
                 callback.on_start(self, task)
                 stack.callback(callback.on_end, self, task)
-            yield
+            try:
+                yield
+            except MemoryError as error:
+                raise OutOfMemory(f"The device is out of memory. {memory_advice(self.configs)}") from error
 
     def _describe(self) -> str:
         job, sharding = topology.current(), self.configs.Distributed.sharding

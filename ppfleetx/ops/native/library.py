@@ -16,6 +16,7 @@ from ppfleetx.ops.native import build
 from ppfleetx.ops.native.signatures import SIGNATURES, Finder
 
 _OUT_OF_MEMORY = 1
+_problems: list[str] = []
 
 
 def _raise_on_failure(status: int, function: Any, _arguments: Any) -> None:
@@ -67,6 +68,10 @@ def load(variants: list[str]) -> ctypes.CDLL:
     return library
 
 
+def why_no_kernels() -> str:
+    return _problems[-1] if _problems else "PPFLEETX_KERNELS is off"
+
+
 @functools.cache
 def kernels() -> Any:
     """The loaded library; or None, after saying why, where it cannot be had."""
@@ -79,6 +84,7 @@ def kernels() -> Any:
     try:
         return load(variants if choice == "auto" else [choice])
     except (build.BuildError, OSError, RunError) as error:
+        _problems.append(str(error))
         log.notice(
             f"The fast CPU kernels are unavailable: {error}. Paddle's own ops will run instead: several times slower, "
             "with no gain from bfloat16, and with attention's memory growing as the square of the length."

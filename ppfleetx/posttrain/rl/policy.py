@@ -124,6 +124,9 @@ class PolicyModule(CausalLMModule):
     def count_flops(self, batch: Any) -> Any:
         """None: much of a step is generation, which a figure for training would misrepresent."""
 
+    def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
+        return {}
+
     def sample_texts(self) -> Mapping[str, str]:
         return super().sample_texts() if self.settings.sample_prompts else {}
 

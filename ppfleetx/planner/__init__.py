@@ -1,0 +1,1 @@
+"""Estimates of memory and time for each layout of a model, made without building its weights."""

@@ -1,0 +1,100 @@
+"""Every way to lay a workload out over some devices."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ppfleetx.planner.workload import Workload
+
+_LARGEST_MICRO_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Layout:
+    dp: int
+    sharding: int
+    stage: int
+    """0 without sharding."""
+    mp: int
+    pp: int
+    virtual_pp: int
+    sequence_parallel: bool
+    micro_batch: int
+    recompute: str | None
+    offload: bool = False
+
+    @staticmethod
+    def of(config: Any) -> Layout:
+        layout, sharding = config.Distributed, config.Distributed.sharding
+        return Layout(
+            layout.dp_degree,
+            sharding.sharding_degree,
+            sharding.sharding_stage if sharding.sharding_degree > 1 else 0,
+            layout.mp_degree,
+            layout.pp_degree,
+            layout.virtual_pp_degree if layout.pp_degree > 1 else 1,
+            layout.sequence_parallel and layout.mp_degree > 1,
+            config.Global.micro_batch_size,
+            (config.Model.get("recompute_granularity") or "full") if config.Model.get("use_recompute") else None,
+            sharding.sharding_offload,
+        )
+
+    def micro_batches(self, global_batch: int) -> int:
+        return global_batch // (self.dp * self.sharding * self.micro_batch)
+
+    def name(self) -> str:
+        degrees = {"dp": self.dp, f"stage{self.stage}:": self.sharding, "mp": self.mp, "pp": self.pp}
+        parts = [f"{kind}{degree}" for kind, degree in degrees.items() if degree > 1] or ["one device"]
+        parts += ["sequence"] * self.sequence_parallel + [f"virtual{self.virtual_pp}"] * (self.virtual_pp > 1)
+        return " ".join(parts)
+
+    def overrides(self, global_batch: int) -> list[str]:
+        """Every key that decides the layout, so that they replace whichever the config has."""
+        keys = {
+            "Global.global_batch_size": global_batch,
+            "Global.local_batch_size": "null",
+            "Global.micro_batch_size": self.micro_batch,
+            "Distributed.dp_degree": self.dp,
+            "Distributed.mp_degree": self.mp,
+            "Distributed.pp_degree": self.pp,
+            "Distributed.virtual_pp_degree": self.virtual_pp,
+            "Distributed.sequence_parallel": str(self.sequence_parallel).lower(),
+            "Distributed.sharding.sharding_degree": self.sharding,
+            "Distributed.sharding.sharding_stage": self.stage or 1,
+            "Model.use_recompute": str(self.recompute is not None).lower(),
+            "Model.recompute_granularity": self.recompute or "null",
+        }
+        return [f"{key}={value}" for key, value in keys.items()]
+
+
+def valid_layouts(workload: Workload, devices: int) -> Iterator[Layout]:
+    for mp in _divisors(math.gcd(devices, *workload.divisible)):
+        for pp in (degree for degree in _divisors(devices // mp) if degree <= workload.layers):
+            data = devices // (mp * pp)
+            if workload.global_batch % data == 0:
+                yield from _with_degrees(workload, data, mp, pp)
+
+
+def _with_degrees(workload: Workload, data: int, mp: int, pp: int) -> Iterator[Layout]:
+    local = workload.global_batch // data
+    stages = (1,) if pp > 1 else (1, 2, 3)
+    shardings = [(1, 0), *itertools.product(_divisors(data)[1:], stages)]
+    micro_batches = [size for size in _divisors(local) if size <= _LARGEST_MICRO_BATCH]
+    # Recomputing attention alone saves nothing where its scores are never stored.
+    recomputes = (None, "core_attn", "full") if workload.stores_attention_scores else (None, "full")
+    sequences = (False, True) if mp > 1 else (False,)
+    for (sharding, stage), micro, recompute, sequence in itertools.product(
+        shardings, micro_batches, recomputes, sequences
+    ):
+        for virtual in (1, 2, 4):
+            if virtual == 1 or (pp > 1 and workload.layers % (pp * virtual) == 0 and local // micro % pp == 0):
+                yield Layout(data // sharding, sharding, stage, mp, pp, virtual, sequence, micro, recompute)
+
+
+def _divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})

@@ -1,0 +1,102 @@
+"""The bytes that the fullest rank's tensors take at their peak."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ppfleetx.planner.layouts import Layout
+from ppfleetx.planner.workload import Weight, Workload
+
+_FLOAT = 4
+_DEFAULT_CHUNK = {True: 512, False: 4096}
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    buffers: int
+    peak: int
+    """Less than the sum with one micro-batch, as activations are then freed while gradients appear."""
+
+
+class Holding(NamedTuple):
+    """Counts of elements on one pipeline stage, after tensor parallelism and before sharding."""
+
+    layers: int
+    weights: float
+    trained: float
+    largest: float
+
+
+def holding(workload: Workload, layout: Layout, stage: int) -> Holding:
+    each, remainder = divmod(workload.layers, layout.pp)
+    layers = each + (stage < remainder)
+    ends: list[Weight] = list(workload.embedding_weights) if stage == 0 else []
+    if stage == layout.pp - 1:
+        ends += [*workload.head_weights, *([workload.tied] if workload.tied and stage else [])]
+    weights = trained = largest = 0.0
+    for group, count in ((ends, 1), (workload.block_weights, layers)):
+        for weight in group:
+            size = weight.size / (layout.mp if weight.split else 1)
+            weights, trained = weights + count * size, trained + count * size * weight.trained
+            largest = max(largest, size)
+    return Holding(layers, weights, trained, largest)
+
+
+def estimate_memory(workload: Workload, layout: Layout, on_cpu: bool) -> Memory:
+    # The first stage keeps the most micro-batches, and the last has the loss.
+    stages = (_of_stage(workload, layout, stage, on_cpu) for stage in {0, layout.pp - 1})
+    return max(stages, key=lambda memory: memory.peak)
+
+
+def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> Memory:
+    held, is_last = holding(workload, layout, stage), stage == layout.pp - 1
+    micro_batches, tokens = layout.micro_batches(workload.global_batch), layout.micro_batch * workload.length
+    operand = _FLOAT if workload.dtype == "float32" or (on_cpu and workload.dtype == "float16") else 2
+
+    # Stages 1 and 2 deal out whole weights; stage 3 cuts each.
+    share = held.trained / layout.sharding
+    owned = share if layout.stage == 3 else min(held.trained, max(share, held.largest))
+    updated = owned - (workload.tied.size / layout.mp / layout.sharding if workload.tied and stage else 0)
+    weights = _FLOAT * held.weights / (layout.sharding if layout.stage == 3 else 1)
+    gradients = _FLOAT * (owned if layout.stage >= 2 else held.trained)
+    optimizer = 0 if layout.offload and not on_cpu else _FLOAT * workload.optimizer_slots * max(updated, 0)
+
+    whole_block, kept_block = _block_bytes(workload, layout, operand, on_cpu)
+    in_flight = min(layout.pp - stage + (layout.pp - 1) / layout.virtual_pp * (layout.virtual_pp > 1), micro_batches)
+    activations = tokens * (held.layers * in_flight * kept_block + (whole_block - kept_block))
+    width, ffn = workload.block.width, workload.block.ffn_width * (2 if workload.block.gated else 1) / layout.mp
+    # A block's backward pass, and the loss's, each hold a few more tensors for a moment.
+    in_block = tokens * (2 * _FLOAT * width + (_FLOAT + operand) * ffn)
+    head = workload.vocabulary * width / layout.mp if is_last else 0
+    head_gradient = _FLOAT * head if (workload.tied or workload.head_weights[-1]).trained else 0
+    logits = min(workload.loss_chunk or _DEFAULT_CHUNK[on_cpu], tokens) * head / width * _FLOAT * (1 if on_cpu else 3)
+    in_loss = is_last * tokens * width * (3 * _FLOAT + operand) + logits + head_gradient + head * (operand % _FLOAT)
+    gathered = _FLOAT * held.largest * (layout.stage == 3)
+    # An accelerator keeps a half-precision copy of each weight that a backward pass will need.
+    is_cast = not on_cpu and operand != _FLOAT and (layout.stage, layout.recompute) != (3, "full")
+    casts = is_cast * operand * held.weights
+    buffers = max(in_block, in_loss) + gathered + casts
+
+    # The embedding's whole gradient arrives last, beside all the others.
+    at_end = gradients + gathered + casts + _FLOAT * min(held.largest, held.trained) * (layout.stage >= 2)
+    peak = weights + optimizer + max(activations + buffers + gradients * (micro_batches > 1), at_end + in_block)
+    return Memory(*(round(size) for size in (weights, gradients, optimizer, activations, buffers, peak)))
+
+
+def _block_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool) -> tuple[float, float]:
+    """For each token: all that a block's backward pass needs, and what of it is kept from the forward pass."""
+    block, along = workload.block, layout.mp if layout.sequence_parallel else 1
+    residual = _FLOAT * block.width / along
+    normed = operand * block.width
+    masks = 0 if on_cpu or not block.residual_dropout else 2 * block.width / along
+    qkv, attended = operand * sum(block.qkv_widths) / layout.mp, operand * block.qkv_widths[0] / layout.mp
+    scores = workload.stores_attention_scores * 2 * _FLOAT * block.heads * workload.length / layout.mp
+    mlp = operand * block.ffn_width * (3 if block.gated else 2) / layout.mp
+    whole = 2 * (residual + normed) + masks + qkv + attended + scores + mlp
+    dropped = {None: 0, "core_attn": scores, "full_attn": qkv + attended + scores, "full": whole - residual}
+    return whole, whole - dropped[layout.recompute]

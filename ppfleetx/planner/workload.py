@@ -1,0 +1,94 @@
+"""What is to be trained, as the sizes that memory and time follow from."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ppfleetx.distributed.patterns import find_layers
+from ppfleetx.errors import ConfigError
+from ppfleetx.models.blocks import BlockSpec
+from ppfleetx.models.spec import LanguageSpec
+
+PLANNED_MODULES = ("CausalLMModule", "GPTModule", "GeneralClsModule")
+_OPTIMIZER_SLOTS = {"SGD": 0, "Momentum": 1}
+
+
+class Weight(NamedTuple):
+    size: int
+    split: bool
+    """By tensor parallelism."""
+    trained: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    block: BlockSpec
+    layers: int
+    length: int
+    vocabulary: int
+    """0 for a model whose output is small."""
+    embedding_weights: tuple[Weight, ...]
+    block_weights: tuple[Weight, ...]
+    head_weights: tuple[Weight, ...]
+    tied: Weight | None
+    """One of the embeddings' weights, if the head uses it too."""
+    divisible: tuple[int, ...]
+    """What `mp_degree` must divide."""
+    global_batch: int
+    dtype: str
+    optimizer_slots: int
+    loss_chunk: int | None
+    stores_attention_scores: bool
+
+    @property
+    def parameters(self) -> int:
+        ends = sum(weight.size for weight in (*self.embedding_weights, *self.head_weights))
+        return ends + self.layers * sum(weight.size for weight in self.block_weights)
+
+
+def describe(config: Any, module: Any) -> Workload:
+    """`module` is a built-in one that no engine has taken yet."""
+    model, plan = module.model, module.parallel_plan()
+    whole_biases = find_layers(model, plan.row, "row").values()
+    split = {id(layer.weight) for layer in whole_biases}
+    for layer in find_layers(model, [*plan.column, *plan.vocabulary], "column").values():
+        split |= {id(parameter) for parameter in layer.parameters()}
+
+    def weights(*layers: Any) -> dict[int, Weight]:
+        found = (parameter for layer in layers for parameter in layer.parameters())
+        return {id(one): Weight(math.prod(one.shape), id(one) in split, one.trainable) for one in found}
+
+    first, last = weights(model.embeddings), weights(*find_layers(model, plan.head, "head").values())
+    is_language = isinstance(model.spec, LanguageSpec)
+    precision = config.Engine.mix_precision
+    return Workload(
+        block=model.spec.block(),
+        layers=len(model.layers),
+        length=_length(config, model.spec) if is_language else model.spec.grid**2 + 1,
+        vocabulary=model.spec.vocab_size if is_language else 0,
+        embedding_weights=tuple(first.values()),
+        block_weights=tuple(weights(model.layers[0]).values()),
+        head_weights=tuple(weight for key, weight in last.items() if key not in first),
+        tied=next((weight for key, weight in last.items() if key in first), None),
+        divisible=tuple(plan.divisible.values()),
+        global_batch=config.Global.global_batch_size,
+        dtype=precision.dtype if precision.enable else "float32",
+        optimizer_slots=_OPTIMIZER_SLOTS.get(config.Optimizer.name if config.Optimizer else "", 2),
+        loss_chunk=config.Model.get("loss_chunk_size"),
+        stores_attention_scores=config.Model.get("attn_implementation") == "eager",
+    )
+
+
+def check_plannable(config: Any) -> None:
+    if config.Model.get("module") not in PLANNED_MODULES:
+        raise ConfigError(
+            f"The planner knows the activations of {', '.join(PLANNED_MODULES)}, and not those of Model.module: "
+            f"{config.Model.get('module')}. Plan one of those with the same sizes."
+        )
+
+
+def _length(config: Any, spec: LanguageSpec) -> int:
+    dataset = (config.Data.get("Train") or {}).get("dataset") or {}
+    return int(min(dataset.get("max_seq_len") or spec.max_positions, spec.max_positions))

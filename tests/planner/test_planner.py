@@ -1,0 +1,132 @@
+"""The plan command, the warning before a run, and the doctor."""
+
+import json
+
+import pytest
+
+from ppfleetx import device
+from ppfleetx.cli.main import main
+from ppfleetx.config import get_config
+from ppfleetx.errors import OutOfMemory
+from ppfleetx.planner.layouts import Layout
+from tests.support.ranks import run_ranks
+from tests.support.regression import Points, Regression, fit, loader, settings
+from tests.support.runs import FIXTURES, tiny_settings, train, write_config
+
+GIB = 2**30
+
+
+def gpt(layers, width, heads, batch, **more):
+    sizes = {"num_layers": layers, "hidden_size": width, "num_attention_heads": heads}
+    return {
+        "Global": {"device": "gpu", "global_batch_size": batch},
+        "Engine": {"mix_precision": {"enable": True}},
+        "Model": {"module": "GPTModule", "vocab_size": 51200, "max_position_embeddings": 1024, **sizes},
+        "Data": {"Train": {"dataset": {"name": "GPTDataset", "input_dir": "nowhere", "max_seq_len": 1024}}},
+        **more,
+    }
+
+
+def plan(tmp_path, capsys, config, devices, memory):
+    path = write_config(tmp_path / "plan.yaml", config)
+    assert main(["plan", "-c", path, "--devices", str(devices), "--memory", memory, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_175b_is_planned_without_weights_device_or_data(tmp_path, capsys):
+    found = plan(tmp_path, capsys, gpt(96, 12288, 96, 1536), 1024, "80GiB")
+    assert found["parameters"] == 96 * (12 * 12288**2 + 13 * 12288) + (51200 + 1024 + 2) * 12288
+    fitting = [layout for layout in found["layouts"] if layout["fits"]]
+    assert found["best"] == fitting[0] == min(fitting, key=lambda layout: layout["step_seconds"])
+    assert all(layout["memory"]["peak"] <= 80 * GIB for layout in fitting)
+    assert not found["configured"]["fits"] and found["configured"]["memory"]["weights"] == 4 * found["parameters"]
+
+    for layout in found["layouts"][:: len(found["layouts"]) // 25]:
+        config = get_config(tmp_path / "plan.yaml", layout["overrides"], world_size=1024)
+        assert vars(Layout.of(config)).items() <= layout.items()
+        count = config.Engine.accumulate_steps * layout["virtual_pp"]
+        assert layout["bubble"] == pytest.approx((layout["pp"] - 1) / (count + layout["pp"] - 1))
+
+
+def test_traffic_is_that_of_a_ring_and_leaves_the_node_only_when_it_must(tmp_path, capsys):
+    for devices, inside in ((8, True), (16, False)):
+        found = plan(tmp_path, capsys, gpt(2, 64, 2, 16), devices, "1GB")
+        ring = round(2 * (devices - 1) / devices * 4 * found["parameters"])
+        sent = (found["configured"]["bytes_inside_node"], found["configured"]["bytes_between_nodes"])
+        assert sent == ((ring, 0) if inside else (0, ring))
+
+
+def test_where_nothing_fits_it_says_how_many_devices_would(tmp_path, capsys):
+    config = gpt(32, 4096, 32, 64, Distributed={"mp_degree": 8})  # Its own layout is not one for two devices.
+    found = plan(tmp_path, capsys, config, 2, "16GiB")
+    assert found["best"] is found["configured"] is None
+    assert plan(tmp_path, capsys, config, found["devices_needed"], "16GiB")["best"]
+    assert not plan(tmp_path, capsys, config, found["devices_needed"] // 2, "16GiB")["best"]
+    assert main(["plan", "-c", str(tmp_path / "plan.yaml"), "--devices", "2", "--memory", "16GiB"]) == 0
+    assert f"{found['devices_needed']} such devices would do" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama", "qwen3", "vit"])
+def test_parameter_counts_are_those_of_the_stored_model(tmp_path, capsys, model):
+    from safetensors.numpy import load_file
+
+    module = "GeneralClsModule" if model == "vit" else "CausalLMModule"
+    config = {"Model": {"module": module, "pretrained": str(FIXTURES / model / "model")}}
+    stored = load_file(FIXTURES / model / "model" / "model.safetensors")
+    assert plan(tmp_path, capsys, config, 1, "1GiB")["parameters"] == sum(weight.size for weight in stored.values())
+
+
+def peak_of_a_run(path):
+    train(get_config(path))
+    return device.peak_memory()
+
+
+@pytest.mark.parametrize("layout", [{"sharding": {"sharding_degree": 2, "sharding_stage": 3}}, {"pp_degree": 2}])
+def test_the_estimate_is_near_the_measured_peak(tmp_path, capsys, layout):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text((json.dumps({"input_ids": list(range(128))}) + "\n") * 8)
+    config = gpt(4, 192, 4, 8, Distributed=layout)
+    config["Global"] |= {"device": "cpu", "micro_batch_size": 2, "peak_tflops": 1}
+    config["Engine"] = {"max_steps": 2, "save_load": {"output_dir": str(tmp_path / "run")}}
+    config["Model"]["vocab_size"] = 2048
+    config["Data"]["Train"]["dataset"] = {"name": "JsonlDataset", "path": str(rows), "max_seq_len": 128}
+    estimate = plan(tmp_path, capsys, config, 2, "1GiB")["configured"]["memory"]["peak"]
+    assert estimate == pytest.approx(max(run_ranks(peak_of_a_run, 2, tmp_path / "plan.yaml")), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--devices", "2", "--memory", "80"], "such as 80GiB"),
+        (["--devices", "0", "--memory", "1GB"], "--devices"),
+        (["--devices", "7", "--memory", "1GB"], "No layout divides"),
+        (["--devices", "2", "--memory", "1GB", "-o", "Model.module=GPTEvalModule"], "not those of"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, capsys, flags, words):
+    assert main(["plan", "-c", write_config(tmp_path / "plan.yaml", gpt(2, 64, 2, 16)), *flags]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_train_warns_when_the_estimate_exceeds_the_memory(tmp_path, monkeypatch, notices):
+    path = write_config(tmp_path / "run.yaml", tiny_settings(tmp_path, Engine__max_steps=1))
+    for available, warnings in ((GIB, 0), (1000, 1)):
+        monkeypatch.setattr(device, "available_memory", lambda available=available: available)
+        assert main(["train", "-c", path]) == 0
+        assert sum("Model.use_recompute=true" in notice for notice in notices) == warnings
+
+
+def test_running_out_of_memory_suggests_the_next_setting(tmp_path):
+    import paddle
+
+    module = Regression()
+    module.forward = lambda x: paddle.zeros([2**30, 2**28])
+    with pytest.raises(OutOfMemory, match=r"Try Global\.micro_batch_size=2\."):
+        fit(settings(tmp_path), loader(Points(4)), module)
+
+
+def test_the_doctor_reports_fast_paths_and_trains_on_two_ranks(capsys):
+    assert main(["doctor"]) == 0
+    facts = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
+    assert facts.keys() >= {"Paddle", "Device", "Threads", "CPU kernels", "CPU bfloat16", "GPU fused ops"}
+    assert facts["Two ranks"].strip().startswith("passed")
