@@ -20,6 +20,7 @@ from ppfleetx.config import AttrDict
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.topology import Axis, Topology
 from ppfleetx.errors import ConfigError
+from ppfleetx.log import notice
 
 # Groups are never freed, so a layout that comes back takes its old ones.
 _layouts: dict[tuple[int, ...], tuple[Any, Topology]] = {}
@@ -41,6 +42,7 @@ def start(config: AttrDict) -> Topology:
         gloo.install(world_size, config.Distributed.timeout)
     else:
         os.environ["PADDLE_PG_TIMEOUT"] = str(round(config.Distributed.timeout * 1000))
+    _notice_idle_overlap(config.Distributed.sharding)
     place = _enter_layout(config)
     topology.set_current(place)
     return place
@@ -61,6 +63,13 @@ def strategy(config: AttrDict) -> fleet.DistributedStrategy:
     if device.is_cpu():
         result.hybrid_configs["sharding_configs"].use_reduce_avg = False  # Fleet would warn, and turn it off itself.
     return result
+
+
+def _notice_idle_overlap(sharding: AttrDict) -> None:
+    stage = sharding.sharding_stage if sharding.sharding_degree > 1 else 0
+    for key, stages in (("reduce_overlap", (2,)), ("broadcast_overlap", (2, 3))):
+        if sharding[key] and stage not in stages:
+            notice(f"Distributed.sharding.{key} has an effect only at sharding stage {' or '.join(map(str, stages))}.")
 
 
 def _degrees(config: AttrDict) -> dict[str, int]:

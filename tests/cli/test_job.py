@@ -153,6 +153,18 @@ def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
     wait_for(lambda: not any(map(is_running, rank_pids(tmp_path))))
 
 
+def test_ctrl_c_again_gives_up_on_a_stuck_rank(tmp_path):
+    write_job(tmp_path, {"rank0step1": "hang"})
+    with nproc(tmp_path, "--max-restarts", 1) as job:
+        wait_for((tmp_path / "rank0step1").exists, job)
+        for _ in range(20):
+            job.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                job.wait(5)
+    assert job.returncode == 130
+    assert not any(map(is_running, rank_pids(tmp_path)))
+
+
 def test_two_nodes_under_paddles_launcher_and_the_first_hears_why_the_second_failed(tmp_path):
     write_job(tmp_path, {"rank1step6": "bad input"}, Distributed__sharding={"sharding_degree": 2, "sharding_stage": 3})
     with reserved_port() as port, contextlib.ExitStack() as stack:

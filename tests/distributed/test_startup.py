@@ -27,6 +27,11 @@ def test_one_process_has_axes_of_one_and_can_build_fleets_layers(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_overlap_without_its_stage_is_pointed_out(notices):
+    start(sharding={"reduce_overlap": True, "sharding_stage": 2})
+    assert notices == ["Distributed.sharding.reduce_overlap has an effect only at sharding stage 2."]
+
+
 def test_a_layout_for_more_ranks_is_refused():
     with pytest.raises(ConfigError, match=r"mp_degree 2.*needs 2 ranks, and has 1.*--nproc 2"):
         startup.start(resolve({"Distributed": {"mp_degree": 2}}, world_size=2))

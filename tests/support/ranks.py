@@ -1,7 +1,7 @@
 """Running a function as the ranks of a CPU job.
 
-A helper process imports Paddle and the engine once and computes nothing. Each rank is a fork of it, so a launch costs a fraction of
-a second.
+A helper process imports Paddle and the engine once and computes nothing. Each rank is a fork of it, so a launch
+costs a fraction of a second.
 """
 
 import contextlib

@@ -1,5 +1,7 @@
 """Modules that break the assumptions of fleet's own hooks, against plain Paddle on the whole batch."""
 
+import contextlib
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -7,8 +9,11 @@ import pytest
 from paddle import nn
 
 from ppfleetx import ops
+from ppfleetx.config import resolve
 from ppfleetx.core import BasicModule, EagerEngine
+from ppfleetx.core.learner import Learner
 from ppfleetx.core.loss import Loss
+from ppfleetx.distributed import startup
 from ppfleetx.errors import FleetXError
 from tests.support.ranks import run_ranks
 
@@ -175,8 +180,7 @@ def adamw(module):
     )
 
 
-def plain_paddle(kind):
-    module = Regression(kind)
+def plain_paddle(module):
     optimizer = adamw(module)
     for batch in paddle.to_tensor(samples()).split(STEPS):
         for sample in batch:
@@ -206,9 +210,43 @@ def fit_each(folder, stage):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_any_module_trains_as_in_plain_paddle(stage, tmp_path):
     for kind, weights in zip(MODELS, run_ranks(fit_each, 3, tmp_path, stage, timeout=270)[0], strict=True):
-        expected = plain_paddle(kind)
+        expected = plain_paddle(Regression(kind))
         for name, weight in weights.items():
             np.testing.assert_allclose(weight, expected[name], atol=2e-5, err_msg=f"{kind.__name__} {name}")
+
+
+class Distilled(Regression):
+    """The student's path and then the teacher's differ by rank, so ranks are in different models at once."""
+
+    def __init__(self, teaching):
+        super().__init__(Routed)
+        self.teaching = teaching
+
+    def training_step(self, batch):
+        output = self.model(batch[0])
+        with self.teaching() as teacher:
+            target = teacher(batch[1])
+        return Loss((output - target).square().sum(), 1)
+
+
+def distil(folder):
+    config = resolve({"Distributed": {"sharding": {"sharding_degree": 3, "sharding_stage": 3}}})
+    startup.start(config)
+    teacher = Learner(Regression(Routed), config)
+    return fit(folder, Distilled(teacher.predicting), 3).learner.whole_weights()
+
+
+def test_two_models_at_stage_3_keep_their_weights_apart(tmp_path):
+    teacher = Regression(Routed).model
+    expected = plain_paddle(Distilled(lambda: without_gradients(teacher)))
+    for name, weight in run_ranks(distil, 3, tmp_path, timeout=270)[0].items():
+        np.testing.assert_allclose(weight, expected[name], atol=2e-5, err_msg=name)
+
+
+@contextlib.contextmanager
+def without_gradients(model):
+    with paddle.no_grad():
+        yield model
 
 
 class Sparse(nn.Embedding):
