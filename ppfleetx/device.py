@@ -36,6 +36,10 @@ def processor() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in entry.splitlines())}
 
 
+def processor_has(feature: str) -> bool:
+    return feature in processor().get("flags", "").split()
+
+
 def _quota_cores(root: Path = Path("/sys/fs/cgroup")) -> float:
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):
@@ -93,7 +97,7 @@ def _keep_freed_memory() -> None:
 
 @functools.cache
 def _tune_host() -> None:
-    if processor().get("vendor_id") == "AuthenticAMD" and "avx2" in processor().get("flags", "").split():
+    if processor().get("vendor_id") == "AuthenticAMD" and processor_has("avx2"):
         # Paddle's MKL otherwise takes a path four times slower on AMD.
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
     _keep_freed_memory()

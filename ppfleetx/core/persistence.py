@@ -33,6 +33,7 @@ class Persistence:
         """Whether the checkpoint that was loaded lies in `output_dir`."""
         self._has_state = False
         """Whether the engine has loaded, trained or saved, after which nothing is loaded unasked."""
+        self._data_size: int | None = None
         self._saved: Progress | None = None
         self._evaluation: tuple[int, float] | None = None
         self._locked = self._reserved = False
@@ -42,14 +43,17 @@ class Persistence:
         """A run must resume even if the weights that it once started from are gone."""
 
     @contextlib.contextmanager
-    def training(self) -> Iterator[None]:
+    def training(self, dataset: Any) -> Iterator[None]:
         """Hold the run's folder, and resume."""
         with self._holding_folder():
             if self._has_state:
                 origin.refuse_to_overwrite(self.store, self._engine.progress.step)
             else:
                 self.load()
-            self._has_state = True
+            size = _size_of(dataset)
+            if None not in (self._data_size, size) and self._data_size != size:
+                notice(f"Data.Train had {self._data_size:,} samples and now has {size:,}, so their order changes.")
+            self._has_state, self._data_size = True, size
             yield
 
     def load(self) -> bool:
@@ -156,6 +160,7 @@ class Persistence:
             "progress": asdict(progress),
             "schedules": schedules_of(engine.learners),
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks().items()},
+            "data_size": self._data_size,
             "module": module.extra_state(),
             "user": self.users_state,
         }
@@ -187,6 +192,7 @@ class Persistence:
         if state.get("module"):
             engine.module.load_extra_state(state["module"])
         if training:
+            self._data_size = state.get("data_size")
             callbacks = self._callbacks()
             for name, saved in state["callbacks"].items():
                 if saved and name in callbacks:
@@ -207,3 +213,10 @@ class Persistence:
             counts[name] += 1
             named[name if counts[name] == 1 else f"{name}#{counts[name]}"] = callback
         return named
+
+
+def _size_of(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, RuntimeError):  # Paddle's streams have a `__len__` that raises.
+        return None

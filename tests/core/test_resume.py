@@ -196,3 +196,11 @@ def test_a_users_own_state_comes_back(tmp_path):
     assert engine.load() == {"note": "kept"}
     assert counting.count == 2
     np.testing.assert_array_equal(engine.module.memory, START * 2)
+
+
+def test_data_of_another_length_is_reported(tmp_path, notices):
+    for steps, size in ((1, 8), (2, 8), (3, 12)):
+        fit(settings(tmp_path, max_steps=steps), loader(Points(size)))
+    assert [notice for notice in notices if "samples" in notice] == [
+        "Data.Train had 8 samples and now has 12, so their order changes."
+    ]

@@ -34,7 +34,7 @@ def plan(tmp_path, capsys, config, devices, memory):
 
 
 def test_175b_is_planned_without_weights_device_or_data(tmp_path, capsys):
-    found = plan(tmp_path, capsys, gpt(96, 12288, 96, 1536), 1024, "80GiB")
+    found = plan(tmp_path, capsys, gpt(96, 12288, 96, 2048), 1024, "80GiB")
     assert found["parameters"] == 96 * (12 * 12288**2 + 13 * 12288) + (51200 + 1024 + 2) * 12288
     fitting = [layout for layout in found["layouts"] if layout["fits"]]
     assert found["best"] == fitting[0] == min(fitting, key=lambda layout: layout["step_seconds"])

@@ -103,7 +103,7 @@ class EagerEngine(BasicEngine):
             self.length = length = self._length(epoch, feed)
             for learner in self.learners.values():
                 learner.rate.prepare(length.total_steps, length.total_epochs, length.batches_per_epoch)
-            stack.enter_context(self.persistence.training())
+            stack.enter_context(self.persistence.training(feed.dataset))
             stack.enter_context(self._running("fit"))
             if length.reached(self.progress):
                 logger.info("The run is complete at step %d. Make it longer to train further.", self.progress.step)
