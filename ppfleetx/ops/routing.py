@@ -68,7 +68,7 @@ def _rounding(original: Callable[..., Any], kind: str) -> Callable[..., Any]:
 def _matmul(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def matmul(*args: Any, **kwargs: Any) -> Any:
-        operands = [*args[:2], *(kwargs.get(name) for name in ("x", "y")[len(args) :])]
+        operands: list[Any] = [*args[:2], *(kwargs.get(name) for name in ("x", "y")[len(args) :])]
         if not _applies(*operands) or kwargs.get("out") is not None:
             return original(*args, **kwargs)
         x, y = operands
