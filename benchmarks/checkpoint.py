@@ -3,7 +3,7 @@
     python benchmarks/checkpoint.py [pause] [resume] [memory] [--folder FOLDER]
 
 pause   how long training waits for a save, against `paddle.save` of the same state and its sync to disk
-resume  the time from calling `fit` to holding the first batch, at step 10 and at step 1,000,000
+resume  the time from calling `fit` to the end of the first update, at step 10 and at step 1,000,000
 memory  the peak resident memory of a fresh run and of a resumed one
 
 It needs about 6 GB of memory, and as much space in the folder.
@@ -116,7 +116,7 @@ def time_resume(folder: Path, step: int) -> float:
     class First(Callback):
         def on_step_end(self, engine: EagerEngine, first: Any) -> None:
             assert first.step == step + 1
-            self.seconds = time.perf_counter() - started - (first.seconds - first.data_seconds)
+            self.seconds = time.perf_counter() - started
             raise Done
 
     engine = build_engine(folder, step + 2, timer := First())
