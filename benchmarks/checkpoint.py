@@ -112,15 +112,15 @@ def save_as_step(folder: Path, step: int) -> None:
         metrics.writelines(f'{{"kind": "train", "step": {number}, "loss": 1.0}}\n' for number in range(1, step + 1))
 
 
-def time_resume(folder: Path, step: int) -> float:
+def time_resume(folder: Path, step: int) -> tuple[float, float]:
     class First(Callback):
         def on_step_end(self, engine: EagerEngine, first: Any) -> None:
             assert first.step == step + 1
-            self.seconds = time.perf_counter() - started
+            self.seconds = time.perf_counter() - started, time.process_time() - used
             raise Done
 
     engine = build_engine(folder, step + 2, timer := First())
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     fit_until_done(engine)
     return timer.seconds
 
@@ -154,8 +154,8 @@ def resume(folder: Path) -> None:
     for step in (10, 1_000_000):
         shutil.rmtree(folder / "run", ignore_errors=True)
         in_new_process(save_as_step, folder, step)
-        seconds = statistics.median(in_new_process(time_resume, folder, step) for _ in range(REPEATS))
-        print(f"resume at step {step:,}: {seconds:.2f} s")
+        wall, cpu = map(min, zip(*(in_new_process(time_resume, folder, step) for _ in range(REPEATS)), strict=True))
+        print(f"resume at step {step:,}: {wall:.2f} s, {cpu:.2f} s of CPU time, at best of {REPEATS}")
 
 
 def memory(folder: Path) -> None:
