@@ -145,15 +145,19 @@ def test_prompts_alone_are_continued_as_far_as_the_teacher_can_read(tmp_path):
 
 # Layouts
 
-SHARDED = [{"sharding": {"sharding_degree": 2, "sharding_stage": stage}} for stage in (2, 3)]
+SHARDED = [{"sharding": {"sharding_degree": 2, "sharding_stage": stage}} for stage in (1, 2, 3)]
 SAMPLING = [{}, *SHARDED, {"mp_degree": 2}]
 SEQUENCE, PIPELINE = {"mp_degree": 2, "sequence_parallel": True}, {"pp_degree": 2}
 KINDS = {
-    "whole": ("packed", {"Model__loss_chunk_size": 4}, [*SAMPLING, SEQUENCE, PIPELINE]),
+    "whole": (
+        "packed",
+        {"Model__loss_chunk_size": 4, "Model__teacher__vocab_size": 262},
+        [*SAMPLING, SEQUENCE, PIPELINE],
+    ),
     "top": (
         "privileged packed",
         {"Model__teacher_top_k": 5, "Model__divergence": "jsd"},
-        [SHARDED[1], SEQUENCE, PIPELINE],
+        [SHARDED[2], SEQUENCE, PIPELINE],
     ),
     "sampled": ("text", ON_POLICY, [*SAMPLING, SEQUENCE]),
 }

@@ -52,7 +52,7 @@ Targets = WholeTargets | TopTargets
 
 
 def chunks(head: OutputHead, tokens: int) -> list[slice]:
-    vocabulary = head.shard.total if head.shard else head._parameters["weight"].shape[0]
+    vocabulary = head.shard.total if head.shard else head.weight.shape[0]
     size = head.chunk_size or max(1, min(_MOST_TOKENS_IN_A_CHUNK, _LOGITS_IN_A_CHUNK // vocabulary))
     return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
 
