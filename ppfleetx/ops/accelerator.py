@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
+from typing import Any
+
 import paddle
 import paddle.nn.functional as F
+from paddle.autograd import PyLayer
 
 from ppfleetx.errors import ConfigError
 from ppfleetx.ops import plain
-from ppfleetx.ops.policy import HALF_TYPES, cast
+from ppfleetx.ops.policy import HALF_TYPES, Policy, cast, is_whole_parameter, kept_casts, state
 
 
 def takes(x: paddle.Tensor) -> bool:
@@ -15,9 +19,46 @@ def takes(x: paddle.Tensor) -> bool:
 
 
 def product_dtype() -> paddle.dtype:
-    """Asks `paddle.amp`, lists and all, how it would run a product."""
+    if state.settings is not None:
+        dtype, level, _, black = state.settings
+        return Policy.of(dtype, level, frozenset(black)).product
+    # The caller may have entered `paddle.amp` directly.
     probe = paddle.zeros([1, 1])
     return plain.matmul(probe, probe).dtype
+
+
+class _Cast:
+    def __init__(self, tensor: paddle.Tensor) -> None:
+        self.tensor = tensor
+
+
+class _SharedCast(PyLayer):
+    """One cast of a weight for all the micro-batches that await their backward pass, where `paddle.amp` keeps one each.
+
+    It lives only as long as they do, so it is not left over after an update.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+        key = id(weight), dtype
+        ctx.cast = kept_casts[key]() if key in kept_casts else None
+        if ctx.cast is None:
+            ctx.cast = _Cast(weight.cast(dtype))
+            kept_casts[key] = weakref.ref(ctx.cast)
+        return ctx.cast.tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        ctx.cast = None
+        return gradient.cast("float32")
+
+
+def operand(weight: paddle.Tensor) -> paddle.Tensor:
+    """A weight, ready for a product under `autocast`."""
+    if state.settings is None or not (paddle.in_dynamic_mode() and is_whole_parameter(weight)):
+        return weight
+    dtype = product_dtype()
+    return _SharedCast.apply(weight, dtype) if dtype != weight.dtype == paddle.float32 else weight
 
 
 def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:

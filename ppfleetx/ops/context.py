@@ -12,7 +12,7 @@ import paddle
 from ppfleetx import device, log
 from ppfleetx.errors import ConfigError
 from ppfleetx.ops import routing
-from ppfleetx.ops.policy import HALF_TYPES, LISTABLE_ON_CPU, Policy, state
+from ppfleetx.ops.policy import HALF_TYPES, LISTABLE_ON_CPU, Policy, state, with_synonyms
 
 
 def _check(dtype: str, level: str, white: tuple[str, ...], black: tuple[str, ...]) -> None:
@@ -44,7 +44,9 @@ def autocast(dtype: str, level: str = "O2", white: Iterable[str] = (), black: It
     elif dtype == "float32":
         inner = paddle.amp.auto_cast(enable=False)
     else:
-        inner = paddle.amp.auto_cast(True, list(white), list(black), level=level, dtype=dtype)
+        # Recipes name `matmul_v2`, and Paddle now runs a linear layer under another name.
+        kept = with_synonyms(frozenset(black))
+        inner = paddle.amp.auto_cast(True, list(set(white) - kept), list(kept), level=level, dtype=dtype)
     state.settings = dtype, level, white, black
     try:
         with inner:

@@ -40,6 +40,7 @@ def product(
         form = cpu_linear.Form(activation, transposed, policy.product, dtype or policy.activation)
         return cpu_linear.linear(x, widened(weight), None if bias is None else widened(bias), form)
     if not on_cpu(x):
+        weight = accelerator.operand(weight)
         y = plain.matmul(x, weight, transpose_y=True) if transposed else F.linear(x, weight, bias)
         y = plain.ACTIVATIONS[activation](y + cast(bias, y.dtype) if transposed and bias is not None else y)
         return y if dtype is None else cast(y, dtype)

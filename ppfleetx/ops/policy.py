@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import paddle
+from paddle.base.framework import EagerParamBase
 
 HALF_TYPES = {"bfloat16": paddle.bfloat16, "float16": paddle.float16}
 
@@ -19,6 +20,10 @@ _NAMES = {
     "convolution": {"conv2d"},
 }
 LISTABLE_ON_CPU = frozenset().union(*_NAMES.values())
+
+
+def with_synonyms(names: frozenset[str]) -> frozenset[str]:
+    return names.union(*(kind for kind in _NAMES.values() if kind & names))
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,8 @@ class _State(threading.local):
 
 
 state = _State()
-kept_casts: dict[int, Any] = {}
-"""Casts of weights, by the weight's `id`."""
+kept_casts: dict[Any, Any] = {}
+"""Casts of weights, under keys made of the weight's `id`."""
 
 
 def weights_changed() -> None:
@@ -65,6 +70,11 @@ def direct_gradients() -> Iterator[None]:
         yield
     finally:
         state.direct_gradients = before
+
+
+def is_whole_parameter(weight: paddle.Tensor) -> bool:
+    """Stage 3 marks its weights with `fw_storage`. It is there to save the memory that a kept cast would take."""
+    return isinstance(weight, EagerParamBase) and not hasattr(weight, "fw_storage")
 
 
 def on_cpu(tensor: paddle.Tensor) -> bool:

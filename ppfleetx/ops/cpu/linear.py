@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import paddle
 from paddle.autograd import PyLayer
-from paddle.base.framework import EagerParamBase
 
 from ppfleetx.ops import plain, policy
 from ppfleetx.ops.cpu.gradients import Sink, needs_gradient, save, saved
@@ -31,8 +30,7 @@ def _kept_cast(weight: paddle.Tensor) -> paddle.Tensor:
 
     Training casts at each use instead. That reads no more than refreshing a kept copy after each update would.
     """
-    # Stage 3 marks its weights with `fw_storage`, and is there to save the memory that a copy would take.
-    if not isinstance(weight, EagerParamBase) or hasattr(weight, "fw_storage"):
+    if not policy.is_whole_parameter(weight):
         return convert(weight, BFLOAT16)
     source = pointer(weight), weight.inplace_version, weight.shape
     key = id(weight)
