@@ -121,6 +121,10 @@ class Attention(nn.Layer):
         # Tensor parallelism leaves this rank some of the heads.
         parts = sum(spec.qkv_widths) // qkv.shape[-1]
         heads, kv_heads = spec.heads // parts, spec.kv_heads // parts
+        fusable = hasattr(context.cache, "window") and not spec.qk_norm and not self.training
+        if fusable and ops.fuses_decoding(qkv, self._implementation):
+            keys, values = context.cache.window(self._index, kv_heads, spec.head_dim, qkv.dtype)
+            return ops.cached_attention(qkv, keys, values, rotary=context.rotary, starts=context.starts)
         options: dict[str, Any] = {
             "causal": spec.causal,
             "starts": context.starts,
