@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ppfleetx import device
 from ppfleetx.backend import require_paddle
+from ppfleetx.errors import ConfigError
 
 if TYPE_CHECKING:
     from ppfleetx.generation import Generator
@@ -26,6 +27,10 @@ def load_model(args: argparse.Namespace, max_batch_size: int = 1) -> Generator:
     require_paddle()
     from ppfleetx.serving import load_generator
 
+    try:
+        device.select(args.device)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("Global.device", "--device")) from error
     return load_generator(
         args.model, tokenizer=args.tokenizer, device=args.device, dtype=args.dtype, max_batch_size=max_batch_size
     )

@@ -17,7 +17,7 @@ from ppfleetx.generation import Sampling
 from ppfleetx.models.loading import load_language_model
 from ppfleetx.serving import load_generator
 from tests.support.decoding import FIXTURES, fixture_model, greedy_cases, log_probabilities
-from tests.support.runs import run_cli, tiny_settings, write_config
+from tests.support.runs import run_cli, tiny_config, tiny_settings, train, write_config
 
 # A user's deployment: Paddle Inference and onnxruntime, with no flags set and nothing of ours imported.
 DEPLOYED = """
@@ -200,3 +200,15 @@ def test_under_a_launcher_only_the_first_rank_exports(tmp_path, monkeypatch):
         monkeypatch.setenv("PADDLE_TRAINER_ID", str(rank))
         assert main(["export", "-c", config]) == 0
         assert (tmp_path / "run/export/model.json").exists() == (rank == 0)
+
+
+def test_a_run_folder_means_its_checkpoint_and_not_an_older_export(exported, tmp_path):
+    shutil.copytree(exported, tmp_path / "export")
+    train(tiny_config(tmp_path, Engine__max_steps=1))
+    scoring = Sampling(max_new_tokens=0, prompt_logprobs=0)
+    for folder, model in (
+        (tmp_path, load_language_model(tmp_path)[0]),
+        (tmp_path / "export", fixture_model("gpt2")[0]),
+    ):
+        (score,) = load_generator(folder).generate([[1, 2]], scoring)[0].prompt_logprobs
+        assert score.logprob == pytest.approx(log_probabilities(model, [1])[0, 2], abs=1e-4)

@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.jit.dy2static import parameter_recorder
 from paddle.static import InputSpec
 from safetensors.numpy import load_file
 
@@ -69,6 +70,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.filterwarnings("ignore:When training, we now always track")
 def test_a_trained_module_predicts_as_in_evaluation_and_trains_on(tmp_path):
     module, random = Custom(plain), np.random.default_rng(0)
     engine, forwards = engine_for(tmp_path, module), [layer.forward for layer in module.sublayers()]
@@ -122,11 +124,14 @@ def test_a_failed_export_leaves_the_earlier_one(tmp_path, body, onnx, kind, mess
         pytest.importorskip("paddle2onnx")
     folder = engine_for(tmp_path, Custom(plain)).export()
     before = contents(folder)
+    module = Custom(body)
     with pytest.raises(kind, match=message):
-        engine_for(tmp_path, Custom(body), onnx=onnx).export()
+        engine_for(tmp_path, module, onnx=onnx).export()
     assert contents(folder) == before
     assert [path for path in tmp_path.iterdir() if path.is_dir()] == [folder]
     assert paddle.in_dynamic_mode()
+    assert all(isinstance(weight, paddle.Tensor) for weight in module.parameters())
+    assert not parameter_recorder._global_parameter_recorder.params_dict
 
 
 def test_a_new_export_keeps_the_users_files_even_after_a_crash(tmp_path):

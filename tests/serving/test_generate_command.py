@@ -39,6 +39,7 @@ def test_a_full_context_is_reported_beside_the_text(notices):
         ([LLAMA, "--prompt", "a", "--system", "s"], "needs --chat"),
         ([LLAMA, "--prompt", "a", "--top-p", "2"], "top_p"),
         ([LLAMA, "--prompt", "a", "--max-new-tokens", "-1"], "--max-new-tokens"),
+        ([LLAMA, "--prompt", "a", "--device", "abacus"], "Set --device"),
         ([WITHOUT_TOKENIZER, "--prompt", "a"], "--tokenizer"),
         (["./no/such/folder", "--prompt", "a"], "no/such/folder"),
     ],
