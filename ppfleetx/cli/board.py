@@ -39,7 +39,7 @@ def log_folders(run: Path) -> list[Path]:
     if (run / "config.yaml").is_file():
         with contextlib.suppress(yaml.YAMLError, KeyError, TypeError):  # The run may not have been profiled.
             candidates.append(Path(yaml.safe_load(read_text(run / "config.yaml"))["Profiler"]["profiler_log"]))
-    found = [folder.expanduser().absolute() for folder in candidates if _has_logs(folder.expanduser())]
+    found = [folder.expanduser() for folder in candidates if _has_logs(folder.expanduser())]
     if not found:
         raise UserError(f"{run} holds no curves or traces. Name a run's output_dir, or a profiler_log folder.")
     return found
