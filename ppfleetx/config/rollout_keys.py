@@ -19,7 +19,7 @@ class RolloutKeys(Section):
     """Evaluation is greedy."""
     top_k: NonNegativeInt = 0
     """0 keeps every token."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """1 keeps every token."""
     stop: list[str] = Field(default_factory=list)
     """Texts that end a turn, besides the model's own end token."""

@@ -24,7 +24,7 @@ from ppfleetx.errors import ConfigError, DataError
 
 __all__ = ["batches", "gather", "load", "local_batch", "reduce", "save"]
 
-_REDUCTIONS = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
+_REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
 
 
 def batches(

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import paddle
 
-Number = paddle.Tensor | float
+Number: TypeAlias = paddle.Tensor | float
 
 
 @dataclass(frozen=True)

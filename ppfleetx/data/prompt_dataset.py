@@ -34,8 +34,7 @@ class PromptDataset:
     def __init__(
         self, path: PathLike | Sequence[PathLike], chat: bool = False, tokenizer: Tokenizer | PathLike | None = None
     ) -> None:
-        named = tokenizer is not None and not isinstance(tokenizer, Tokenizer)
-        self.tokenizer: Any = Tokenizer.load_if_present(tokenizer) if named else tokenizer  # type: ignore[arg-type]
+        self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer.load_if_present(tokenizer)
         self._prompts = []
         for file in [path] if isinstance(path, str | os.PathLike) else path:
             for line, row in read_rows(file):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -35,7 +35,8 @@ class Box:
 
     def cut(self, array: np.ndarray) -> np.ndarray:
         """A view of this region of `array`, also for an array of no dimensions."""
-        return array[(*self.index(), ...)]  # type: ignore[index, unused-ignore]
+        index: Any = (*self.index(), ...)
+        return array[index]
 
     def overlap(self, other: Box) -> Box | None:
         starts = tuple(map(max, self.offset, other.offset))

@@ -89,7 +89,7 @@ class InferenceEngine:
             prompts = values[0].numpy() if isinstance(values[0], paddle.Tensor) else values[0]
             prompts = prompts if isinstance(prompts, list | tuple | np.ndarray) else [prompts]
             settings = self._manifest.generation or {}
-            completions = recipe.complete(self._generator, prompts, settings, self._manifest.seed)
+            completions = recipe.complete(self._generator, list(prompts), settings, self._manifest.seed)
             return recipe.as_arrays(self._generator, completions)
         arrays = [_as_input(value, info) for value, info in zip(values, self._manifest.inputs, strict=True)]
         self._check_tokens(arrays)

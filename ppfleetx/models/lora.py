@@ -121,7 +121,8 @@ def merged_in_place(model: nn.Layer) -> Iterator[None]:
 def _plain(layer: LoraLinear) -> Linear:
     arrays = {f".{name}": device.host_array(tensor) for name, tensor in layer.state_dict().items()}
     with paddle.LazyGuard():
-        plain = Linear(*layer.base.weight.shape, bias=False, activation=layer.activation)
+        inputs, outputs = layer.base.weight.shape
+        plain = Linear(inputs, outputs, bias=False, activation=layer.activation)
     plain.weight.get_tensor().set(_merge_whole(arrays, ""), paddle.framework._current_expected_place())
     plain.bias, plain.training = layer.base.bias, layer.training
     return plain
