@@ -85,7 +85,7 @@ def test_a_new_model_learns_and_its_checkpoint_describes_it(tmp_path, name):
     assert losses[0] == pytest.approx(math.log(257), abs=0.05)
     assert losses[-1] < losses[0]
     model, tokenizer = load_language_model(tmp_path)
-    assert model.spec.architecture() == build_module(config).architecture()
+    assert model.spec.architecture() == build_module(config).model.spec.architecture()
     assert (model.spec.name, model.spec.eos_ids, tokenizer.vocab_size) == (name, (256,), 257)
 
 
