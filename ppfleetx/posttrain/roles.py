@@ -62,3 +62,8 @@ def check_reads_same_tokens(module: CausalLMModule, student: CausalLMModule, rol
     theirs, ours = module.model.spec.vocab_size, student.model.spec.vocab_size
     if theirs < ours:
         raise ConfigError(f"Model.{role} knows {theirs} tokens, and the model in training {ours}. Choose another.")
+
+
+def refuse_loss_fn(module: BasicModule) -> None:
+    if getattr(module, "loss_fn", None) is not None:
+        raise ConfigError(f"{type(module).__name__} has a loss of its own, and would not use get_loss_fn. Remove it.")

@@ -197,3 +197,11 @@ def test_a_reward_model_scores_the_last_token_and_each_role_has_its_own_attentio
     learners = (engine.learner, module._reference, module._critic, module._rewards._learner)
     kernels = [learner.module.model.layers[0].attention._implementation for learner in learners]
     assert kernels == ["auto", "eager", "eager", "sdpa"]
+
+
+def test_a_loss_function_that_would_go_unused_is_refused(tmp_path):
+    config = rl_config(tmp_path / "run")
+    module = build_module(config)
+    module.loss_fn = paddle.nn.CrossEntropyLoss()
+    with pytest.raises(ConfigError, match="would not use get_loss_fn"):
+        EagerEngine(config, module)

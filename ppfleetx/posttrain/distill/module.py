@@ -27,7 +27,7 @@ from ppfleetx.posttrain.distill.lesson import Lesson, as_sampled, as_written, ho
 from ppfleetx.posttrain.distill.loss import token_losses, weighted_loss
 from ppfleetx.posttrain.distill.served import ServedTeacher
 from ppfleetx.posttrain.distill.teacher import LocalTeacher, Teacher
-from ppfleetx.posttrain.roles import without_dropout
+from ppfleetx.posttrain.roles import refuse_loss_fn, without_dropout
 from ppfleetx.posttrain.rollout import Collector, Rollout
 from ppfleetx.posttrain.rollout.plots import RolloutPlots
 
@@ -46,6 +46,7 @@ class DistillModule(CausalLMModule):
         return without_dropout(configs)
 
     def setup(self, engine: EagerEngine) -> None:
+        refuse_loss_fn(self)
         if engine.mode in ("export", "inference"):
             return
         settings, self._seed = self.settings, engine.configs.Global.seed

@@ -26,7 +26,7 @@ from ppfleetx.models.language_module import CausalLMModule
 from ppfleetx.posttrain.rl.experience import Experience
 from ppfleetx.posttrain.rl.formulas import kl_estimate, policy_loss
 from ppfleetx.posttrain.rl.rewards import Rewards
-from ppfleetx.posttrain.roles import frozen_language_model, without_dropout
+from ppfleetx.posttrain.roles import frozen_language_model, refuse_loss_fn, without_dropout
 from ppfleetx.posttrain.rollout import Collector, Rollout
 from ppfleetx.posttrain.rollout.plots import RolloutPlots
 
@@ -46,6 +46,7 @@ class PolicyModule(CausalLMModule):
         return without_dropout(configs)
 
     def setup(self, engine: EagerEngine) -> None:
+        refuse_loss_fn(self)
         if engine.mode in ("export", "inference"):
             return
         self._config, self._reference = engine.configs, None
