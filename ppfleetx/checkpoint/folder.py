@@ -23,6 +23,8 @@ from ppfleetx.errors import CheckpointError
 from ppfleetx.log import logger
 
 RECEIPTS = ".receipts"
+LABEL = "label"
+"""This file marks a tag that looks like a number, so that listing a run need not read every manifest."""
 NUMBERED = re.compile(r"epoch_([0-9]+)_step_([0-9]+)")
 _TENSOR_FILE = re.compile(r"[\w-]+\.(weights|optimizer)\.[0-9]{5,}\.safetensors")
 _SET_ASIDE = re.compile(r".+\.damaged(-[0-9]+)?")
@@ -41,7 +43,7 @@ class Found(NamedTuple):
 
 
 def is_reserved_file(name: str) -> bool:
-    return name in (MANIFEST, STATE_JSON, STATE_ARRAYS, RECEIPTS) or bool(_TENSOR_FILE.fullmatch(name))
+    return name in (MANIFEST, STATE_JSON, STATE_ARRAYS, RECEIPTS, LABEL) or bool(_TENSOR_FILE.fullmatch(name))
 
 
 def names_in(path: Path) -> list[str]:
@@ -74,7 +76,7 @@ def find_checkpoints(run: Path, *, tags: bool = True) -> list[Found]:
     found = []
     for name in names_in(run):
         path = run / name
-        if match := NUMBERED.fullmatch(name):
+        if (match := NUMBERED.fullmatch(name)) and not os.path.isfile(path / LABEL):
             if looks_like_checkpoint(path):
                 found.append(Found(int(match[2]), int(match[1]), True, path))
         elif tags and _TAG.fullmatch(name) and os.path.isfile(path / MANIFEST):
@@ -85,7 +87,12 @@ def find_checkpoints(run: Path, *, tags: bool = True) -> list[Found]:
             # Otherwise it is a user's copy.
             if manifest.tag == name:
                 found.append(Found(manifest.step, manifest.epoch, False, path))
-    return sorted(found, reverse=True)
+    return sorted(found, key=lambda one: (one.step, _step_in_name(one), one), reverse=True)
+
+
+def _step_in_name(found: Found) -> int:
+    match = NUMBERED.fullmatch(found.path.name)
+    return int(match[2]) if match else found.step
 
 
 def find_broken_tags(run: Path) -> list[Path]:
@@ -130,7 +137,8 @@ def staging_path(target: Path, token: str) -> Path:
 def publish(staging: Path, target: Path) -> None:
     """The commit: give a finished folder its name."""
     sync_folder(staging)
-    old = _make_room(target)
+    is_tag = not NUMBERED.fullmatch(target.name) or (staging / LABEL).exists()
+    old = _make_room(target, target.name if is_tag else None)
     try:
         staging.rename(target)
     except OSError:
@@ -142,7 +150,7 @@ def publish(staging: Path, target: Path) -> None:
         _delete(old, target)
 
 
-def _make_room(target: Path) -> Path | None:
+def _make_room(target: Path, tag: str | None) -> Path | None:
     """Move away what has the name. Returns its new path if it is ours to delete."""
     if not os.path.lexists(target):
         return None
@@ -150,7 +158,7 @@ def _make_room(target: Path) -> Path | None:
         if not _has_readable_manifest(target):
             logger.warning("%s was damaged, and is now %s.", target, set_aside(target))
             return None
-        if read_manifest(target).tag == (None if NUMBERED.fullmatch(target.name) else target.name):
+        if read_manifest(target).tag == tag:
             return target.rename(target.with_name(f".{target.name}.replaced"))
     moved = target.rename(_free_name(target, "moved"))
     logger.warning("%s was in the way of a checkpoint, and is now %s.", target, moved)

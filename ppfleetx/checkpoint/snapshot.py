@@ -13,7 +13,7 @@ import numpy as np
 from ppfleetx import __version__
 from ppfleetx.checkpoint import files, state
 from ppfleetx.checkpoint.compare import plain
-from ppfleetx.checkpoint.folder import is_reserved_file
+from ppfleetx.checkpoint.folder import LABEL, is_reserved_file
 from ppfleetx.checkpoint.manifest import (
     PARTS,
     Description,
@@ -52,6 +52,8 @@ class Snapshot:
     files: Mapping[str, bytes] = field(default_factory=dict)
     metric: float | None = None
     """The evaluation loss, for `keep_best`."""
+    label: str | None = None
+    """A name `epoch_E_step_N` whose N is not `step`. It counts as a tag."""
 
 
 class Share:
@@ -78,6 +80,8 @@ class Share:
         if world.rank == 0:
             self._add_state(snapshot.state)
             self._add_module_files(snapshot.files)
+            if snapshot.label:
+                self.byte_files[LABEL] = snapshot.label.encode()
 
     def _add_learner(self, learner: str, held: LearnerState, rank: int) -> LearnerRecord:
         if not (learner.isascii() and learner.replace("-", "_").isidentifier()):

@@ -93,8 +93,8 @@ class Store:
         world = topology.current().world
         if tag is not None:
             _on_first_rank(lambda: folder.check_tag(self.path, tag))
-        share = _on_each_rank(lambda: Share(snapshot, tag, world))
-        name = tag or f"epoch_{share.description.epoch}_step_{share.description.step}"
+        share = _on_each_rank(lambda: Share(snapshot, tag or snapshot.label, world))
+        name = share.description.tag or f"epoch_{share.description.epoch}_step_{share.description.step}"
         names, detached = zip(*world.gather((name, not wait and self._detach(share))), strict=True)
         if len(set(names)) > 1:
             raise CheckpointError(f"The ranks are saving {' and '.join(sorted(set(names)))}. All must save the same.")

@@ -25,30 +25,36 @@ class Weights:
     path: Path
 
 
+class OtherRun(CheckpointError):
+    """`output_dir` holds a run that this one must not write into."""
+
+
 def for_training(store: Store, settings: Any, module: BasicModule) -> Checkpoint | Weights | None:
     """The same command continues its own run; no command overwrites another's."""
     newest = store.latest()
     if newest is None:
-        return _named(settings, module, settings.weights_only)
+        return named(settings, module, settings.weights_only)
     saved_settings = newest.config.get("Engine", {}).get("save_load", {})
     if settings.ckpt_dir and not settings.weights_only and _same_path(settings.ckpt_dir, newest.path, store.path):
         return newest
     if settings.resume == "never":
-        raise CheckpointError(
+        raise OtherRun(
             f"{store.path} holds {newest.path.name}, and Engine.save_load.resume is never. {_ELSEWHERE}, "
             "or set resume to auto."
         )
     if not settings.ckpt_dir or _same_path(settings.ckpt_dir, saved_settings.get("ckpt_dir")):
         return newest
-    _named(settings, module, settings.weights_only)  # A wrong path is the likelier mistake, so say that first.
-    raise CheckpointError(
+    found = named(settings, module, settings.weights_only)  # A wrong path is the likelier mistake, so say that first.
+    if isinstance(found, Checkpoint) and found.step == newest.step and _same_path(found.path.parent, store.path):
+        return found
+    raise OtherRun(
         f"{store.path} holds {newest.path.name}, of a run that did not start from ckpt_dir {settings.ckpt_dir}. "
         f"{_ELSEWHERE}, or unset Engine.save_load.ckpt_dir to continue that run."
     )
 
 
 def for_evaluation(store: Store, settings: Any, module: BasicModule) -> Checkpoint | Weights | None:
-    return _named(settings, module, weights_only=False) or store.latest()
+    return named(settings, module, weights_only=False) or store.latest()
 
 
 def refuse_to_overwrite(store: Store, step: int) -> None:
@@ -60,7 +66,22 @@ def refuse_to_overwrite(store: Store, step: int) -> None:
         )
 
 
-def _named(settings: Any, module: BasicModule, weights_only: bool) -> Checkpoint | Weights | None:
+def refuse_to_displace(store: Store, name: str, training: bool) -> None:
+    """For an engine that is not the one training the folder's run, and is to save under `name`."""
+    newest = store.latest()
+    if newest is None:
+        return
+    if training and newest.step and newest.path.name == name:
+        raise CheckpointError(f"{newest.path} is of a run that this engine has not loaded. {_ELSEWHERE}.")
+    if not training and "optimizer" in newest.meta():
+        raise CheckpointError(
+            f"This engine has no optimizer, so the run in {store.path} could not continue from what it saves. "
+            f"{_ELSEWHERE}, or pass a tag."
+        )
+
+
+def named(settings: Any, module: BasicModule, weights_only: bool) -> Checkpoint | Weights | None:
+    """What `ckpt_dir` names."""
     if not settings.ckpt_dir:
         return None
     path = Path(settings.ckpt_dir).expanduser()
@@ -74,7 +95,7 @@ def _named(settings: Any, module: BasicModule, weights_only: bool) -> Checkpoint
     return Weights(checkpoint.weights(), checkpoint.path)
 
 
-def _same_path(path: str, *others: str | Path | None) -> bool:
+def _same_path(path: str | Path, *others: str | Path | None) -> bool:
     return any(_real(path) == _real(other) for other in others if other)
 
 

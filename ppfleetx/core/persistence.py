@@ -6,6 +6,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from ppfleetx.core.loops import restore_learners, schedules_of
 from ppfleetx.core.progress import Progress
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.spans import span
-from ppfleetx.errors import CheckpointError, DataError, FleetXError
+from ppfleetx.errors import CheckpointError, ConfigError, DataError, FleetXError
 from ppfleetx.log import logger, notice
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class Persistence:
         """Whether the checkpoint that was loaded lies in `output_dir`."""
         self._has_state = False
         """Whether the engine has loaded, trained or saved, after which nothing is loaded unasked."""
+        self._refusal: origin.OtherRun | None = None
+        """Why it may write nothing to `output_dir`. What it has loaded can still be evaluated."""
         self._data_size: int | None = None
         self._saved: Progress | None = None
         self._evaluation: tuple[int, float] | None = None
@@ -46,10 +49,13 @@ class Persistence:
     def training(self, dataset: Any) -> Iterator[None]:
         """Hold the run's folder, and resume."""
         with self._holding_folder():
-            if self._has_state:
-                origin.refuse_to_overwrite(self.store, self._engine.progress.step)
-            else:
+            had_state = self._has_state
+            if not had_state:
                 self.load()
+            if self._refusal is not None:
+                raise self._refusal
+            if had_state:
+                origin.refuse_to_overwrite(self.store, self._engine.progress.step)
             size = _size_of(dataset)
             if None not in (self._data_size, size) and self._data_size != size:
                 notice(f"Data.Train had {self._data_size:,} samples and now has {size:,}, so their order changes.")
@@ -61,7 +67,13 @@ class Persistence:
         engine = self._engine
         if engine.mode == "train":
             with self._holding_folder():
-                found = origin.for_training(self.store, self._settings, engine.module)
+                try:
+                    found, self._refusal = origin.for_training(self.store, self._settings, engine.module), None
+                except origin.OtherRun as refusal:
+                    if not self._settings.ckpt_dir:
+                        raise
+                    self._refusal = refusal
+                    found = origin.named(self._settings, engine.module, self._settings.weights_only)
         else:
             found = origin.for_evaluation(self.store, self._settings, engine.module)
         if found is None:
@@ -115,13 +127,24 @@ class Persistence:
             raise
 
     def save(self, epoch: int | None, step: int | None, tag: str | None, state: Mapping[str, Any] | None) -> Path:
+        for name, number in (("epoch", epoch), ("step", step)):
+            if number is not None and (not isinstance(number, Integral) or number < 0):
+                raise ConfigError(f"save's {name} is {number!r}. It must be a whole number, 0 or more.")
         self.load_if_owed()
+        if self._refusal is not None:
+            raise self._refusal
         if state is not None:
             self.users_state = dict(state)
         snapshot = self._snapshot()
-        snapshot.epoch = snapshot.epoch if epoch is None else epoch
-        snapshot.step = snapshot.step if step is None else step
+        epoch, step = int(snapshot.epoch if epoch is None else epoch), int(snapshot.step if step is None else step)
+        name, training = f"epoch_{epoch}_step_{step}", self._engine.mode == "train"
+        if step == snapshot.step:
+            snapshot.epoch = epoch
+        elif tag is None:
+            snapshot.label = name  # The true step must still decide which checkpoint is the newest.
         with self._holding_folder():
+            if tag is None and not (training and self._has_state):
+                origin.refuse_to_displace(self.store, name, training)
             self._has_state = True
             return self._write(snapshot, wait=True, tag=tag, automatic=False)
 
@@ -201,7 +224,8 @@ class Persistence:
                     notice(f"The checkpoint holds the state of the callback {name}, which this run does not have.")
             self.resumed_own_run = checkpoint.path.parent.resolve() == self.store.path.resolve()
             self._saved = engine.progress if self.resumed_own_run else None
-        logger.info("%s %s, at step %d.", "Resumed from" if training else "Loaded", checkpoint.path, checkpoint.step)
+        verb = "Resumed from" if training and self._refusal is None else "Loaded"
+        logger.info("%s %s, at step %d.", verb, checkpoint.path, checkpoint.step)
 
     def _callbacks(self) -> dict[str, Callback]:
         """By class name, so that adding or reordering callbacks keeps each one's state."""
