@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import paddle
 from paddle import nn
+from paddle.base.framework import EagerParamBase
 from paddle.optimizer import Optimizer
 
 from ppfleetx import device, ops
@@ -20,12 +21,14 @@ from ppfleetx.core import weights
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.module.checking import check_module
 from ppfleetx.core.recompute import recomputed_blocks, recomputing
+from ppfleetx.core.statistics import RunningStatistics
 from ppfleetx.core.totals import Totals
 from ppfleetx.core.work import BatchWork, Hook
 from ppfleetx.data.feed import GlobalBatch
 from ppfleetx.distributed import startup, topology
 from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.parallelize import parallelize
+from ppfleetx.distributed.parameters import Entry
 from ppfleetx.distributed.slices import LocalTensor, TensorSource
 from ppfleetx.distributed.spans import span
 from ppfleetx.distributed.streams import preserved_streams
@@ -81,11 +84,15 @@ class Learner:
             if optimizer is None:
                 self.executor = parallelize(module, self.state, None, config)
                 return
+            binding.check_optimizer(optimizer)
+            self._statistics = RunningStatistics(module, self.state)
             sliced = job.mp.size > 1 or (job.sharding.size > 1 and sharding.sharding_stage == 3)
             self._clip_norm = binding.lift_clipping(optimizer, weights_are_split=sliced)
             self.executor = parallelize(
                 module, self.state, lambda parameters: binding.rebind(optimizer, self.state, parameters), config
             )
+        self._frozen = [entry for entry in self.state.entries.values() if _is_frozen(entry)]
+        self.forget_gradients()
         if sharding.sharding_offload:
             self.offload_optimizer("Distributed.sharding.sharding_offload")
         lr_settings = config.Optimizer.lr if config.Optimizer else {}
@@ -108,12 +115,15 @@ class Learner:
         if loss is not None and topology.current().pp.size > 1:
             raise ModuleError("A pipeline takes its loss from the module's loss_from_output. Pass no function.")
         nominal = self._pending[0].nominal_weight if self._pending else None
+        if not self._pending:
+            self._statistics.remember(self.executor)
         try:
             with preserved_streams(), recomputing(self._recomputed):
                 work = BatchWork(self.module, batch, "training_step", self.precision, self._seed, nominal, loss)
                 self.executor.run(work)
         except BaseException:
-            self._forget_gradients()
+            self.forget_gradients()
+            self._statistics.restore()
             raise
         self._pending.append(work)
 
@@ -127,10 +137,22 @@ class Learner:
             with span("optimizer"):
                 update = self._apply(gradients)
         finally:
-            self._forget_gradients()
-        if advance_schedule and not update.skipped:
+            self.forget_gradients()
+        if update.skipped:
+            self._statistics.restore()
+        elif advance_schedule:
             self.rate.after_update()
+        if thawed := next((entry.name for entry in self._frozen if not _is_frozen(entry)), None):
+            notice(
+                f"{thawed} is not trained, as it was frozen when the engine was built. "
+                "Freeze a weight after building the engine, if it is to be released later."
+            )
         return update
+
+    def forget_gradients(self) -> None:
+        """Drop those of `backward`, and any that other code has left on the weights."""
+        self._pending.clear()
+        self.executor.clear_gradients()
 
     @contextlib.contextmanager
     def predicting(self) -> Iterator[Any]:
@@ -203,10 +225,6 @@ class Learner:
             keep_state_on_host(self.optimizer)
             self._offloaded = True
 
-    def _forget_gradients(self) -> None:
-        self._pending.clear()
-        self.executor.clear_gradients()
-
     def _apply(self, gradients: Gradients) -> Update:
         job = topology.current()
         mine = Totals.of(work.totals() for work in self._pending)
@@ -217,7 +235,7 @@ class Learner:
         shares = job.world.gather((mine, self._pending[0].nominal_weight, _squares(clipped), _squares(exempt)))
         totals = Totals.of(share[0] for share in shares)
         nominal_weight = next(share[1] for share in shares if share[1] is not None)
-        clipped_squares, exempt_squares = (sum(share[column] for share in shares) for column in (2, 3))
+        clipped_squares, exempt_squares = sum(share[2] for share in shares), sum(share[3] for share in shares)
 
         lr, loss_scale = self.rate.value, self.precision.loss_scale
         if totals.weight == 0:
@@ -245,6 +263,10 @@ class Learner:
         self.executor.step()
         optimizer.gradient_scale = 1.0
         ops.weights_changed()
+
+
+def _is_frozen(entry: Entry) -> bool:
+    return isinstance(entry.tensor, EagerParamBase) and not entry.trainable
 
 
 def _squares(gradients: Gradients) -> float:

@@ -10,6 +10,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+import paddle
+
 from ppfleetx.errors import ModuleError, RunError
 
 
@@ -48,6 +51,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def _finite(value: Any) -> Any:
+    if isinstance(value, paddle.Tensor | np.ndarray | np.generic):
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

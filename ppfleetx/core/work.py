@@ -80,7 +80,9 @@ class BatchWork:
         totals = Totals()
         if topology.current().mp.rank == 0:
             for name, value, weight in self._sums:
-                totals.add(name, _number(value), _number(weight))
+                if (weight := _number(weight)) < 0:
+                    raise ModuleError(f"The weight of {name!r} is {weight:g}. It counts targets, so it is 0 or more.")
+                totals.add(name, _number(value), weight)
             totals.tokens = sum(int(_number(count)) for count in self._tokens)
             totals.flops = self._flops
         return totals
@@ -125,7 +127,7 @@ class BatchWork:
             result = Loss(*result)
         value = result.sum if isinstance(result, Loss) else result
         if not self.training and _is_number(value) and not isinstance(value, paddle.Tensor):
-            value = paddle.to_tensor(float(value), "float64")
+            value = paddle.to_tensor(_number(value), "float64")
         if not isinstance(value, paddle.Tensor) or value.size != 1:
             found = (
                 f"a tensor of shape {list(value.shape)}" if isinstance(value, paddle.Tensor) else type(value).__name__
@@ -136,7 +138,12 @@ class BatchWork:
             )
         value = value if value.dtype in (paddle.float32, paddle.float64) else value.astype("float32")
         if isinstance(result, Loss):
-            return Loss(value, result.weight, result.metrics, result.predictions)
+            if not _is_number(result.weight) or not isinstance(result.metrics, Mapping | None):
+                raise ModuleError(
+                    f"{type(self._module).__name__}.{self._hook} must give Loss(sum, weight, metrics) one number "
+                    "as its weight, and a dictionary as its metrics."
+                )
+            return Loss(value, result.weight, result.metrics or {}, result.predictions)
         declared = self._weights[index]
         weight = max(self._micro_batches[index].samples, 1) if declared is None else _number(declared)
         return Loss(value * weight, weight)
@@ -181,7 +188,9 @@ _RESERVED = ("loss", "kind", "step", "epoch", "samples", "lr", "grad_norm", "ste
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.number) or (isinstance(value, paddle.Tensor) and value.size == 1)
+    return isinstance(value, int | float | np.number) or (
+        isinstance(value, paddle.Tensor | np.ndarray) and value.size == 1
+    )
 
 
 def _is_scalar(result: Any, samples: int) -> bool:
@@ -192,7 +201,7 @@ def _is_scalar(result: Any, samples: int) -> bool:
 def _number(value: Any) -> float:
     if isinstance(value, paddle.Tensor):
         return float((value.astype("float32") if value.dtype == paddle.bfloat16 else value).item())
-    return float(value)
+    return float(value.item() if isinstance(value, np.ndarray) else value)
 
 
 def _detached(value: Any) -> Any:

@@ -11,6 +11,7 @@ from paddle.optimizer import Optimizer
 
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.errors import ModuleError
+from ppfleetx.log import notice
 
 
 def unwrap(optimizer: Any) -> Optimizer:
@@ -20,6 +21,17 @@ def unwrap(optimizer: Any) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise ModuleError(f"The optimizer must be a paddle.optimizer.Optimizer, not {type(optimizer).__name__}.")
     return optimizer
+
+
+def check_optimizer(optimizer: Optimizer) -> None:
+    kind = type(optimizer)
+    if isinstance(optimizer, paddle.optimizer.LBFGS):
+        raise ModuleError("LBFGS needs several passes over a batch for one update. Use another optimizer.")
+    if not all(method.__module__.startswith("paddle.optimizer.") for method in (kind.step, kind.state_dict)):
+        notice(
+            f"Checkpoints hold only the accumulators of {kind.__name__}. If it has other state, "
+            "keep that through the module's extra_state, or a resumed run will differ."
+        )
 
 
 def parameters_of(optimizer: Optimizer) -> list[paddle.Tensor]:

@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from ppfleetx.core import Callback, EagerEngine, Loss
-from ppfleetx.errors import CheckpointError
+from ppfleetx.errors import CheckpointError, ConfigError
 from tests.support.regression import (
     START,
     Points,
@@ -166,3 +166,32 @@ class StopAt(Callback):
 def test_a_configured_callback_may_end_the_run(tmp_path):
     fit(settings(tmp_path, max_steps=9, callbacks=[{"name": f"{__file__}:StopAt", "step": 2}]), loader(Points(40)))
     assert checkpoints(tmp_path) == ["epoch_0_step_2"]
+
+
+@pytest.mark.parametrize(("max_steps", "callbacks"), [(3, []), (9, [StopAt(3)])])
+def test_a_short_last_window_and_epoch_are_reported(tmp_path, max_steps, callbacks):
+    module = Hooked()
+    fit(settings(tmp_path, max_steps=max_steps, logging_freq=2), loader(Points(40)), module, callbacks=callbacks)
+    assert [line["step"] for line in read_metrics(tmp_path)] == [2, 3]
+    assert [call["epoch"] for call in module.calls["training_epoch"]] == [0]
+
+
+def test_epochs_that_max_steps_cuts_short_are_reported(tmp_path, notices):
+    fit(settings(tmp_path, run_mode="epoch", num_train_epochs=2, max_steps=1), loader(Points(4)))
+    assert any("before its epochs are done" in notice for notice in notices)
+
+
+def test_a_loader_in_the_place_of_the_epoch_is_named(tmp_path):
+    engine = EagerEngine(settings(tmp_path), Regression())
+    for method in (engine.fit, engine.evaluate, engine.predict):
+        with pytest.raises(ConfigError, match="_data_loader="):
+            method(loader(Points(4)))
+    with pytest.raises(ConfigError, match="save's step"):
+        engine.save(step=-1)
+
+
+def test_a_summary_may_hold_tensors_and_numpy_numbers(tmp_path):
+    module = Regression()
+    module.summarize = lambda means: {"a": np.float32(0.5), "b": paddle.to_tensor(2.0)}
+    EagerEngine(settings(tmp_path), module, mode="eval").evaluate(valid_data_loader=loader(Points(4)))
+    assert read_metrics(tmp_path, "eval")[0].items() >= {"a": 0.5, "b": 2}.items()

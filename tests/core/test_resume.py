@@ -12,7 +12,7 @@ import pytest
 from ppfleetx.core import Callback, EagerEngine
 from ppfleetx.core.callbacks.run_folder import drop_lines_after
 from ppfleetx.errors import CheckpointError, DataError, Stopped
-from tests.support.regression import START, Points, Regression, fit, loader, settings, weight_of
+from tests.support.regression import START, Points, Regression, descend, fit, in_batches, loader, settings, weight_of
 from tests.support.runs import FIXTURES, read_metrics, tiny_config, train
 
 NOISY = {
@@ -196,6 +196,52 @@ def test_a_users_own_state_comes_back(tmp_path):
     assert engine.load() == {"note": "kept"}
     assert counting.count == 2
     np.testing.assert_array_equal(engine.module.memory, START * 2)
+
+
+@pytest.mark.parametrize("label", [0, 1, 99])
+def test_a_label_names_a_checkpoint_and_does_not_move_the_run(tmp_path, label):
+    engine, _ = fit(settings(tmp_path, max_steps=2, save_load={"save_steps": 1}), loader(Points(40)))
+    for _ in range(2):
+        path = engine.save(epoch=0, step=label)
+    assert path.name == f"epoch_0_step_{label}"
+    assert len(list(tmp_path.glob("*.moved*"))) == (label == 1)  # The true step 1 is kept.
+
+    config = settings(tmp_path, max_steps=3, save_load={"ckpt_dir": str(path)})
+    engine = EagerEngine(config, Regression())
+    engine.load()
+    engine.fit(train_data_loader=loader(Points(40)))
+    engine, record = fit(settings(tmp_path, max_steps=4), loader(Points(40)))
+    assert [step.step for step in record.steps] == [4]
+    np.testing.assert_allclose(weight_of(engine), descend(in_batches(Points(40), 4), [0.1] * 4)[0], rtol=1e-5)
+
+
+def test_another_engine_reads_a_run_and_cannot_save_over_it(tmp_path):
+    data = Points(40)
+    fit(settings(tmp_path, max_steps=2, save_load={"save_steps": 1}), loader(data))
+    before = contents(tmp_path)
+    with pytest.raises(CheckpointError, match="has not loaded"):
+        EagerEngine(settings(tmp_path), Regression()).save(epoch=0, step=2)
+
+    engine = EagerEngine(settings(tmp_path), Regression(), mode="eval")
+    engine.load()
+    with pytest.raises(CheckpointError, match="no optimizer"):
+        engine.save()
+
+    engine = EagerEngine(settings(tmp_path, save_load={"ckpt_dir": str(tmp_path / "epoch_0_step_1")}), Regression())
+    engine.load()
+    np.testing.assert_allclose(weight_of(engine), descend(in_batches(data, 4), [0.1])[0], rtol=1e-5)
+    for write in (engine.save, lambda: engine.fit(train_data_loader=loader(data))):
+        with pytest.raises(CheckpointError, match="did not start from"):
+            write()
+    assert contents(tmp_path) == before
+
+
+def test_a_failed_evaluation_keeps_the_steps_before_it(tmp_path):
+    config, held_out = settings(tmp_path, max_steps=5, eval_freq=2), in_batches(Points(4), 4)
+    with pytest.raises(DataError, match="used up"):
+        fit(config, loader(Points(40)), valid=iter(held_out))
+    assert [step.step for step in fit(config, loader(Points(40)), valid=held_out)[1].steps] == [5]
+    assert [line["step"] for line in read_metrics(tmp_path, "eval")] == [2, 4]
 
 
 def test_data_of_another_length_is_reported(tmp_path, notices):

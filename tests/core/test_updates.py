@@ -5,7 +5,7 @@ import paddle
 import pytest
 from paddle import nn
 
-from ppfleetx.core import BasicModule, Loss
+from ppfleetx.core import BasicModule, EagerEngine, Loss
 from ppfleetx.errors import DataError, RunError
 from tests.support.regression import (
     START,
@@ -125,3 +125,53 @@ def test_recompute_runs_a_users_blocks_twice_for_the_same_update(tmp_path):
     for name, weight in plain.learner.whole_weights().items():
         np.testing.assert_array_equal(recomputed.learner.whole_weights()[name], weight)
     assert "forward" not in vars(recomputed.module.model[0])
+
+
+def test_fit_is_not_affected_by_what_a_script_did_with_the_model(tmp_path):
+    class Stacked(Regression):
+        def get_model(self):
+            return nn.Sequential(super().get_model())
+
+    data, module = Points(4), Stacked()
+    engine = EagerEngine(settings(tmp_path), module)
+    module.model.eval()
+    module(paddle.ones([2, 3])).sum().backward()
+    engine.fit(train_data_loader=loader(data))
+    np.testing.assert_allclose(weight_of(engine), descend(in_batches(data, 4), [0.1])[0], rtol=1e-5)
+    assert module.model[0].training
+
+
+def test_a_skipped_batch_leaves_no_trace_in_batch_normalisation(tmp_path):
+    class Normed(Regression):
+        def get_model(self):
+            return nn.Sequential(nn.BatchNorm1D(3), super().get_model())
+
+    first, broken, last = in_batches(Points(12), 4)
+    broken[0][0, 0] = np.nan
+    ours, clean = (
+        fit(settings(tmp_path / str(len(batches))), batches, Normed())[0].learner.whole_weights()
+        for batches in ([first, broken, last], [first, last])
+    )
+    assert clean["0._mean"].any()
+    for name, weight in clean.items():
+        np.testing.assert_array_equal(ours[name], weight)
+
+
+def test_a_weight_released_too_late_is_reported(tmp_path, notices):
+    module = Regression()
+    module.late = nn.Linear(1, 1, bias_attr=False)
+    module.late.weight.stop_gradient = True
+    engine = EagerEngine(settings(tmp_path), module)
+    module.late.weight.stop_gradient = False
+    engine.fit(train_data_loader=loader(Points(4)))
+    assert any("late.weight is not trained" in notice for notice in notices)
+
+
+@pytest.mark.parametrize(
+    ("rest", "words"), [((-1,), "0 or more"), ((np.ones(4),), "one number"), ((4, 0.5), "dictionary")]
+)
+def test_a_wrong_weight_or_metrics_is_named(tmp_path, rest, words):
+    module = Regression()
+    module.training_step = lambda batch: Loss(module(batch[0]).sum(), *rest)
+    with pytest.raises(TypeError, match=words):
+        fit(settings(tmp_path), loader(Points(4)), module)

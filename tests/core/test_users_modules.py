@@ -176,3 +176,15 @@ def test_wrong_arguments_are_named(tmp_path):
         EagerEngine(config, Regression(), mode="eval").fit(train_data_loader=loader(DATA))
     with pytest.raises(DataError, match=r"Data\.Train"):
         EagerEngine(config, Regression()).fit()
+
+
+def test_an_optimizer_that_cannot_be_run_or_saved_whole_is_named(tmp_path, notices):
+    config, module = without_optimizer(tmp_path), Regression()
+    with pytest.raises(TypeError, match="LBFGS"):
+        EagerEngine(config, module, paddle.optimizer.LBFGS(parameters=module.parameters()))
+    for kind in (paddle.optimizer.SGD, paddle.optimizer.AdamW):
+        inner = kind(0.1, parameters=module.parameters())
+        EagerEngine(config, module, inner)
+    assert not notices
+    EagerEngine(config, module, paddle.incubate.LookAhead(inner))
+    assert any("only the accumulators of LookAhead" in notice for notice in notices)

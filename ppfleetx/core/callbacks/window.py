@@ -22,6 +22,7 @@ class LoggingWindow(Callback):
         self._efficiency = Efficiency(config.Global.peak_tflops)
         self._epoch_seconds = 0.0
         self._last: dict[str, float] = {}
+        self._latest: Step | None = None
         self._reset()
 
     def on_step_end(self, engine: EagerEngine, step: Step) -> None:
@@ -39,6 +40,15 @@ class LoggingWindow(Callback):
     def on_epoch_end(self, engine: EagerEngine) -> None:
         engine.module.training_epoch_end({"epoch": engine.progress.epoch, "train_cost": self._epoch_seconds})
         self._epoch_seconds = 0.0
+
+    def on_batch_end(self, engine: EagerEngine, task: Task) -> None:
+        """A run that ends within a window or an epoch still reports it. One that is interrupted will go on."""
+        if task != "fit" or not (engine.requests.stop or engine.length.reached(engine.progress)):
+            return
+        if self._counts["updates"] and self._latest is not None:
+            self._log(engine, self._latest)
+        if self._epoch_seconds:
+            self.on_epoch_end(engine)
 
     def on_start(self, engine: EagerEngine, task: Task) -> None:
         self._epoch_seconds = 0.0
@@ -58,6 +68,7 @@ class LoggingWindow(Callback):
         )
 
     def _add(self, step: Step, **counts: float) -> None:
+        self._latest = step
         busy = step.spans["forward"] + step.spans["backward"]
         counts.update(seconds=step.seconds, data_seconds=step.spans["data"], busy_seconds=busy)
         for name, count in counts.items():

@@ -6,8 +6,11 @@ import contextlib
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
+
+from paddle import nn
 
 from ppfleetx import device
 from ppfleetx.config import resolve
@@ -61,7 +64,7 @@ class EagerEngine(BasicEngine):
         self.progress, self.length, self.console = Progress(), Length(), Console()
         self._validation: Feed | None = None
         self._task: Task | None = None
-        self._failure: FleetXError | None = None
+        self._failure: Exception | None = None
         self._inference: InferenceEngine | None = None
         startup.start(config)
         self.persistence = Persistence(self)
@@ -93,6 +96,7 @@ class EagerEngine(BasicEngine):
         """
         if self.mode != "train":
             raise ConfigError(f"This engine was built with mode={self.mode!r}. To fit, build it with mode='train'.")
+        epoch = _checked_epoch(epoch, "fit", "train_data_loader")
         with contextlib.ExitStack() as stack:
             feed = self._open(stack, train_data_loader, "Train")
             if self.configs.Engine.eval_freq:
@@ -104,6 +108,7 @@ class EagerEngine(BasicEngine):
             for learner in self.learners.values():
                 learner.rate.prepare(length.total_steps, length.total_epochs, length.batches_per_epoch)
             stack.enter_context(self.persistence.training(feed.dataset))
+            stack.callback(setattr, self, "_failure", None)
             stack.enter_context(self._running("fit"))
             if length.reached(self.progress):
                 logger.info("The run is complete at step %d. Make it longer to train further.", self.progress.step)
@@ -111,14 +116,14 @@ class EagerEngine(BasicEngine):
                 stack.enter_context(self.console.showing("train", length.total_steps, self.progress.step))
                 self._train(feed)
             self.persistence.finish()
-            failure, self._failure = self._failure, None
-            if failure is not None:
-                raise failure
+            if self._failure is not None:
+                raise self._failure
             if self.requests.signal:
                 raise Stopped(self.requests.signal)
 
     def evaluate(self, epoch: int | None = 1, valid_data_loader: Any = None) -> dict[str, Any]:
         """Make `epoch` passes. Returns the last one's line of metrics.jsonl."""
+        epoch = _checked_epoch(epoch, "evaluate", "valid_data_loader")
         with contextlib.ExitStack() as stack:
             feed = self._open(stack, valid_data_loader, "Eval")
             stack.enter_context(self._running("evaluate"))
@@ -130,6 +135,7 @@ class EagerEngine(BasicEngine):
 
     def predict(self, epoch: int = 1, test_data_loader: Any = None, *, collect: bool = True) -> list[dict[str, Any]]:
         """Write predictions.jsonl, and return its rows unless `collect` is false. `epoch` is a label."""
+        _checked_epoch(epoch, "predict", "test_data_loader")
         with contextlib.ExitStack() as stack:
             feed = self._open(stack, test_data_loader, "Test")
             stack.enter_context(self._running("predict"))
@@ -185,8 +191,8 @@ class EagerEngine(BasicEngine):
             return True
         try:
             record = passes.evaluate(self, self._validation, self.progress.epoch)
-        except FleetXError as error:
-            if not error.on_all_ranks:
+        except Exception as error:
+            if topology.current().world.size > 1 and not (isinstance(error, FleetXError) and error.on_all_ranks):
                 raise
             # It waits until this step's hooks have run and the step is saved.
             self._failure, record = error, None
@@ -215,8 +221,10 @@ class EagerEngine(BasicEngine):
             getattr(callback, hook)(self, *arguments)
 
     def _train(self, feed: Feed) -> None:
-        if not self.module.training:
-            self.module.train()
+        for layer in (self.module, self.module.model):
+            if isinstance(layer, nn.Layer) and not layer.training:
+                layer.train()
+        self.learner.forget_gradients()
         batches = spans.timed(feed.batches(self.progress.position or feed.start, epochs=self.length.epochs))
         while not (self.length.reached(self.progress) or self.requests.stop or self.requests.signal):
             started, clocks = time.perf_counter(), spans.seconds_since()
@@ -228,21 +236,28 @@ class EagerEngine(BasicEngine):
             step = Step(self.progress.step, update, batch, time.perf_counter() - started, spans.seconds_since(clocks))
             if not update.skipped:
                 self.console.advance()
-            self.emit("on_skip" if update.skipped else "on_step_end", step)
-            if batch.ends_epoch and not feed.repeats:
+            ends_epoch = batch.ends_epoch and not feed.repeats
+            if ends_epoch:  # Before the hooks, as one of them may save.
                 for learner in self.learners.values():
                     learner.rate.after_epoch()
+            self.emit("on_skip" if update.skipped else "on_step_end", step)
+            if ends_epoch:
                 self.emit("on_epoch_end")
             self.requests.agree()
             self.persistence.after_step()
             self.emit("on_batch_end", "fit")
-        if self._has_max_steps and self.length.reached(self.progress) and self.progress.step < self.length.max_steps:
-            notice(f"Training ends at step {self.progress.step}, before max_steps: its epochs are done.")
+        if self.length.reached(self.progress):
+            self._report_early_end()
+
+    def _report_early_end(self) -> None:
+        step, by_epoch = self.progress.step, self.configs.Engine.run_mode == "epoch"
+        if by_epoch and self.progress.epochs_done < (self.length.epochs or 0):
+            notice(f"Training ends at step {step}, before its epochs are done: set Engine.max_steps to null for all.")
+        elif self._has_max_steps and step < (self.length.max_steps or 0):
+            notice(f"Training ends at step {step}, before max_steps: its epochs are done.")
 
     def _length(self, epoch: int | None, feed: Feed) -> Length:
         settings = self.configs.Engine
-        if epoch is not None and (not isinstance(epoch, int) or epoch < 1):
-            raise ConfigError(f"fit's epoch is {epoch!r}. It counts passes over the data, and must be at least 1.")
         if feed.repeats:
             if settings.max_steps is None:
                 raise ConfigError("This dataset repeats without end. Use Engine.run_mode: step, and set max_steps.")
@@ -298,3 +313,13 @@ class EagerEngine(BasicEngine):
             f"{type(self.module).__name__} with {size:,} weights on {device.describe()}; {layout}; "
             f"precision {self.learner.precision.describe()}."
         )
+
+
+def _checked_epoch(epoch: Any, method: str, loader: str) -> int | None:
+    if epoch is None:
+        return None
+    if not isinstance(epoch, Integral):
+        raise ConfigError(f"{method}'s epoch is a {type(epoch).__name__}, not a whole number. Pass data as {loader}=.")
+    if int(epoch) < {"fit": 1}.get(method, 0):
+        raise ConfigError(f"{method}'s epoch is {epoch}. It counts passes over the data, and must be at least 1.")
+    return int(epoch)
