@@ -57,6 +57,11 @@ def take_rows(batch: Any, start: int, stop: int, size: int) -> Any:
     return _map_leaves(batch, lambda leaf: leaf[start:stop] if _has_rows(leaf) and len(leaf) == size else leaf)
 
 
+def has_other_lengths(batch: Any, size: int) -> bool:
+    """Whether `take_rows` passes an array on whole."""
+    return any(_has_rows(leaf) and len(leaf) != size for leaf in _leaves(batch))
+
+
 def fingerprint(batch: Any) -> str:
     """Equal in two processes that hold equal data."""
     digest = hashlib.blake2b(digest_size=16)

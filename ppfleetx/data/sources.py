@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 
 from ppfleetx import log
-from ppfleetx.data.batches import count_samples, take_rows
+from ppfleetx.data.batches import count_samples, has_other_lengths, take_rows
 from ppfleetx.data.loader import group
 from ppfleetx.data.randomness import PrivateGenerators
 from ppfleetx.data.reader import Reader, Request, set_epoch
@@ -28,6 +28,11 @@ class Item:
     def split(self, size: int) -> list[Item]:
         if size >= self.size:
             return [self]
+        if has_other_lengths(self.batch, self.size):
+            log.notice(
+                "Batches are cut into micro-batches along the first axis of their first array. Arrays of another "
+                "length go whole into each. If that is wrong, give batches of Global.micro_batch_size samples."
+            )
         return [self._part(start, min(start + size, self.size)) for start in range(0, self.size, size)]
 
     def _part(self, start: int, stop: int) -> Item:

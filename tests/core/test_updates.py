@@ -175,3 +175,11 @@ def test_a_wrong_weight_or_metrics_is_named(tmp_path, rest, words):
     module.training_step = lambda batch: Loss(module(batch[0]).sum(), *rest)
     with pytest.raises(TypeError, match=words):
         fit(settings(tmp_path), loader(Points(4)), module)
+
+
+def test_an_array_that_cannot_be_cut_into_micro_batches_is_reported(tmp_path, notices):
+    module = Regression()
+    module.pretreating_batch = lambda batch: batch[:2]
+    for extra in ([], [np.ones(3)]):
+        fit(settings(tmp_path / str(len(extra)), micro=2), [[*in_batches(Points(4), 4)[0], *extra]], module)
+        assert sum("go whole into each" in notice for notice in notices) == len(extra)
