@@ -9,6 +9,7 @@ from typing import Any
 
 import paddle
 from paddle import nn
+from paddle.base.framework import EagerParamBase
 
 from ppfleetx.distributed.parameters import Entry
 from ppfleetx.distributed.sharded.slicer import Slicer
@@ -22,6 +23,7 @@ class Lender:
         self._slicer = slicer
         self._entries = {id(entry.tensor): entry for entry in slicer.slices}
         self._hooks: list[Any] = []
+        self._micro_batch = 0
         layers = [(layer, layer.parameters()) for layer in module.sublayers(include_self=True)]
         for layer, within in layers:
             own = [self._entries[id(weight)] for weight in layer._parameters.values() if id(weight) in self._entries]
@@ -31,6 +33,7 @@ class Lender:
 
     def end_micro_batch(self) -> None:
         self.phase = None
+        self._micro_batch += 1
         while self._hooks:
             self._hooks.pop().remove()
         self._slicer.reset()
@@ -55,23 +58,28 @@ class Lender:
         outputs = [output for output in outputs if not (output.stop_gradient or output.is_leaf)]
         sources = [source for source in sources if not source.stop_gradient]
         waiting: set[int] = set()
+        # The hooks must refer to no activation, which would then outlive its backward pass and any recomputation.
+        count, micro_batch = len(sources), self._micro_batch
 
         def enter(_: paddle.Tensor) -> None:
-            if not waiting:
-                waiting.update(range(len(sources)))
+            if not waiting and micro_batch == self._micro_batch:
+                waiting.update(range(count))
                 for entry in own:
                     self._slicer.acquire(entry)
 
         def leave(number: int, _: paddle.Tensor) -> None:
             # A gradient that is taken during the forward pass will be differentiated in turn.
-            if number in waiting and self.phase == "backward":
+            if number in waiting and self.phase == "backward" and micro_batch == self._micro_batch:
                 waiting.remove(number)
                 for entry in () if waiting else own:
                     self._slicer.release(entry)
 
-        if outputs:
-            self._hooks += [output.register_hook(enter) for output in outputs]
-            self._hooks += [source.register_hook(functools.partial(leave, n)) for n, source in enumerate(sources)]
+        for output in outputs:
+            output.register_hook(enter)
+        for number, source in enumerate(sources if outputs else ()):
+            handle = source.register_hook(functools.partial(leave, number))
+            if isinstance(source, EagerParamBase):  # A handle keeps its tensor alive. Other hooks end with the graph.
+                self._hooks.append(handle)
 
     def _on_read(self, weight: Any) -> None:
         entry = self._entries.get(id(weight))

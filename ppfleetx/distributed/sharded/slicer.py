@@ -83,9 +83,12 @@ class Slicer:
                 start, stop = self._range(entry)
                 if (values := min(stop, weight.size) - start) > 0:
                     kept._slice(0, values).copy_(weight.flatten()[start : start + values], False)
-            fleet._release_param([weight], self._fleet._param2buffer, self._axis.rank, self._gathers)
-        if weight.status == "part":
-            weight.fw_storage = _alias(kept)  # In place of the copy that fleet has just made.
+        # Fleet's `_release_param` would copy the slice out of the whole, where ours has been kept all along.
+        weight.use_count -= 1
+        if weight.use_count == 0:
+            weight._clear_data()
+            del self._gathers.full_param[weight.name]
+            weight.status, weight.fw_storage = "part", _alias(kept)
 
     def scatter_gradient(self, entry: Entry) -> None:
         """Add this rank's slice of the gradient's mean to the weight's `bw_storage`, and drop the whole."""

@@ -299,3 +299,36 @@ def test_what_cannot_be_sharded_is_refused_and_a_layers_own_writes_are_kept(tmp_
     for message, part in zip(messages, expected, strict=True):
         assert part in message
     np.testing.assert_array_equal(calls, np.full([2, 2], STEPS * 2))
+
+
+class Deep(nn.Layer):
+    """Recomputed blocks whose inner activation, of `INNER_BYTES`, dwarfs all else."""
+
+    ROWS, INNER = 512, 128
+    INNER_BYTES = 4 * ROWS * INNER
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.held = nn.Linear(WIDTH, WIDTH), []
+        blocks = (nn.Sequential(nn.Linear(WIDTH, self.INNER), nn.Linear(self.INNER, WIDTH)) for _ in range(4))
+        self.blocks = nn.LayerList(blocks)
+
+    def forward(self, x):
+        x = self.first(x).tile([self.ROWS, 1])
+        before = allocated()
+        x.register_hook(lambda _: self.held.append(allocated() - before))
+        for block in self.blocks:
+            x = ops.recompute(block, x)
+        return x.mean(0, keepdim=True)
+
+
+def allocated():
+    return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+
+
+def held_after_the_blocks_backward_pass(folder):
+    return fit(folder, Regression(Deep), 3).module.model.held
+
+
+def test_stage_3_keeps_no_activation_after_its_backward_pass(tmp_path):
+    assert 0 < max(run_ranks(held_after_the_blocks_backward_pass, 3, tmp_path)[0]) < Deep.INNER_BYTES
