@@ -5,9 +5,13 @@ The root logger is left alone. Only rank 0 speaks, except for errors.
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import logging
 import os
 import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 logger = logging.getLogger("ppfleetx")
 _noticed: set[str] = set()
@@ -28,6 +32,43 @@ def report(line: str) -> None:
     """Print a result, such as a training log line."""
     if is_first_rank():
         print(line, flush=True)
+
+
+@contextlib.contextmanager
+def outlasting_readers(on_loss: Callable[[], None]) -> Iterator[None]:
+    """If a pipe or terminal closes, discard the output and call `on_loss`, where `print` would raise.
+
+    Ctrl-C also ends a `tee`, and a hangup the terminal, just before the run has to be saved.
+    """
+    output, errors = _Outlasting(sys.stdout, on_loss), _Outlasting(sys.stderr, on_loss)
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+        yield
+
+
+class _Outlasting:
+    def __init__(self, stream: Any, on_loss: Callable[[], None]) -> None:
+        self._stream, self._on_loss = stream, on_loss
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt("write", text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt("flush")
+
+    def _attempt(self, method: str, *arguments: str) -> None:
+        try:
+            if self._stream is not None:  # It is None in a process that was started without it.
+                getattr(self._stream, method)(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+            self._on_loss()
 
 
 class _StandardErrorHandler(logging.Handler):

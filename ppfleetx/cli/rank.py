@@ -18,7 +18,7 @@ from ppfleetx.backend import require_paddle
 from ppfleetx.config import AttrDict
 from ppfleetx.distributed.failure import STOP_STATUSES, Failure
 from ppfleetx.errors import Stopped
-from ppfleetx.log import logger
+from ppfleetx.log import logger, outlasting_readers
 
 REPORTS_VARIABLE = "PPFLEETX_REPORTS"
 """Set by `--nproc`: the folder in which a rank leaves its failure, for the launcher to print once."""
@@ -74,7 +74,10 @@ def show(failure: Failure) -> None:
 
 @contextlib.contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
-    """Exit with 143 while there is nothing to save. The engine has its own handler while it runs."""
+    """Exit with 143 while there is nothing to save. The engine has its own handler while it runs.
+
+    Losing the reader of the output counts as the signal.
+    """
 
     def stop(number: int, frame: object) -> None:
         signal.signal(number, signal.SIG_IGN)  # Paddle's launcher sends it three times.
@@ -85,7 +88,8 @@ def stopping_on_sigterm() -> Iterator[None]:
         return
     previous = signal.signal(signal.SIGTERM, stop)
     try:
-        yield
+        with outlasting_readers(lambda: signal.raise_signal(signal.SIGTERM)):
+            yield
     finally:
         signal.signal(signal.SIGTERM, previous)
 
