@@ -56,7 +56,7 @@ def run_job(args: argparse.Namespace, body: Callable[[AttrDict], None]) -> int:
             "--max-restarts continues from the newest checkpoint, which Engine.save_load.resume: never forbids. "
             "Drop one of them."
         )
-    return launcher.launch(args.argv, nproc, config.Global.device, args.max_restarts)
+    return launcher.launch(args.argv, nproc, config.Global.device, args.max_restarts, config.Engine.time_limit)
 
 
 def _at_least(least: int) -> Callable[[str], int]:

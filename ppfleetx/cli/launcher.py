@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import signal
 import socket
@@ -30,19 +31,22 @@ _POLL_SECONDS = 0.05
 _INSIST_SECONDS = 1.0
 
 
-def launch(argv: Sequence[str], nproc: int, device: str, max_restarts: int = 0) -> int:
+def launch(argv: Sequence[str], nproc: int, device: str, max_restarts: int = 0, time_limit: float | None = None) -> int:
     """Run `ppfleetx ARGV` as `nproc` ranks, and return the job's exit status."""
+    deadline = time.monotonic() + (time_limit or math.inf)
     inherited = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with rank.stopping_on_sigterm():
         environments = [{**inherited, **own} for own in _rank_variables(nproc, device)]
     job = _Job([sys.executable, "-m", "ppfleetx", *argv], environments)
     restarts = 0
     with job.passing_on_signals():
-        while (failure := job.run()) is not None:
+        # The ranks keep the time limit themselves, but restarted ones would count it from the beginning.
+        while (failure := job.run(deadline if restarts else math.inf)) is not None:
             if failure.exit_status in STOP_STATUSES:
                 return failure.exit_status
             rank.show(failure)
-            if failure.exit_status == UserError.exit_status or job.signal_number or restarts == max_restarts:
+            is_over = job.signal_number or restarts == max_restarts or time.monotonic() > deadline
+            if is_over or failure.exit_status == UserError.exit_status:
                 return failure.exit_status
             restarts += 1
             logger.warning("Starting the job again (restart %d of %d).", restarts, max_restarts)
@@ -87,7 +91,8 @@ def _rank_variables(nproc: int, device: str) -> list[dict[str, str]]:
         ]
         context = Context(enable_plugin=False)
         context.node.ip, context.envs = _LOOPBACK, {}
-        if device == "cpu":
+        # It takes any CUDA_VISIBLE_DEVICES for a list of GPUs, even an empty one or on a machine without any.
+        if device == "cpu" or Device.detect_device().dtype == DeviceType.CPU:
             context.node.device = Device(DeviceType.CPU)
         if 0 < (count := len(context.node.device.labels)) < nproc:
             raise UserError(
@@ -125,8 +130,8 @@ class _Job:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def run(self) -> Failure | None:
-        """Start the ranks, and return when all have ended."""
+    def run(self, stop_at: float) -> Failure | None:
+        """Start the ranks, and return when all have ended. At the time `stop_at` they are told to save and stop."""
         with tempfile.TemporaryDirectory(prefix="ppfleetx-") as reports, reserved_port() as port:
             shared = {rank.REPORTS_VARIABLE: reports, "PADDLE_MASTER": f"{_LOOPBACK}:{port}"}
             # Paddle prefers these to PADDLE_MASTER, and a batch queue may have set them.
@@ -137,7 +142,7 @@ class _Job:
                     self._ranks.append(self._start({**environment, **shared}))
                 if self.signal_number:
                     self._send(self.signal_number)
-                ended = self._watch()
+                ended = self._watch(stop_at)
             finally:
                 self._kill()
             return self._first_failure(ended, Path(reports))
@@ -147,22 +152,22 @@ class _Job:
         tie = functools.partial(rank.die_with_parent, os.getpid()) if sys.platform == "linux" else None
         return subprocess.Popen(self._command, env=environment, start_new_session=True, preexec_fn=tie)
 
-    def _watch(self) -> dict[int, int]:
+    def _watch(self, stop_at: float) -> dict[int, int]:
         """The return codes of the ranks that ended by themselves, in the order in which they did."""
         ended: dict[int, int] = {}
-        kill_at = stop_at = float("inf")
+        kill_at = math.inf
         while len(ended) < len(self._ranks) and time.monotonic() < kill_at and not self._abandoned:
             time.sleep(_POLL_SECONDS)
             for number, process in enumerate(self._ranks):
                 if number not in ended and (code := process.poll()) is not None:
                     ended[number] = code
                     if _status(code) in STOP_STATUSES:
+                        # If it was stopped before the engine ran, the others know nothing of it.
                         stop_at = min(stop_at, time.monotonic() + rank.GRACE_SECONDS)
                     elif code:
                         kill_at = min(kill_at, time.monotonic() + rank.GRACE_SECONDS)
             if time.monotonic() > stop_at:
-                # One rank was stopped before the engine ran, so the others know nothing of it.
-                stop_at = float("inf")
+                stop_at = math.inf
                 self._send(signal.SIGTERM)
         return ended
 

@@ -8,9 +8,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import paddle
 import pytest
 
+from ppfleetx.cli import launcher
 from ppfleetx.cli.launcher import reserved_port
 from ppfleetx.cli.main import main
 from tests.support.ranks import listening_addresses
@@ -121,6 +124,42 @@ def test_signals_save_and_stop_and_the_same_command_goes_on(tmp_path):
     assert losses(tmp_path) == pytest.approx(EXPECTED[:4], abs=1e-4)
     assert not any(word in line for line in job.lines() for word in ("LAUNCH", "FLAGS", "Traceback", "error", "INFO"))
     assert not (tmp_path / "log").exists()
+
+
+def test_a_run_is_saved_when_its_reader_has_gone_as_tee_does_at_ctrl_c(tmp_path):
+    write_job(tmp_path, {"rank0step2": "await signal"})
+    command = [sys.executable, "-m", "ppfleetx", "train", "-c", "job.yaml"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as job:
+        job.lines = job.stdout.read
+        try:
+            wait_for((tmp_path / "rank0step2").exists, job)
+            job.stdout.close()
+            job.send_signal(signal.SIGINT)
+            assert job.wait(240) == 130
+        finally:
+            job.kill()
+    assert list((tmp_path / "run").glob("*_step_2"))
+
+
+def test_a_restart_does_not_renew_the_time_limit(monkeypatch):
+    clock, start = [0], launcher._Job._start
+    scripts = iter(["exit 1", "exec sleep 100"])
+
+    def start_an_hour_later(job, environment):
+        clock[0] += 3600
+        job._command = ["sh", "-c", next(scripts)]
+        return start(job, environment)
+
+    monkeypatch.setattr(launcher._Job, "_start", start_an_hour_later)
+    monkeypatch.setattr(launcher, "time", SimpleNamespace(monotonic=lambda: clock[0], sleep=time.sleep))
+    assert launcher.launch([], 1, "cpu", max_restarts=5, time_limit=5400) == 143
+
+
+@pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="this process has counted its GPUs already")
+@pytest.mark.parametrize("visible", ["", "-1", "0"])
+def test_a_variable_that_names_no_real_gpu_leaves_cpu_ranks(visible, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [variables["PADDLE_DISTRI_BACKEND"] for variables in launcher._rank_variables(2, "auto")] == ["gloo"] * 2
 
 
 def test_restarts_follow_a_death_but_not_bad_input(tmp_path):
