@@ -28,21 +28,27 @@ _layouts: dict[tuple[int, ...], tuple[Any, Topology]] = {}
 
 def start(config: AttrDict) -> Topology:
     """Take this process's place in the layout of a resolved config. Every rank calls it, any number of times."""
-    device.select(config.Global.device, config.Global.flags)
     degrees = _degrees(config)
     world_size = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
     wanted = degrees["dp_degree"] * degrees["mp_degree"] * degrees["pp_degree"] * degrees["sharding_degree"]
     if wanted != world_size:
         layout = ", ".join(f"{key} {value}" for key, value in degrees.items())
         raise ConfigError(f"Distributed ({layout}) needs {wanted} ranks, and has {world_size}. Pass --nproc {wanted}.")
+    kind, _, number = config.Global.device.partition(":")
+    if number and world_size > 1:
+        raise ConfigError(
+            f"Global.device is {config.Global.device}, which would put every rank on that one device. Set it to "
+            f"{kind}, and choose the devices with a variable such as CUDA_VISIBLE_DEVICES."
+        )
 
+    device.select(config.Global.device, config.Global.flags)
     if device.is_cpu():
         from ppfleetx.distributed import gloo
 
         gloo.install(world_size, config.Distributed.timeout)
     else:
         os.environ["PADDLE_PG_TIMEOUT"] = str(round(config.Distributed.timeout * 1000))
-    _notice_idle_overlap(config.Distributed.sharding)
+    _notice_idle_settings(config.Distributed)
     place = _enter_layout(config)
     topology.set_current(place)
     return place
@@ -65,11 +71,14 @@ def strategy(config: AttrDict) -> fleet.DistributedStrategy:
     return result
 
 
-def _notice_idle_overlap(sharding: AttrDict) -> None:
+def _notice_idle_settings(layout: AttrDict) -> None:
+    sharding = layout.sharding
     stage = sharding.sharding_stage if sharding.sharding_degree > 1 else 0
     for key, stages in (("reduce_overlap", (2,)), ("broadcast_overlap", (2, 3))):
         if sharding[key] and stage not in stages:
             notice(f"Distributed.sharding.{key} has an effect only at sharding stage {' or '.join(map(str, stages))}.")
+    if layout.tensor_fusion and (stage > 1 or layout.dp_degree * sharding.sharding_degree == 1):
+        notice("Distributed.tensor_fusion has an effect only with data parallelism or sharding stage 1.")
 
 
 def _degrees(config: AttrDict) -> dict[str, int]:

@@ -32,6 +32,17 @@ def test_overlap_without_its_stage_is_pointed_out(notices):
     assert notices == ["Distributed.sharding.reduce_overlap has an effect only at sharding stage 2."]
 
 
+def test_fusion_with_nothing_to_reduce_is_pointed_out(notices):
+    start(tensor_fusion=True)
+    assert notices == ["Distributed.tensor_fusion has an effect only with data parallelism or sharding stage 1."]
+
+
+def test_one_numbered_device_for_several_ranks_is_refused(monkeypatch):
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
+    with pytest.raises(ConfigError, match="gpu:1, which would put every rank on that one device"):
+        startup.start(resolve({"Global": {"device": "gpu:1"}}))
+
+
 def test_a_layout_for_more_ranks_is_refused():
     with pytest.raises(ConfigError, match=r"mp_degree 2.*needs 2 ranks, and has 1.*--nproc 2"):
         startup.start(resolve({"Distributed": {"mp_degree": 2}}, world_size=2))
