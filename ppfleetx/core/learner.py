@@ -17,7 +17,7 @@ from paddle.optimizer import Optimizer
 from ppfleetx import device, ops
 from ppfleetx.checkpoint import Checkpoint, LearnerState
 from ppfleetx.config import resolve
-from ppfleetx.core import weights
+from ppfleetx.core import first_use, weights
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.module.checking import check_module
 from ppfleetx.core.recompute import recomputed_blocks, recomputing
@@ -79,6 +79,7 @@ class Learner:
         self._pending: list[BatchWork] = []
         self._offloaded = False
         job, sharding = startup.start(config), config.Distributed.sharding
+        first_use.cancel(module)
         with preserved_streams():
             self.state, self.pretrained = weights.describe(module, self._seed, optimizer, pretrained)
             if optimizer is None:

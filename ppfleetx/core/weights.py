@@ -25,7 +25,7 @@ def describe(module: BasicModule, seed: int, optimizer: Optimizer | None, pretra
     earlier = vars(module).get("_engine_layout")
     if earlier == "split":
         raise ModuleError("An earlier engine has split this module over the ranks. Build the module anew.")
-    vars(module)["_engine_layout"] = "split" if job.world.size > job.dp.size else "whole"
+    module._engine_layout = "split" if job.world.size > job.dp.size else "whole"
 
     # A module that an engine has had keeps the weights that it has by now.
     source = module.pretrained_weights() if pretrained and earlier is None else None
@@ -38,7 +38,7 @@ def describe(module: BasicModule, seed: int, optimizer: Optimizer | None, pretra
             notice(f"The pretrained weights lack {_some(missing)}, which start from their initialisers.")
         if unused := [name for name in shapes if name not in state.shapes]:
             notice(f"The model has no place for the pretrained {_some(unused)}.")
-    return state, source is not None
+    return state, module.__dict__.setdefault("_is_pretrained", source is not None)
 
 
 def load(executor: Executor, state: ModelState, source: TensorSource, origin: str) -> None:

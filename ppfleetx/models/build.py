@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 
 from ppfleetx.config import load_named, resolve
+from ppfleetx.core.first_use import fill_on_first_use
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.distributed import startup
 from ppfleetx.distributed.streams import seed_streams
@@ -27,7 +28,7 @@ _PLACES = {
 
 
 def build_module(config: Mapping[str, Any]) -> BasicModule:
-    """Build `Model.module` with the whole config. A built-in gets its weights only from the engine that takes it."""
+    """Build `Model.module` with the whole config. A built-in gets its weights from its engine, or on first use."""
     resolved = resolve(config)
     name = resolved.Model.get("module")
     if name is None:
@@ -43,4 +44,6 @@ def build_module(config: Mapping[str, Any]) -> BasicModule:
         raise ModuleError(
             f"Model.module: {name} gave a {type(module).__name__}. Derive it from ppfleetx.core.BasicModule."
         )
+    if module.lazy_init:
+        fill_on_first_use(module, resolved.Global.seed)
     return module
