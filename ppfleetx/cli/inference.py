@@ -72,9 +72,15 @@ def _inputs(module: Any, batch: Any, names: list[str]) -> Any:
     """A batch holds the model's inputs first, and may hold labels after them."""
     import paddle
 
+    from ppfleetx.models.language_batch import read_batch
+    from ppfleetx.models.language_module import CausalLMModule
+
     batch = module.pretreating_batch(batch)
     if hasattr(module, "prompts_of"):
         return [module.prompts_of(batch)]
+    built_in = isinstance(module, CausalLMModule) and names == ["tokens", "ids"] and not isinstance(batch, Mapping)
+    if built_in and read_batch(batch, module.model.spec).starts is not None:
+        raise DataError("In an export, packed rows would see each other. Set Data.Test.dataset.packing to false.")
     if isinstance(batch, Mapping):
         return {name: value for name, value in batch.items() if name in names}
     return paddle.utils.flatten(batch)[: len(names)]

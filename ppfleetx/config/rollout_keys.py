@@ -40,6 +40,8 @@ class RolloutKeys(Section):
     def _check_turns(self) -> RolloutKeys:
         if (self.scheduler is None) != (self.max_turns == 1):
             raise ValueError("needs both a scheduler and max_turns above 1, or neither")
+        if not all(self.stop):
+            raise ValueError("must have no empty text in stop")
         return self
 
 

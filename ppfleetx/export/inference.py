@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 
 from ppfleetx import device as devices
+from ppfleetx import ops
 from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.export.decoding import ExportedDecoder
@@ -131,7 +132,8 @@ class InferenceEngine:
 
 def _as_input(value: Any, info: TensorInfo) -> np.ndarray:
     try:
-        array = value.numpy() if isinstance(value, paddle.Tensor) else np.asarray(value)
+        # NumPy would get bfloat16 as its bits, in whole numbers.
+        array = ops.to_float32(value).numpy() if isinstance(value, paddle.Tensor) else np.asarray(value)
     except ValueError:
         raise DataError(f"The rows of the input {info.name} differ in length. Pad them on the right.") from None
     fits = array.ndim == len(info.shape) and all(
@@ -142,4 +144,7 @@ def _as_input(value: Any, info: TensorInfo) -> np.ndarray:
         raise DataError(f"The input {info.name} must have the shape [{wanted}], not {list(array.shape)}.")
     if not np.can_cast(array.dtype, info.dtype, "same_kind"):
         raise DataError(f"The input {info.name} must be {info.dtype}, not {array.dtype}.")
-    return np.array(array, info.dtype, order="C")
+    converted = np.array(array, info.dtype, order="C")
+    if converted.dtype.kind in "iu" and (lost := array[converted != array]).size:
+        raise DataError(f"The input {info.name} holds {lost[0]}, which does not fit {info.dtype}.")
+    return converted

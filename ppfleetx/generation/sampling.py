@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 
 import numpy as np
 
@@ -39,14 +40,20 @@ class Sampling:
     """The same for the prompt's tokens."""
 
     def __post_init__(self) -> None:
+        self._require("stop", isinstance(self.stop, Iterable), "text, or a list of texts")
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         for name in ("max_new_tokens", "min_new_tokens", "top_k", "seed", "logprobs", "prompt_logprobs"):
-            value = getattr(self, name)
-            whole = value is None or (isinstance(value, int | np.integer) and int(value) >= 0)
-            self._require(name, whole, "a whole number, 0 or more")
+            unset = getattr(self, name) is None and name not in ("min_new_tokens", "top_k")
+            self._require(name, unset or _is_count(getattr(self, name)), "a whole number, 0 or more")
+        for name in ("temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty"):
+            self._require(name, isinstance(getattr(self, name), Real), "a number")
+        self._require("stop_token_ids", _are_ids(self.stop_token_ids), "a list of token ids")
+        by_id = isinstance(self.logit_bias, Mapping) and _are_ids(self.logit_bias)
+        self._require("logit_bias", by_id, "a mapping from token ids to numbers")
         self._require("temperature", 0 <= self.temperature < math.inf, "0 or more")
         self._require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
-        self._require("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0")
+        # Beyond these a logit could overflow, which would end every completion in the batch.
+        self._require("repetition_penalty", 1e-30 <= self.repetition_penalty <= 1e30, "between 1e-30 and 1e30")
         self._require("presence_penalty", math.isfinite(self.presence_penalty), "finite")
         self._require("frequency_penalty", math.isfinite(self.frequency_penalty), "finite")
         self._require("logit_bias", all(map(math.isfinite, self.logit_bias.values())), "finite")
@@ -60,12 +67,22 @@ class Sampling:
             raise ConfigError(f"{name} must be {wanted}, not {getattr(self, name)!r}.")
 
 
+def _is_count(value: object) -> bool:
+    return isinstance(value, int | np.integer) and int(value) >= 0
+
+
+def _are_ids(values: object) -> bool:
+    return isinstance(values, Collection) and all(map(_is_count, values))
+
+
 class Sampler:
     """Chooses the tokens of one completion, from a random stream that no other completion shares."""
 
     def __init__(
         self, sampling: Sampling, stream: int, prompt_ids: Sequence[int], end_ids: Collection[int], vocab_size: int
     ) -> None:
+        if sampling.min_new_tokens and len(end_ids) >= vocab_size:
+            raise ConfigError("stop_token_ids holds every token, so none is left for the minimum number of new tokens.")
         self._sampling = sampling
         self._random = np.random.default_rng(None if sampling.seed is None else [sampling.seed, stream])
         self._end_ids = list(end_ids)

@@ -54,7 +54,8 @@ def read_batch(batch: Any, spec: LanguageSpec) -> LanguageBatch:
     _check_range(targets[0][mask > 0], spec.vocab_size, "label")
 
     columns = np.arange(tokens.shape[1])
-    starts = np.clip(columns - positions, 0, None)
+    # FlashMask needs starts that never fall along a row, also in the padding.
+    starts = np.maximum.accumulate(np.where(positions == 0, columns, 0), axis=1)
     ends = ((mask > 0) * (columns + 1)).max(axis=1)
     # Positions in the padding may be anything, and must not keep attention from its fastest kernel.
     packed = (starts * (columns < ends[:, None])).any()

@@ -188,7 +188,7 @@ class CausalLMModule(BasicModule):
         return self.model.spec.architecture() | {"lora": self._lora and self._lora.model_dump()}
 
     def plain_weights(self, weights: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
-        return lora.merge_each(weights)
+        return weights if self._lora is None else lora.merge_each(weights, self._lora)
 
     def exporting(self) -> AbstractContextManager[None]:
         return lora.merged_in_place(self.model)

@@ -14,6 +14,7 @@ import paddle
 from paddle import nn
 
 from ppfleetx import device, ops
+from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config.model_keys import LoraKeys
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import ArraySource, Box, TensorSource
@@ -21,7 +22,7 @@ from ppfleetx.models.layout import Weights
 from ppfleetx.ops.layers import Linear
 from ppfleetx.ops.plain import ACTIVATIONS
 
-_PARTS = ("base.weight", "base.bias", "lora_a.weight", "lora_b.weight", "lora_scale")
+_PARTS = ("base.weight", "base.bias", "lora_a.weight", "lora_b.weight")
 
 
 class LoraLinear(nn.Layer):
@@ -35,12 +36,10 @@ class LoraLinear(nn.Layer):
         bound = 1 / math.sqrt(inputs)
         self.lora_a = Linear(inputs, settings.rank, bias=False, weight_attr=nn.initializer.Uniform(-bound, bound))
         self.lora_b = Linear(settings.rank, outputs, bias=False, weight_attr=nn.initializer.Constant(0.0))
-        self._scale = (settings.alpha or settings.rank) / settings.rank
-        # With it, a checkpoint says by itself how to merge.
-        self.register_buffer("lora_scale", paddle.to_tensor([self._scale], "float32"))
+        self.scale = _scale(settings)
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        total = ops.add(self.base(x), self.lora_b(ops.to_float32(self.lora_a(x)) * self._scale))
+        total = ops.add(self.base(x), self.lora_b(ops.to_float32(self.lora_a(x)) * self.scale))
         return ACTIVATIONS[self.activation](total)
 
 
@@ -79,9 +78,12 @@ def under_adapters(source: TensorSource, model: nn.Layer) -> Weights:
     return weights
 
 
-def merged(source: TensorSource) -> TensorSource:
+def merged(checkpoint: Checkpoint) -> TensorSource:
     """The weights of the plain model that computes the same."""
-    weights = Weights()
+    source, settings = checkpoint.weights(), (checkpoint.architecture or {}).get("lora")
+    if settings is None:
+        return source
+    weights, scale = Weights(), _scale(LoraKeys.model_validate(settings))
     for name, shape in source.shapes().items():
         layer, part = _split(name)
         if part is None:
@@ -89,11 +91,11 @@ def merged(source: TensorSource) -> TensorSource:
         elif part == "base.bias":
             weights.take(f"{layer}.bias", source, name)
         elif part == "base.weight":
-            weights.define(f"{layer}.weight", shape, functools.partial(_merge, source, layer))
+            weights.define(f"{layer}.weight", shape, functools.partial(_merge, source, layer, scale))
     return weights
 
 
-def merge_each(weights: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+def merge_each(weights: Iterator[tuple[str, np.ndarray]], settings: LoraKeys) -> Iterator[tuple[str, np.ndarray]]:
     """`merged`, for weights that arrive one at a time."""
     waiting: dict[str, dict[str, np.ndarray]] = {}
     for name, values in weights:
@@ -103,7 +105,7 @@ def merge_each(weights: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str,
             continue
         waiting.setdefault(layer, {})[name] = values
         if len(waiting[layer]) == len(_PARTS) - 1:
-            yield f"{layer}.weight", _merge_whole(waiting.pop(layer), layer)
+            yield f"{layer}.weight", _merge_whole(waiting.pop(layer), layer, _scale(settings))
 
 
 @contextlib.contextmanager
@@ -123,9 +125,13 @@ def _plain(layer: LoraLinear) -> Linear:
     with paddle.LazyGuard():
         inputs, outputs = layer.base.weight.shape
         plain = Linear(inputs, outputs, bias=False, activation=layer.activation)
-    plain.weight.get_tensor().set(_merge_whole(arrays, ""), paddle.framework._current_expected_place())
+    plain.weight.get_tensor().set(_merge_whole(arrays, "", layer.scale), paddle.framework._current_expected_place())
     plain.bias, plain.training = layer.base.bias, layer.training
     return plain
+
+
+def _scale(settings: LoraKeys) -> float:
+    return (settings.alpha or settings.rank) / settings.rank
 
 
 def _split(name: str) -> tuple[str, str | None]:
@@ -133,13 +139,12 @@ def _split(name: str) -> tuple[str, str | None]:
     return (name, None) if part is None else (name.removesuffix(f".{part}"), part)
 
 
-def _merge_whole(arrays: Mapping[str, np.ndarray], layer: str) -> np.ndarray:
-    return _merge(ArraySource(arrays), layer, Box.whole(arrays[f"{layer}.base.weight"].shape))
+def _merge_whole(arrays: Mapping[str, np.ndarray], layer: str, scale: float) -> np.ndarray:
+    return _merge(ArraySource(arrays), layer, scale, Box.whole(arrays[f"{layer}.base.weight"].shape))
 
 
-def _merge(source: TensorSource, layer: str, box: Box) -> np.ndarray:
+def _merge(source: TensorSource, layer: str, scale: float, box: Box) -> np.ndarray:
     rank = source.shapes()[f"{layer}.lora_a.weight"][1]
     first = source.read(f"{layer}.lora_a.weight", box.along(1, 0, rank))
     second = source.read(f"{layer}.lora_b.weight", box.along(0, 0, rank))
-    scale = source.read(f"{layer}.lora_scale", Box.whole((1,)))
     return source.read(f"{layer}.base.weight", box) + (first * scale) @ second

@@ -96,7 +96,7 @@ class Pretrained:
         if self._scoring and isinstance(self.spec, LanguageSpec):
             layout |= linear("score", {"score": 1}, self.spec.hidden_size, bias=False)
         if self._checkpoint is not None:
-            saved = merged(self._checkpoint.weights())
+            saved = merged(self._checkpoint)
             weights = Weights()
             for name in saved.shapes():
                 if ":" not in name:  # The others belong to the module, and not to its model.
@@ -120,7 +120,7 @@ class Pretrained:
         if isinstance(self.spec, LanguageSpec) and self.spec.tie_word_embeddings and _HEAD in places:
             head = places.pop(_HEAD)
             embedding = places.setdefault(layout["embeddings.tokens.weight"][0].name, head)
-            if not _alike(head, embedding):
+            if head is not embedding and not _alike(head, embedding):
                 raise CheckpointError(
                     f"{self.source}: tie_word_embeddings is true, but {_HEAD} differs from the embedding. "
                     "Set it to false in config.json."
@@ -180,10 +180,11 @@ def _weight_files(folder: Path, source: str) -> list[TensorFile]:
 
 
 def _alike(*places: tuple[TensorFile, str]) -> bool:
-    """Training moves every row of a head, so a few rows tell an untied one."""
+    """Every row counts: fine-tuning may have moved only those of some tokens."""
     shapes = {tuple(file.shapes()[name]) for file, name in places}
     if len(shapes) > 1:
         return False
     whole = Box.whole(shapes.pop())
-    first, second = (file.read(name, whole.along(0, 0, min(16, whole.shape[0]))) for file, name in places)
-    return np.array_equal(first, second)
+    parts = (whole.along(0, row, min(4096, whole.shape[0] - row)) for row in range(0, whole.shape[0], 4096))
+    (file, name), (other_file, other_name) = places
+    return all(np.array_equal(file.read(name, part), other_file.read(other_name, part)) for part in parts)

@@ -26,6 +26,7 @@ class Layout:
     micro_batch: int
     recompute: str | None
     offload: bool = False
+    no_recompute_layers: int = 0
 
     @staticmethod
     def of(config: Any) -> Layout:
@@ -41,6 +42,7 @@ class Layout:
             config.Global.micro_batch_size,
             (config.Model.get("recompute_granularity") or "full") if config.Model.get("use_recompute") else None,
             sharding.sharding_offload,
+            len(set(config.Model.get("no_recompute_layers") or ())),
         )
 
     def micro_batches(self, global_batch: int) -> int:
@@ -52,10 +54,10 @@ class Layout:
         parts += ["sequence"] * self.sequence_parallel + [f"virtual{self.virtual_pp}"] * (self.virtual_pp > 1)
         return " ".join(parts)
 
-    def overrides(self, global_batch: int) -> list[str]:
+    def overrides(self, workload: Workload) -> list[str]:
         """Every key that decides the layout, so that they replace whichever the config has."""
         keys = {
-            "Global.global_batch_size": global_batch,
+            "Global.global_batch_size": workload.global_batch,
             "Global.local_batch_size": "null",
             "Global.micro_batch_size": self.micro_batch,
             "Distributed.dp_degree": self.dp,
@@ -68,6 +70,10 @@ class Layout:
             "Model.use_recompute": str(self.recompute is not None).lower(),
             "Model.recompute_granularity": self.recompute or "null",
         }
+        if workload.has_sampler_batch:
+            keys["Data.Train.sampler.batch_size"] = "null"
+        if workload.has_no_recompute_layers and not self.no_recompute_layers:
+            keys["Model.no_recompute_layers"] = "null"
         return [f"{key}={value}" for key, value in keys.items()]
 
 
@@ -92,7 +98,9 @@ def _with_degrees(workload: Workload, data: int, mp: int, pp: int) -> Iterator[L
     ):
         for virtual in (1, 2, 4):
             if virtual == 1 or (pp > 1 and workload.layers % (pp * virtual) == 0 and local // micro % pp == 0):
-                yield Layout(data // sharding, sharding, stage, mp, pp, virtual, sequence, micro, recompute)
+                yield Layout(
+                    data // sharding, sharding, stage, mp, pp, virtual, sequence, micro, recompute, workload.offload
+                )
 
 
 def _divisors(number: int) -> list[int]:

@@ -68,7 +68,9 @@ def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> M
 
     whole_block, kept_block = _block_bytes(workload, layout, operand, on_cpu)
     in_flight = min(layout.pp - stage + (layout.pp - 1) / layout.virtual_pp * (layout.virtual_pp > 1), micro_batches)
-    activations = tokens * (held.layers * in_flight * kept_block + (whole_block - kept_block))
+    spared = min(layout.no_recompute_layers, held.layers)  # As if all lay on this stage.
+    kept = spared * whole_block + (held.layers - spared) * kept_block
+    activations = tokens * (in_flight * kept + (whole_block - kept_block) * (spared < held.layers))
     width, ffn = workload.block.width, workload.block.ffn_width * (2 if workload.block.gated else 1) / layout.mp
     # A block's backward pass, and the loss's, each hold a few more tensors for a moment.
     in_block = tokens * (2 * _FLOAT * width + (_FLOAT + operand) * ffn)

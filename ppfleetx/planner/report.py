@@ -68,7 +68,7 @@ class Report:
             yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
         yield ""
         if self.best is not None:
-            yield "For the best: " + " ".join(f"-o {key}" for key in self.best.layout.overrides(workload.global_batch))
+            yield "For the best: " + " ".join(f"-o {key}" for key in self.best.layout.overrides(workload))
         elif self.devices_needed is not None:
             yield f"Nothing fits. {self.devices_needed:,} such devices would do."
         else:
@@ -76,7 +76,7 @@ class Report:
         yield CAVEAT
 
     def _entry(self, one: Estimate) -> dict[str, Any]:
-        overrides = one.layout.overrides(self.workload.global_batch)
+        overrides = one.layout.overrides(self.workload)
         return {
             **vars(one.layout),
             "memory": vars(one.memory),

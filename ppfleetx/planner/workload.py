@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ppfleetx.config.derived import is_derived
 from ppfleetx.distributed.patterns import find_layers
 from ppfleetx.errors import ConfigError
 from ppfleetx.models.blocks import BlockSpec
@@ -41,6 +42,10 @@ class Workload:
     optimizer_slots: int
     loss_chunk: int | None
     stores_attention_scores: bool
+    offload: bool
+    has_sampler_batch: bool
+    """Whether the config writes a rank's batch in its sampler, which another layout must unset."""
+    has_no_recompute_layers: bool
 
     @property
     def parameters(self) -> int:
@@ -63,6 +68,7 @@ def describe(config: Any, module: Any) -> Workload:
     first, last = weights(model.embeddings), weights(*find_layers(model, plan.head, "head").values())
     is_language = isinstance(model.spec, LanguageSpec)
     precision = config.Engine.mix_precision
+    sampler = (config.Data.get("Train") or {}).get("sampler") or {}
     return Workload(
         block=model.spec.block(),
         layers=len(model.layers),
@@ -78,6 +84,9 @@ def describe(config: Any, module: Any) -> Workload:
         optimizer_slots=_OPTIMIZER_SLOTS.get(config.Optimizer.name if config.Optimizer else "", 2),
         loss_chunk=config.Model.get("loss_chunk_size"),
         stores_attention_scores=config.Model.get("attn_implementation") == "eager",
+        offload=config.Distributed.sharding.sharding_offload,
+        has_sampler_batch=bool(sampler.get("batch_size")) and not is_derived(config, "Data.Train.sampler.batch_size"),
+        has_no_recompute_layers=bool(config.Model.get("no_recompute_layers")),
     )
 
 

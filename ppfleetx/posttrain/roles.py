@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 
 import paddle
 
+from ppfleetx.checkpoint import Checkpoint, is_checkpoint, open_checkpoint
 from ppfleetx.config import AttrDict
-from ppfleetx.core import BasicModule, Learner
+from ppfleetx.core import BasicModule
 from ppfleetx.errors import ConfigError, UserError
+from ppfleetx.log import notice
 from ppfleetx.models.blocks import written
 from ppfleetx.models.language_module import CausalLMModule
 from ppfleetx.models.spec import SPEC_KEYS
@@ -19,6 +21,15 @@ M = TypeVar("M", bound=BasicModule)
 
 _DESCRIBE_A_MODEL = SPEC_KEYS | {"pretrained", "tokenizer", "vocab_size_divisible_unit"}
 _DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_NEVER_READ = {
+    "module": "this role has a module of its own",
+    "sample_prompts": "only the model in training writes samples",
+    **dict.fromkeys(("sequence_parallel", "virtual_pp_degree"), "all models share the layout in Distributed"),
+}
+_IDLE_IN_CRITIC = _NEVER_READ | {"loss_chunk_size": "a critic computes no logits"}
+_IDLE_IF_FROZEN = _NEVER_READ | dict.fromkeys(
+    ("lora", "use_recompute", "recompute_granularity", "no_recompute_layers", *_DROPOUT), "this model is not trained"
+)
 
 
 def without_dropout(configs: Mapping[str, Any]) -> Any:
@@ -28,15 +39,26 @@ def without_dropout(configs: Mapping[str, Any]) -> Any:
     return changed
 
 
-def role_keys(config: Any, role: str) -> dict[str, Any]:
-    """`Model.<role>`. Unless it names a pretrained model, it describes the one that the run started from."""
+def role_keys(config: Any, role: str, start_from: str | None = None) -> dict[str, Any]:
+    """`Model.<role>`. Unless it names a pretrained model, it describes `start_from`, or the config's starting point."""
     own = written(config.Model.get(role))
+    for key, reason in (_IDLE_IN_CRITIC if role == "critic" else _IDLE_IF_FROZEN).items():
+        if own.pop(key, None):
+            notice(f"Model.{role}.{key} has no effect: {reason}.")
     if "pretrained" in own:
         return _DROPOUT | own
     start = {key: value for key, value in written(config.Model).items() if key in _DESCRIBE_A_MODEL}
-    if config.Engine.save_load.weights_only:
-        start["pretrained"] = config.Engine.save_load.ckpt_dir
+    settings = config.Engine.save_load
+    if source := start_from or (settings.weights_only and settings.ckpt_dir):
+        start["pretrained"] = source
     return start | _DROPOUT | own
+
+
+def continued_checkpoint(config: Any) -> Checkpoint | None:
+    """The one whose whole state training will take over, if there is one."""
+    settings = config.Engine.save_load
+    folders = (settings.output_dir, None if settings.weights_only else settings.ckpt_dir)
+    return next((open_checkpoint(folder) for folder in folders if folder and is_checkpoint(folder)), None)
 
 
 def build_role(kind: type[M], config: Any, role: str, keys: Mapping[str, Any]) -> M:
@@ -47,13 +69,6 @@ def build_role(kind: type[M], config: Any, role: str, keys: Mapping[str, Any]) -
             return kind(configs)
     except UserError as error:
         raise type(error)(f"Model.{role}: {error}") from None
-
-
-def frozen_language_model(config: Any, role: str, student: CausalLMModule) -> Learner:
-    """A model that scores the student's tokens, in the run's layout."""
-    module = build_role(CausalLMModule, config, role, role_keys(config, role))
-    check_reads_same_tokens(module, student, role)
-    return Learner(module, config)
 
 
 def check_reads_same_tokens(module: CausalLMModule, student: CausalLMModule, role: str) -> None:

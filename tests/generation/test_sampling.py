@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from ppfleetx.errors import ConfigError
 from ppfleetx.generation.sampling import Sampler, Sampling
 
 PROBABILITIES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -47,3 +48,26 @@ def test_penalties_follow_their_formulas(settings, logits, expected):
     penalised, row = sampler(prompt=[0], size=3, temperature=0, **settings), np.array(logits, np.float32)
     assert [penalised.choose(row) for _ in expected] == expected
     assert row.tolist() == logits
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1e-320},
+        {"logit_bias": {"5": 1}},
+        {"stop_token_ids": 5},
+        {"stop_token_ids": [1.5]},
+        {"stop": None},
+        {"top_k": None},
+        {"temperature": "0"},
+    ],
+    ids=str,
+)
+def test_a_setting_that_would_fail_later_is_refused_at_once(settings):
+    with pytest.raises(ConfigError, match=f"{next(iter(settings))} must be"):
+        Sampling(**settings)
+
+
+def test_a_minimum_length_needs_a_token_that_does_not_end_the_text():
+    with pytest.raises(ConfigError, match="every token"):
+        Sampler(Sampling(min_new_tokens=1), 0, (), {0, 1, 2}, 3)

@@ -169,3 +169,41 @@ def test_fewer_layers_keep_the_first(tmp_path, notices):
 def test_sizes_that_the_weights_cannot_follow_are_refused(tmp_path, keys):
     with pytest.raises(ConfigError, match=f"Model.{next(iter(keys))} is .* pretrained weights"):
         module_for(recipe(tmp_path, **keys))
+
+
+def test_a_tied_head_that_differs_in_any_row_is_refused(tmp_path):
+    def with_head(tensors):
+        head = tensors["transformer.wte.weight"].copy()
+        head[-1] += 1
+        return tensors | {"lm_head.weight": head}
+
+    with pytest.raises(CheckpointError, match="differs from the embedding"):
+        Pretrained(edited(tmp_path, "gpt2", with_head)).weights()
+
+
+def test_scaling_in_the_old_spelling_cannot_hide_the_base_in_the_new(tmp_path):
+    both = {"rope_parameters": {"rope_theta": 100}, "rope_scaling": {"type": "linear", "factor": 2}}
+    with pytest.raises(CheckpointError, match=r"would be 10000\.0 and not 100"):
+        Pretrained(edited(tmp_path / "lost", "qwen2", **both))
+    assert_loads_as(edited(tmp_path / "kept", "qwen2", rope_theta=100, **both), "qwen2")
+
+
+def test_llama3_scaling_needs_its_factors_in_order(tmp_path):
+    scaling = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_factor": 1}
+    with pytest.raises(CheckpointError, match="low_freq_factor must be less"):
+        Pretrained(edited(tmp_path, "llama", rope_parameters=scaling))
+
+
+@pytest.mark.parametrize(
+    ("problem", "remedy"),
+    [
+        ("multi_label_classification", {"loss": {"train": {"name": "ViTCELoss"}}}),
+        ("regression", {"model": {"class_num": 3}}),
+    ],
+)
+def test_a_head_that_is_no_softmax_is_not_taken_for_one(tmp_path, problem, remedy):
+    source = edited(tmp_path, "vit", problem_type=problem)
+    with pytest.raises(ConfigError, match=problem):
+        module_for(recipe(tmp_path / "out", "vit", pretrained=source))
+    spec = module_for(recipe(tmp_path / "out", "vit", pretrained=source, **remedy)).model.spec
+    assert ("problem_type" in spec.carried) == ("loss" in remedy)

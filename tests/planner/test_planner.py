@@ -48,6 +48,18 @@ def test_175b_is_planned_without_weights_device_or_data(tmp_path, capsys):
         assert layout["bubble"] == pytest.approx((layout["pp"] - 1) / (count + layout["pp"] - 1))
 
 
+def test_each_listed_layout_is_what_its_flags_give_whatever_the_config_writes(tmp_path, capsys):
+    config = gpt(2, 64, 2, 4, Distributed={"sharding": {"sharding_offload": True}})
+    config["Data"]["Train"]["sampler"] = {"batch_size": 2}
+    config["Model"] |= {"use_recompute": True, "no_recompute_layers": [0, 1]}
+    found = plan(tmp_path, capsys, config, 2, "1GiB")
+    for layout in found["layouts"][::8]:
+        given = get_config(tmp_path / "plan.yaml", layout["overrides"], world_size=2)
+        assert vars(Layout.of(given)).items() <= layout.items()
+    config["Model"] |= {"use_recompute": False, "no_recompute_layers": None}
+    assert found["configured"]["memory"] == plan(tmp_path, capsys, config, 2, "1GiB")["configured"]["memory"]
+
+
 def test_traffic_is_that_of_a_ring_and_leaves_the_node_only_when_it_must(tmp_path, capsys):
     for devices, inside in ((8, True), (16, False)):
         found = plan(tmp_path, capsys, gpt(2, 64, 2, 16), devices, "1GB")

@@ -121,6 +121,8 @@ def on_two_ranks(tmp_path_factory):
     rl_config(folder / "unused")
     results = run_ranks(in_layouts, 2, folder, timeout=400)[0]
     assert open_checkpoint(folder / "failed").step == 1
+    states = [open_checkpoint(folder / f"{module}{number}").state() for module, number in results]
+    assert len({state["module"]["reference"]["checksum"] for state in states}) == 1
     return results
 
 

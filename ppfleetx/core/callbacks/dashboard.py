@@ -6,6 +6,7 @@ import math
 import struct
 import time
 from collections.abc import Sequence
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,17 +46,20 @@ class Dashboard(Callback):
             curves = {
                 f"{record['kind']}/{name}": value
                 for name, value in record.items()
-                if name not in _NOT_CURVES and isinstance(value, int | float) and math.isfinite(value)
+                if name not in _NOT_CURVES and isinstance(value, Real) and math.isfinite(value)
             }
-            self._append(engine, [_record("scalar", tag, record["step"], value) for tag, value in curves.items()])
+            self._append(
+                engine, [_record("scalar", tag, record["step"], float(value)) for tag, value in curves.items()]
+            )
 
     def on_text(self, engine: EagerEngine, tag: str, text: str) -> None:
         if is_first_rank():
             self._append(engine, [_record("text", tag, engine.progress.step, text.encode(errors="replace").decode())])
 
     def on_histogram(self, engine: EagerEngine, tag: str, values: Sequence[float]) -> None:
-        if is_first_rank() and len(values):
-            counts, edges = np.histogram(values, bins=20)
+        array = np.asarray(values, float)
+        if is_first_rank() and len(finite := array[np.isfinite(array)]):
+            counts, edges = np.histogram(finite, bins=20)
             self._append(engine, [_record("histogram", tag, engine.progress.step, counts, edges)])
 
     def state_dict(self) -> dict[str, Any]:

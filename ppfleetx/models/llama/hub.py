@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from ppfleetx.errors import CheckpointError
 from ppfleetx.models.layout import BlockNames, Layout, Piece, norm
 from ppfleetx.models.published import Format, PublishedConfig, token_ids
 from ppfleetx.models.spec import LanguageSpec
@@ -75,11 +76,17 @@ def _refuse_windows(name: str, config: PublishedConfig, layers: int) -> None:
 def _read_rope(config: PublishedConfig, positions: int) -> tuple[float, dict[str, Any] | None]:
     """Up to transformers 4 these were `rope_theta` and `rope_scaling`; now both are in `rope_parameters`."""
     key = "rope_scaling" if config.peek("rope_scaling") else "rope_parameters"
-    given = {spelling: config.take(spelling, {}) for spelling in ("rope_scaling", "rope_parameters")}[key]
-    if not isinstance(given, dict):
-        config.wrong(key, given, "an object")
-    rope = {entry: value for entry, value in given.items() if value is not None}
+    given = {spelling: config.take(spelling, {}) for spelling in ("rope_scaling", "rope_parameters")}
+    for spelling, value in given.items():
+        if not isinstance(value, dict):
+            config.wrong(spelling, value, "an object")
+    rope = {entry: value for entry, value in given[key].items() if value is not None}
     theta = config.as_positive("rope_theta", rope.pop("rope_theta", config.take("rope_theta", 10000.0)))
+    if (trained := given["rope_parameters"].get("rope_theta")) not in (None, theta):
+        raise CheckpointError(
+            f"{config.path}: rope_scaling replaces rope_parameters, so rope_theta would be {theta} and not {trained}. "
+            "Move its entries into rope_parameters."
+        )
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     if kind not in list(_SCALING_KEYS):
         config.refuse(f"{key}.rope_type", kind, ", ".join(_SCALING_KEYS))
@@ -91,6 +98,8 @@ def _read_rope(config: PublishedConfig, positions: int) -> tuple[float, dict[str
     for entry, value in rope.items():
         if (entry, value) != ("partial_rotary_factor", 1):
             config.refuse(f"{key}.{entry}", value, f"rope_type {kind} without it")
+    if kind == "llama3" and scaling["low_freq_factor"] >= scaling["high_freq_factor"]:
+        config.wrong(f"{key}.low_freq_factor", scaling["low_freq_factor"], "less than high_freq_factor")
     return theta, {"rope_type": kind, **scaling} if scaling else None
 
 

@@ -40,10 +40,20 @@ class GeneralClsModule(BasicModule):
         spec = vit_spec(sizes, None if self._origin is None else spec_of(self._origin, ViTSpec))
         if not spec.class_num:
             raise ConfigError(f"{self._keys['pretrained']} has no classifier. Set Model.model.class_num for a new one.")
+        self._check_head(spec.carried.get("problem_type"))
         saved = saved_model(self.configs or {})
         if saved is not None and saved.spec.architecture() == spec.architecture():
             spec = dataclasses.replace(spec, carried=saved.spec.carried)  # For the names of its classes.
         return ViT(spec, Execution.from_config(self.configs or {}, spec.depth))
+
+    def _check_head(self, problem: Any) -> None:
+        """A softmax over a head that was trained for something else gives figures that mean nothing."""
+        remedy = "Model.model.class_num to another number, for a new head"
+        if problem == "multi_label_classification" and self._option("loss", "train").get("name") != "ViTCELoss":
+            remedy = f"Model.loss.train.name to ViTCELoss, or {remedy}"
+        elif problem != "regression":
+            return
+        raise ConfigError(f"The pretrained head has the problem_type {problem}, and is no softmax. Set {remedy}.")
 
     def check_dataset(self, dataset: Any) -> None:
         if hasattr(dataset, "check_fits"):

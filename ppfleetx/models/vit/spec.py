@@ -90,6 +90,7 @@ def vit_spec(keys: Mapping[str, Any], base: ViTSpec | None = None) -> ViTSpec:
     if spec.patch_size > spec.img_size:
         raise ConfigError(f"Model.model.patch_size ({spec.patch_size}) must not exceed img_size ({spec.img_size}).")
     if base is not None and spec.class_num != base.class_num:
-        kept = {key: value for key, value in spec.carried.items() if key not in ("id2label", "label2id")}
+        of_the_head = ("id2label", "label2id", "problem_type")
+        kept = {key: value for key, value in spec.carried.items() if key not in of_the_head}
         spec = dataclasses.replace(spec, carried=kept)
     return spec

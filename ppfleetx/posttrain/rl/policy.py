@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 
 from ppfleetx import ops
+from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config.rollout_keys import PolicyKeys
 from ppfleetx.core import Learner, Loss
 from ppfleetx.core.learner import Update
@@ -21,12 +22,14 @@ from ppfleetx.data.prompt_dataset import Prompt
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.streams import derive_seed
 from ppfleetx.errors import DataError
+from ppfleetx.log import notice
 from ppfleetx.models.blocks import written
 from ppfleetx.models.language_module import CausalLMModule
 from ppfleetx.posttrain.rl.experience import Experience
 from ppfleetx.posttrain.rl.formulas import kl_estimate, policy_loss
+from ppfleetx.posttrain.rl.reference import build_reference
 from ppfleetx.posttrain.rl.rewards import Rewards
-from ppfleetx.posttrain.roles import frozen_language_model, refuse_loss_fn, without_dropout
+from ppfleetx.posttrain.roles import continued_checkpoint, refuse_loss_fn, without_dropout
 from ppfleetx.posttrain.rollout import Collector, Rollout
 from ppfleetx.posttrain.rollout.plots import RolloutPlots
 
@@ -40,6 +43,8 @@ class PolicyModule(CausalLMModule):
     """A batch is prompts. A step samples `group_size` rollouts for each, and weighs all their tokens alike."""
 
     keys: ClassVar[type[PolicyKeys]]
+    _reference: Learner | None = None
+    _reference_record: dict[str, Any] | None = None
 
     def process_configs(self, configs: Any) -> Any:
         self.settings: Any = self.keys.model_validate(written(configs["Model"]))
@@ -49,20 +54,30 @@ class PolicyModule(CausalLMModule):
         refuse_loss_fn(self)
         if engine.mode in ("export", "inference"):
             return
-        self._config, self._reference = engine.configs, None
+        self._config = engine.configs
         readers = [engine.learner]
         if engine.mode == "train":
+            continued = continued_checkpoint(engine.configs)
             if self.settings.kl_coef:
-                self._reference = frozen_language_model(engine.configs, "reference", self)
-            readers += [learner for learner in (self._reference, self.build_critic(engine)) if learner]
+                self._reference, self._reference_record = build_reference(engine.configs, self, continued)
+            elif self.settings.reference is not None:
+                notice("Model.reference has no effect while Model.kl_coef is 0.")
+            readers += [learner for learner in (self._reference, self.build_critic(engine, continued)) if learner]
         self._max_positions = min(learner.module.model.spec.max_positions for learner in readers)
         self._collector = Collector(engine.learner, self.settings.rollout, self._max_positions)
         self._rewards = Rewards(self.settings.reward, engine.configs, self.tokenizer)
         self._plots = RolloutPlots(self.settings.rollout.plot_every)
         engine.callbacks.append(self._plots)
 
-    def build_critic(self, engine: EagerEngine) -> Learner | None:
+    def build_critic(self, engine: EagerEngine, continued: Checkpoint | None) -> Learner | None:
         return None
+
+    def extra_state(self) -> dict[str, Any]:
+        return {"reference": self._reference_record}
+
+    def load_extra_state(self, state: dict[str, Any]) -> None:
+        # Without a KL term for now, it is handed on.
+        self._reference_record = self._reference_record or state.get("reference")
 
     def find_advantages(self, batch: GlobalBatch, rewards: Sequence[np.ndarray]) -> Totals:
         """Give each micro-batch's `Experience` its `advantages`. Returns figures to log, over all ranks."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config.rollout_keys import PPOKeys
 from ppfleetx.core import Learner, Loss, loops
 from ppfleetx.core.totals import Totals
@@ -44,9 +45,11 @@ class CriticModule(ScoringModule):
 class PPOModule(PolicyModule):
     keys = PPOKeys
 
-    def build_critic(self, engine: EagerEngine) -> Learner:
+    def build_critic(self, engine: EagerEngine, continued: Checkpoint | None) -> Learner:
         config, rate = engine.configs, self.settings.critic_lr
-        module = build_role(CriticModule, config, "critic", role_keys(config, "critic"))
+        # The checkpoint has the critic's weights, so the model that the run started from may be gone.
+        keys = role_keys(config, "critic", None if continued is None else str(continued.path))
+        module = build_role(CriticModule, config, "critic", keys)
         check_reads_same_tokens(module, self, "critic")
         module.clip_range = self.settings.value_clip_range
         settings = optimizer_settings(config.Optimizer)

@@ -18,6 +18,7 @@ from ppfleetx.distributed import topology
 from ppfleetx.distributed.agreement import all_or_none
 from ppfleetx.distributed.streams import preserved_streams, seed_streams
 from ppfleetx.errors import ConfigError, DataError
+from ppfleetx.log import notice
 from ppfleetx.models.blocks import written
 from ppfleetx.posttrain.rl.scoring import RewardModule
 from ppfleetx.posttrain.roles import build_role
@@ -37,6 +38,9 @@ class Rewards:
             if theirs is not None and tokenizer is None:
                 raise ConfigError("Model.reward reads text, but the model has no tokenizer. Set Model.tokenizer.")
             self._reads_text = theirs is not None and not theirs.agrees_with(tokenizer)
+        else:
+            for key in sorted(settings.model_fields_set & {"attn_implementation", "batch_size"}):
+                notice(f"Model.reward.{key} has no effect without Model.reward.pretrained.")
 
     def __call__(self, rollouts: Sequence[Rollout], seeds: Sequence[int]) -> np.ndarray:
         """All ranks call this together."""

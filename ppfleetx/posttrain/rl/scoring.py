@@ -41,6 +41,7 @@ class ScoringModule(CausalLMModule):
         if (source := super().pretrained_weights()) is None:
             return None
         weights = Weights()
+        weights.left_out = set(getattr(source, "left_out", ()))
         for name in source.shapes().keys() - {"head.weight"}:
             weights.take(name, source)
         weights.define("score.weight", (self.model.spec.hidden_size, 1), lambda box: np.zeros(box.shape, np.float32))

@@ -14,11 +14,11 @@ from ppfleetx.distributed import topology
 from ppfleetx.distributed.agreement import all_or_none
 from ppfleetx.distributed.spans import span
 from ppfleetx.distributed.streams import derive_seed, preserved_streams, seed_streams
-from ppfleetx.errors import DataError
+from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.generation import Sampling
 from ppfleetx.posttrain.rollout.engine import LocalEngine, RolloutEngine
 from ppfleetx.posttrain.rollout.record import Rollout
-from ppfleetx.posttrain.rollout.turns import load_scheduler, reply_ids
+from ppfleetx.posttrain.rollout.turns import instantiate, load_scheduler, reply_ids
 
 _Job = tuple[Rollout, int]
 
@@ -30,9 +30,7 @@ class Collector:
         self._learner, self._settings, self._max_positions = learner, settings, max_positions
         self._module: Any = learner.module
         self._scheduler = None if settings.scheduler is None else load_scheduler(settings.scheduler)
-        self.engine: RolloutEngine = load_named(settings.engine, {"local": LocalEngine}, "Model.rollout.engine")(
-            learner, settings
-        )
+        self.engine = _build_engine(learner, settings)
         if settings.offload_optimizer and learner.optimizer is not None:
             learner.offload_optimizer("Model.rollout.offload_optimizer")
 
@@ -58,6 +56,8 @@ class Collector:
             samplings = [self._sampling(rollout, derive_seed(seed, turn), greedy) for rollout, seed in jobs]
             completions = self.engine.generate([rollout.token_ids for rollout, _ in jobs], samplings)
             for (rollout, _), completion in zip(jobs, completions, strict=True):
+                if not 0 < len(completion.token_ids) == len(completion.logprobs):
+                    raise ConfigError("Model.rollout.engine must give at least one token, and a logprob for each.")
                 rollout.extend(list(completion.token_ids), own=True)
                 rollout.logprobs += [score.logprob for score in completion.logprobs]
                 rollout.turns.append(completion.text)
@@ -100,3 +100,11 @@ class Collector:
         rollout.extend(ids, own=False)
         rollout.replies.append(reply)
         return True
+
+
+def _build_engine(learner: Learner, settings: RolloutKeys) -> RolloutEngine:
+    key = "Model.rollout.engine"
+    engine = instantiate(load_named(settings.engine, {"local": LocalEngine}, key), key, learner, settings)
+    if missing := [name for name in ("wake", "update_weights", "generate", "sleep") if not hasattr(engine, name)]:
+        raise ConfigError(f"{key}: {type(engine).__name__} lacks {', '.join(missing)}. Follow RolloutEngine.")
+    return engine

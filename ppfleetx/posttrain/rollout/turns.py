@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from ppfleetx.config import load_named
+from ppfleetx.data.reader import blame
+from ppfleetx.data.rows import describe
 from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.posttrain.rollout.record import Rollout
@@ -18,14 +21,26 @@ _LAST_TURN = "\U0010fffd\U0010fffc"
 
 def follow_ups(rollout: Rollout) -> str | None:
     """Reply with the row's `follow_ups`, one after the other."""
-    replies = rollout.row.get("follow_ups", [])
+    replies = rollout.row.get("follow_ups")
+    if replies is None:
+        return None
+    if not isinstance(replies, list) or not all(isinstance(reply, str) for reply in replies):
+        raise DataError(f'{rollout.prompt.place}: "follow_ups" must be a list of strings, not {describe(replies)}.')
     return replies[len(rollout.replies)] if len(rollout.replies) < len(replies) else None
+
+
+def instantiate(kind: Any, key: str, *arguments: Any) -> Any:
+    """A failure in the user's constructor is one message."""
+    try:
+        return kind(*arguments)
+    except Exception as error:
+        raise blame(f"{key} cannot be built", error) from error
 
 
 def load_function(name: object, builtins: dict[str, Scheduler], key: str) -> Callable[[Rollout], object]:
     """A function, or an instance of a class that takes no arguments."""
     found = load_named(name, builtins, key)
-    function = found() if isinstance(found, type) else found
+    function = instantiate(found, key) if isinstance(found, type) else found
     if not callable(function):
         raise ConfigError(f"{key}: {name} must be a function of a Rollout, or a class with __call__.")
     return function
