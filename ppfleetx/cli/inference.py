@@ -80,7 +80,7 @@ def _inputs(module: Any, batch: Any, names: list[str]) -> Any:
         return [module.prompts_of(batch)]
     built_in = isinstance(module, CausalLMModule) and names == ["tokens", "ids"] and not isinstance(batch, Mapping)
     if built_in and read_batch(batch, module.model.spec).starts is not None:
-        raise DataError("In an export, packed rows would see each other. Set Data.Test.dataset.packing to false.")
+        raise DataError("In an export, packed rows would see each other. Give each row of Data.Test its own sequence.")
     if isinstance(batch, Mapping):
         return {name: value for name, value in batch.items() if name in names}
     return paddle.utils.flatten(batch)[: len(names)]

@@ -16,8 +16,9 @@ from ppfleetx import ops
 from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.export.decoding import ExportedDecoder
-from ppfleetx.export.folder import MODEL, Export, TensorInfo, destination_of
+from ppfleetx.export.folder import MODEL, Export, TensorInfo
 from ppfleetx.export.predictor import Predictor, summary
+from ppfleetx.export.publishing import destination_of
 from ppfleetx.generation import Generator, recipe
 from ppfleetx.log import notice
 
@@ -62,7 +63,8 @@ class InferenceEngine:
         self.model_dir = export.path
         self._manifest = export.manifest
         self._generator: Generator | None = None
-        if self._manifest.generation is None:
+        self._generation = {} if export.manifest.generation is None else export.manifest.generation.model_dump()
+        if not self._generation:
             self._predictor = Predictor(*export.files_of(MODEL))
         else:
             self._generator = Generator(ExportedDecoder(export), Tokenizer.find(export.path))
@@ -73,7 +75,7 @@ class InferenceEngine:
         keys = config["Inference"]
         folder = keys["model_dir"] or destination_of(config)
         engine = cls(folder, keys["mp_degree"] or 1, keys["TensorRT"], config["Global"]["device"])
-        if engine._manifest.generation not in (None, config["Generation"]):
+        if engine._generation not in ({}, config["Generation"]):
             notice(f"{engine.model_dir} keeps the Generation settings that it was made with. Export again for these.")
         return engine
 
@@ -89,8 +91,7 @@ class InferenceEngine:
         if self._generator is not None:
             prompts = values[0].numpy() if isinstance(values[0], paddle.Tensor) else values[0]
             prompts = prompts if isinstance(prompts, list | tuple | np.ndarray) else [prompts]
-            settings = self._manifest.generation or {}
-            completions = recipe.complete(self._generator, list(prompts), settings, self._manifest.seed)
+            completions = recipe.complete(self._generator, list(prompts), self._generation, self._manifest.seed)
             return recipe.as_arrays(self._generator, completions)
         arrays = [_as_input(value, info) for value, info in zip(values, self._manifest.inputs, strict=True)]
         self._check_tokens(arrays)

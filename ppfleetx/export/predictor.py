@@ -27,8 +27,6 @@ class Predictor:
                 f"Paddle {paddle.__version__} cannot load {program}: {summary(error)} "
                 "If another version wrote it, export again."
             ) from error
-        self.input_names: list[str] = self._predictor.get_input_names()
-        self.output_names: list[str] = self._predictor.get_output_names()
 
     def run(self, inputs: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
         """The outputs are the predictor's own memory, which its next run overwrites."""

@@ -15,19 +15,10 @@ from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError, RunError
 from ppfleetx.export.checking import Example, compare, compare_decoding, run_examples
 from ppfleetx.export.decoding import ExportedDecoder, decoding_step, step_inputs
-from ppfleetx.export.folder import (
-    DECODE,
-    MANIFEST,
-    MODEL,
-    Export,
-    LanguageInfo,
-    Manifest,
-    TensorInfo,
-    destination_of,
-    publishing,
-)
+from ppfleetx.export.folder import DECODE, MANIFEST, MODEL, Export, LanguageInfo, Manifest, TensorInfo
 from ppfleetx.export.onnx import require_onnx, write_onnx
 from ppfleetx.export.predictor import Predictor, summary
+from ppfleetx.export.publishing import destination_of, publishing
 from ppfleetx.export.tracing import flat_forward, save_program
 from ppfleetx.generation.decoder import evaluating, is_language_model
 from ppfleetx.log import logger

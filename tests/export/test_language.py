@@ -133,6 +133,7 @@ def test_inputs_go_by_order_or_name_and_outputs_are_the_callers_own(engine):
         ([[[]], [[]]], "shape"),
         ([[[1], [1, 2]], [[0]]], "differ in length"),
         ([[[1.0]], [[0]]], "must be int64"),
+        ([np.array([[2**63]], np.uint64), [[0]]], "does not fit int64"),
         ([[[257]], [[0]]], "tokens holds 257"),
         ([[[1]], [[64]]], "ids holds 64"),
         ([[[1, 2, 3]], [[0, 1]]], "shape"),
@@ -159,7 +160,9 @@ def test_settings_that_cannot_be_honoured_are_refused(exported):
         ("model.pdiparams", lambda content: content[:-9], "model.pdiparams has .* bytes"),
         ("export.json", lambda content: content[:50], "damaged"),
         ("export.json", lambda content: json.dumps(json.loads(content) | {"format_version": 2}).encode(), "Upgrade"),
+        ("export.json", lambda content: content.replace(b'"model.json"', b'"../copy/model.json"'), "damaged"),
         ("model.json", None, "model.json is missing"),
+        ("tokenizer_config.json", None, "tokenizer_config.json is missing"),
         ("export.json", None, "holds no export"),
     ],
 )
@@ -182,6 +185,21 @@ def test_the_inference_command_runs_the_test_data(exported, tmp_path, capsys):
         expected = fixture_model("gpt2")[0](paddle.to_tensor([row])).numpy()
         np.testing.assert_allclose(np.load(path)["logits"], expected, rtol=0, atol=1e-4)
     assert main(["inference", "-c", config, "--save", str(tmp_path / "out")]) == 2
+
+
+class Packed(paddle.io.Dataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return np.array([5, 6, 7, 8]), np.array([0, 1, 0, 1])
+
+
+def test_the_inference_command_refuses_packed_rows(exported, tmp_path, capsys):
+    data = {"Test": {"dataset": {"name": f"{__file__}:Packed"}}}
+    config = write_config(tmp_path / "config.yaml", tiny_settings(exported.parent, Data=data))
+    assert main(["inference", "-c", config]) == 2
+    assert "packed rows would see each other" in capsys.readouterr().err
 
 
 def test_an_export_without_weights_is_an_error(tmp_path, capsys):

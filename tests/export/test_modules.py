@@ -108,6 +108,8 @@ def test_a_vit_gives_the_logits_of_transformers(tmp_path):
     expected = load_file(FIXTURES / "vit/logits.safetensors")
     (logits,) = inference.predict({"images": expected["inputs"]}).values()
     np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-4)
+    halved = paddle.to_tensor(expected["inputs"]).astype("bfloat16")
+    np.testing.assert_equal(inference.predict([halved]), inference.predict([halved.astype("float32").numpy()]))
 
 
 @pytest.mark.parametrize(

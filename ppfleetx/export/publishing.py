@@ -1,0 +1,102 @@
+"""Putting a new export in the place of the old one, whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ppfleetx.errors import CheckpointError, ConfigError, RunError
+from ppfleetx.export.folder import MANIFEST, Manifest, read_manifest
+
+
+def destination_of(config: Mapping[str, Any]) -> Path:
+    folder = config["Export"]["output_dir"] or Path(config["Engine"]["save_load"]["output_dir"]) / "export"
+    return Path(folder).expanduser()
+
+
+@contextlib.contextmanager
+def publishing(destination: Path) -> Iterator[Path]:
+    """An empty folder that takes the place of `destination` if the block ends well. Until then the old one stands."""
+    destination = destination.resolve()
+    staging, retired = (destination.with_name(f".{destination.name}.{state}") for state in ("partial", "old"))
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(destination.parent):
+            _finish_replacing(retired, destination)
+            _require_replaceable(destination)
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            try:
+                yield staging
+                for path in (*staging.iterdir(), staging):
+                    _flush(path)
+                if destination.exists():
+                    destination.rename(retired)
+                staging.rename(destination)
+                _flush(destination.parent)
+            finally:
+                _finish_replacing(retired, destination)
+                shutil.rmtree(staging, ignore_errors=True)
+    except OSError as error:
+        raise RunError(
+            f"Cannot write the export {destination}: {error}. Mend that, or set Export.output_dir."
+        ) from error
+
+
+def _require_replaceable(destination: Path) -> None:
+    if destination == Path.cwd():
+        raise ConfigError("Export.output_dir is the working directory. An export needs a folder of its own.")
+    if (destination / MANIFEST).exists():
+        _read_manifest_for_replacing(destination)
+    elif destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise ConfigError(f"{destination} exists and is not an export. Move it, or set Export.output_dir to another.")
+
+
+def _read_manifest_for_replacing(folder: Path) -> Manifest:
+    try:
+        return read_manifest(folder / MANIFEST)
+    except CheckpointError:
+        raise ConfigError(
+            f"{folder} holds an {MANIFEST} that this ppfleetx cannot read, so it is not replaced. "
+            "Remove the folder, or set Export.output_dir to another."
+        ) from None
+
+
+def _finish_replacing(retired: Path, destination: Path) -> None:
+    """Remove the old export, keeping what its user put in it. Puts it back if the new one never arrived."""
+    if not retired.exists():
+        return
+    if not destination.exists():
+        retired.rename(destination)
+        return
+    if (retired / MANIFEST).exists():
+        manifest = _read_manifest_for_replacing(retired)
+        ours = {MANIFEST, *manifest.sizes, *manifest.tokenizer_files}
+        for path in retired.iterdir():
+            if path.name not in ours and not (destination / path.name).exists():
+                path.rename(destination / path.name)
+    shutil.rmtree(retired)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
