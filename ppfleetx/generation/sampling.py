@@ -49,7 +49,8 @@ class Sampling:
             self._require(name, isinstance(getattr(self, name), Real), "a number")
         self._require("stop_token_ids", _are_ids(self.stop_token_ids), "a list of token ids")
         by_id = isinstance(self.logit_bias, Mapping) and _are_ids(self.logit_bias)
-        self._require("logit_bias", by_id, "a mapping from token ids to numbers")
+        to_numbers = by_id and all(isinstance(bias, Real) for bias in self.logit_bias.values())
+        self._require("logit_bias", to_numbers, "a mapping from token ids to numbers")
         self._require("temperature", 0 <= self.temperature < math.inf, "0 or more")
         self._require("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
         # Beyond these a logit could overflow, which would end every completion in the batch.

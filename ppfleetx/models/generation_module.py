@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from paddle.static import InputSpec
@@ -15,6 +15,9 @@ from ppfleetx.log import report
 from ppfleetx.models.language_batch import read_batch
 from ppfleetx.models.text_module import TextModule
 
+if TYPE_CHECKING:
+    from ppfleetx.core import EagerEngine
+
 _WHOLE_LAYERS = (
     "GPTGenerationModule cannot generate with Distributed.pp_degree above 1, sharding_stage 3 or sequence_parallel. "
     "Any checkpoint loads in any layout: use one process, dp_degree or mp_degree."
@@ -24,13 +27,20 @@ _WHOLE_LAYERS = (
 class GPTGenerationModule(TextModule):
     """`generate`, `predict` and this module's export give continuations. It trains and evaluates as `GPTModule`."""
 
+    _engine: EagerEngine | None = None
+
+    def setup(self, engine: EagerEngine) -> None:
+        self._engine = engine
+
     @property
     def generation(self) -> dict[str, Any]:
         return dict(self.configs["Generation"])
 
     def generate(self, input_text: str | Sequence[str]) -> list[str]:
-        """`num_return_sequences` continuations of each text. An engine must have loaded the weights."""
+        """`num_return_sequences` continuations of each text. The weights come from this module's engine."""
         self._require_tokenizer()
+        if self._engine is not None:  # Until it has loaded its checkpoint, they are random.
+            self._engine.persistence.load_if_owed()
         prompts = [input_text] if isinstance(input_text, str) else input_text
         return [completion.text for completion in self._complete(prompts)]
 
@@ -69,7 +79,7 @@ class GPTGenerationModule(TextModule):
         """What precedes a row's first token with loss, or the whole row if the loss starts at once."""
         rows = read_batch(batch, self.model.spec)
         if rows.starts is not None:
-            raise DataError("GPTGenerationModule cannot continue packed rows. Set Data.Test.dataset.packing to false.")
+            raise DataError("GPTGenerationModule cannot continue packed rows. Give each row its own sequence.")
         if len(batch) == 2:
             return rows.tokens.tolist()
         prompts: list[Prompt] = []

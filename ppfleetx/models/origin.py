@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ppfleetx.checkpoint import is_checkpoint
-from ppfleetx.errors import ConfigError, UserError
+from ppfleetx.checkpoint import Checkpoint
+from ppfleetx.checkpoint.folder import find_checkpoints, looks_like_checkpoint
+from ppfleetx.errors import CheckpointError, ConfigError, UserError
 from ppfleetx.log import notice
 from ppfleetx.models.blocks import written
 from ppfleetx.models.pretrained import Pretrained
@@ -17,14 +19,26 @@ from ppfleetx.models.vit.spec import ViTSpec
 S = TypeVar("S", LanguageSpec, ViTSpec)
 
 
+def peek_checkpoint(folder: str | Path) -> Checkpoint | None:
+    """A checkpoint or a run's newest, for its small files. `open_checkpoint` would have each rank read every weight."""
+    path = Path(folder).expanduser()
+    for candidate in [path] if looks_like_checkpoint(path) else [found.path for found in find_checkpoints(path)]:
+        with contextlib.suppress(CheckpointError):  # The engine reports it, if it needs this checkpoint.
+            checkpoint = Checkpoint(candidate)
+            checkpoint.state()
+            return checkpoint
+    return None
+
+
 def saved_model(configs: Mapping[str, Any]) -> Pretrained | None:
     """The checkpoint of a built-in module from which this run will take its weights, if there is one."""
     save_load = written(written(configs.get("Engine")).get("save_load"))
     folders = (Path(save_load[key]).expanduser() for key in ("ckpt_dir", "output_dir") if key in save_load)
     folder = next(filter(Path.exists, folders), None)
     try:
-        return Pretrained(folder) if folder is not None and is_checkpoint(folder) else None
-    except UserError:  # The engine reports it, if it needs this checkpoint.
+        checkpoint = None if folder is None else peek_checkpoint(folder)
+        return None if checkpoint is None else Pretrained(checkpoint.path)
+    except UserError:  # It is not a built-in module's.
         return None
 
 

@@ -55,6 +55,7 @@ def test_penalties_follow_their_formulas(settings, logits, expected):
     [
         {"repetition_penalty": 1e-320},
         {"logit_bias": {"5": 1}},
+        {"logit_bias": {5: "1"}},
         {"stop_token_ids": 5},
         {"stop_token_ids": [1.5]},
         {"stop": None},

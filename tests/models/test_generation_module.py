@@ -7,7 +7,7 @@ from ppfleetx.cli.main import main
 from ppfleetx.core import EagerEngine, InferenceEngine
 from ppfleetx.errors import ConfigError
 from ppfleetx.models import build_module
-from tests.support.decoding import assert_greedy, fixture_model, log_probabilities
+from tests.support.decoding import assert_greedy, fixture_model, greedy_cases, log_probabilities
 from tests.support.runs import tiny_settings, write_config
 
 
@@ -28,6 +28,14 @@ def test_predict_continues_each_rows_prompt(tmp_path):
         (ids,) = prediction["ids"]
         assert (len(ids), prediction["text"]) == (5, [tokenizer.decode(ids)])
         assert_greedy(model, prompt, ids)
+
+
+def test_generate_takes_the_checkpoints_weights_in_a_script_that_does_not_load(tmp_path):
+    config = settings(tmp_path, decode_strategy="greedy_search", max_dec_len=12)
+    EagerEngine(config, build_module(config)).save()
+    EagerEngine(config, module := build_module(config), mode="eval")
+    case = greedy_cases("gpt2")[0]
+    assert module.generate([case["prompt"]]) == [module.tokenizer.decode(case["tokens"])]
 
 
 def test_the_export_samples_what_the_module_does(tmp_path, capsys):

@@ -6,6 +6,7 @@ import paddle
 import pytest
 
 from ppfleetx import ops
+from ppfleetx.checkpoint.files import CheckedFile
 from ppfleetx.config import resolve
 from ppfleetx.core import EagerEngine
 from ppfleetx.data import build_dataloader
@@ -138,7 +139,7 @@ def test_the_vocabulary_follows_the_datas_tokenizer(tmp_path):
     assert build_module(config).model.spec.vocab_size == 257
 
 
-def test_a_checkpoint_is_enough_to_describe_the_model(tmp_path):
+def test_a_checkpoint_is_enough_to_describe_the_model(tmp_path, monkeypatch):
     third = train(recipe(tmp_path / "a", "llama3", steps=3, save_load={"save_steps": 2}))[-1]["loss"]
     saved = next((tmp_path / "a").glob("epoch_*_step_2"))
     for config in (
@@ -148,6 +149,11 @@ def test_a_checkpoint_is_enough_to_describe_the_model(tmp_path):
         result = engine_for(config, "eval").evaluate(valid_data_loader=build_dataloader(resolve(config).Data, "Train"))
         assert result["loss"] == pytest.approx(third, rel=1e-5)
         assert result["perplexity"] == pytest.approx(math.exp(third), rel=1e-4)
+
+    read = []  # Every rank builds the module, so that must read no weights.
+    monkeypatch.setattr(CheckedFile, "check", lambda file, *_: read.append(file.path.name))
+    assert build_module(recipe(tmp_path / "a", "llama3", pretrained=None)).model.spec.rope_scaling
+    assert read and not any(".weights." in name for name in read)
 
 
 class DoubledLoss(CausalLMModule):

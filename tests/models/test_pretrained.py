@@ -199,6 +199,7 @@ def test_llama3_scaling_needs_its_factors_in_order(tmp_path):
     [
         ("multi_label_classification", {"loss": {"train": {"name": "ViTCELoss"}}}),
         ("regression", {"model": {"class_num": 3}}),
+        ("regression", {"model": {"representation_size": 5}}),
     ],
 )
 def test_a_head_that_is_no_softmax_is_not_taken_for_one(tmp_path, problem, remedy):

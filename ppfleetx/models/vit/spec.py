@@ -89,7 +89,7 @@ def vit_spec(keys: Mapping[str, Any], base: ViTSpec | None = None) -> ViTSpec:
         raise ConfigError(f"Model.model.num_heads ({spec.num_heads}) must divide embed_dim ({spec.embed_dim}).")
     if spec.patch_size > spec.img_size:
         raise ConfigError(f"Model.model.patch_size ({spec.patch_size}) must not exceed img_size ({spec.img_size}).")
-    if base is not None and spec.class_num != base.class_num:
+    if base is not None and (spec.class_num, spec.representation_size) != (base.class_num, base.representation_size):
         of_the_head = ("id2label", "label2id", "problem_type")
         kept = {key: value for key, value in spec.carried.items() if key not in of_the_head}
         spec = dataclasses.replace(spec, carried=kept)
