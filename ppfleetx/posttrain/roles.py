@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import paddle
 
-from ppfleetx.checkpoint import Checkpoint, is_checkpoint, open_checkpoint
+from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config import AttrDict
 from ppfleetx.core import BasicModule
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import notice
 from ppfleetx.models.blocks import written
+from ppfleetx.models.gpt.fleetx import is_fleetx_checkpoint
 from ppfleetx.models.language_module import CausalLMModule
+from ppfleetx.models.origin import peek_checkpoint
 from ppfleetx.models.spec import SPEC_KEYS
+
+if TYPE_CHECKING:
+    from ppfleetx.core import EagerEngine
 
 M = TypeVar("M", bound=BasicModule)
 
@@ -49,16 +55,23 @@ def role_keys(config: Any, role: str, start_from: str | None = None) -> dict[str
         return _DROPOUT | own
     start = {key: value for key, value in written(config.Model).items() if key in _DESCRIBE_A_MODEL}
     settings = config.Engine.save_load
+    if not start_from and settings.ckpt_dir and is_fleetx_checkpoint(Path(settings.ckpt_dir).expanduser()):
+        raise ConfigError(
+            f"Model.{role} cannot be read from {settings.ckpt_dir}, a PaddleFleetX checkpoint. Train that with "
+            f"GPTModule for one step at a rate of 0, and name the run as Model.pretrained."
+        )
     if source := start_from or (settings.weights_only and settings.ckpt_dir):
         start["pretrained"] = source
     return start | _DROPOUT | own
 
 
-def continued_checkpoint(config: Any) -> Checkpoint | None:
-    """The one whose whole state training will take over, if there is one."""
-    settings = config.Engine.save_load
-    folders = (settings.output_dir, None if settings.weights_only else settings.ckpt_dir)
-    return next((open_checkpoint(folder) for folder in folders if folder and is_checkpoint(folder)), None)
+def continued_checkpoint(engine: EagerEngine) -> Checkpoint | None:
+    """The one whose whole state the engine will take over, if there is one."""
+    settings = engine.configs.Engine.save_load
+    folders = [settings.ckpt_dir or settings.output_dir]
+    if engine.mode == "train":
+        folders = [settings.output_dir, None if settings.weights_only else settings.ckpt_dir]
+    return next(filter(None, map(peek_checkpoint, filter(None, folders))), None)
 
 
 def build_role(kind: type[M], config: Any, role: str, keys: Mapping[str, Any]) -> M:

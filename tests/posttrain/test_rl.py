@@ -162,7 +162,13 @@ def test_wrong_settings_are_refused_by_name(tmp_path):
 
 def test_evaluation_prediction_and_plots(tmp_path):
     config = rl_config(tmp_path / "run", Model__rollout={"max_new_tokens": 5, "plot_every": 2, "cache_gb": 1e-4})
-    train(config)
+
+    class Odd(Callback):
+        def on_step_end(self, engine, step):
+            engine.log_histogram("odd", [1, float("nan"), 3, float("inf")])
+            engine.log({"kind": "odd", "number": np.float32(0.5)})
+
+    train(config, [Odd()])
     engine = EagerEngine(config, build_module(config), mode="eval")
     record, rows = engine.evaluate(), engine.predict()
     assert [row["index"] for row in rows] == list(range(7))
@@ -173,6 +179,8 @@ def test_evaluation_prediction_and_plots(tmp_path):
     log = LogReader(file_path=str(tmp_path / "run" / "vdl" / "vdlrecords.ppfleetx.log"))
     (lengths,) = log.get_data("histogram", "rollout/length")
     assert (lengths.id, sum(lengths.histogram.hist)) == (2, 9)
+    assert sum(log.get_data("histogram", "odd")[0].histogram.hist) == 2
+    assert [point.value for point in log.get_data("scalar", "odd/number")] == [0.5, 0.5]
     assert log.get_data("text", "rollout/0")[0].text.encoded_text_string.startswith("Six: seven")
     assert {f"train/{name}" for name in ("reward", "kl", "entropy", "clipped")} <= set(log.get_tags()["scalar"])
 
@@ -182,7 +190,8 @@ def test_a_reward_model_scores_the_last_token_and_each_role_has_its_own_attentio
     settings, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     weights["score.weight"] = weights.pop("lm_head.weight")[7:8]
     save_file(weights, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps({**settings, "architectures": ["LlamaForSequenceClassification"]}))
+    settings |= {"architectures": ["LlamaForSequenceClassification"], "pad_token_id": 256}
+    (folder / "config.json").write_text(json.dumps(settings))
 
     roles = {
         "Model__reward": {"pretrained": str(folder), "batch_size": 5, "attn_implementation": "sdpa"},
@@ -195,6 +204,7 @@ def test_a_reward_model_scores_the_last_token_and_each_role_has_its_own_attentio
     engine.fit()
     llama, _ = load_language_model(FIXTURES / "llama" / "model")
     expected = [llama(paddle.to_tensor([rollout.token_ids]))[0, -1, 7].item() for rollout in keep.rollouts]
+    keep.rollouts[0].extend([256], own=True)  # transformers scores the last token that is not padding.
     np.testing.assert_allclose(module._rewards(keep.rollouts, range(12)), expected, atol=1e-5)
     learners = (engine.learner, module._reference, module._critic, module._rewards._learner)
     kernels = [learner.module.model.layers[0].attention._implementation for learner in learners]

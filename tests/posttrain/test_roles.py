@@ -1,4 +1,4 @@
-"""Where a reference and a critic come from, and settings that cannot work."""
+"""Where a reference, a teacher and a critic come from, and settings that cannot work."""
 
 import json
 import shutil
@@ -40,6 +40,38 @@ def test_the_reference_stays_the_checkpoint_that_the_run_started_from(tmp_path, 
     shutil.rmtree(tmp_path / "tuned")
     engine_of(tmp_path / "run")
     assert "reference model has changed" in notices[-1] and "tuned/epoch_0_step_1" in notices[-1]
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_model_that_teaches_itself_stays_the_checkpoint_that_the_run_started_from(tmp_path, notices, weights_only):
+    def distilling(mode="train", **save_load):
+        settings = {"Model__module": "DistillModule", "Global__global_batch_size": 1, "Engine__max_steps": 2}
+        config = tiny_config(tmp_path, Engine__save_load={"output_dir": str(tmp_path / "run"), **save_load}, **settings)
+        return EagerEngine(config, build_module(config), mode=mode)
+
+    start = tune(tmp_path / "tuned", 1).weights
+    origin = {"ckpt_dir": str(tmp_path / "tuned"), "weights_only": weights_only}
+    first = distilling(**origin)
+    first.fit()
+    tune(tmp_path / "tuned", 2)
+    evaluating = distilling("eval", **origin | {"ckpt_dir": str(tmp_path / "run")})
+    for engine in (first, distilling(**origin), distilling(), evaluating):
+        np.testing.assert_equal(engine.module._teacher._learner.whole_weights(), start)
+    assert not any("has changed" in notice for notice in notices)
+
+    shutil.rmtree(tmp_path / "tuned")
+    distilling()
+    assert "teacher model has changed" in notices[-1]
+
+
+def test_a_start_that_cannot_give_a_role_its_weights_is_refused(tmp_path):
+    (tmp_path / "fleetx").mkdir()
+    (tmp_path / "fleetx/model.pdparams").touch()
+    with pytest.raises(UserError, match=r"Model\.reference cannot be read from .* PaddleFleetX"):
+        engine_of(tmp_path / "run", Engine__save_load__ckpt_dir=str(tmp_path / "fleetx"))
+    tune(tmp_path / "tuned", 1)
+    with pytest.raises(UserError, match=r"has no critic.*Model\.pretrained"):
+        engine_of(tmp_path / "run", "PPOModule", Model__kl_coef=0, Engine__save_load__ckpt_dir=str(tmp_path / "tuned"))
 
 
 def test_a_critic_resumes_without_the_model_that_it_started_from(tmp_path, notices):

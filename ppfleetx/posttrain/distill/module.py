@@ -27,9 +27,10 @@ from ppfleetx.posttrain.distill.lesson import Lesson, as_sampled, as_written, ho
 from ppfleetx.posttrain.distill.loss import token_losses, weighted_loss
 from ppfleetx.posttrain.distill.served import ServedTeacher
 from ppfleetx.posttrain.distill.teacher import LocalTeacher, Teacher
-from ppfleetx.posttrain.roles import refuse_loss_fn, without_dropout
+from ppfleetx.posttrain.frozen import FrozenRole
+from ppfleetx.posttrain.roles import continued_checkpoint, refuse_loss_fn, without_dropout
 from ppfleetx.posttrain.rollout import Collector, Rollout
-from ppfleetx.posttrain.rollout.plots import RolloutPlots
+from ppfleetx.posttrain.rollout.plots import RolloutPlots, rollout_totals
 
 if TYPE_CHECKING:
     from ppfleetx.core import EagerEngine
@@ -39,6 +40,8 @@ _KL = Divergence("forward_kl")
 
 class DistillModule(CausalLMModule):
     """The loss is the mean divergence over the response tokens of the global batch. Checkpoints hold the student."""
+
+    _teacher_record: dict[str, Any] | None = None
 
     def process_configs(self, configs: Any) -> Any:
         self.settings = settings = DistillKeys.model_validate(written(configs["Model"]))
@@ -62,9 +65,18 @@ class DistillModule(CausalLMModule):
         if settings.teacher_server is not None and settings.teacher_top_k is not None:
             self._teacher = ServedTeacher(settings.teacher_server, settings.teacher_top_k, self)
         else:
-            self._teacher = LocalTeacher(engine.configs, settings.teacher_top_k)
+            role = FrozenRole(engine.configs, "teacher", continued_checkpoint(engine))
+            self._teacher = LocalTeacher(role, settings.teacher_top_k)
+            self._teacher_record = role.record
         self._teacher.check_student(self)
         self._trains = engine.mode == "train"
+
+    def extra_state(self) -> dict[str, Any]:
+        return {"teacher": self._teacher_record}
+
+    def load_extra_state(self, state: dict[str, Any]) -> None:
+        # With a served teacher for now, it is handed on.
+        self._teacher_record = self._teacher_record or state.get("teacher")
 
     def check_dataset(self, dataset: Any) -> None:
         if isinstance(dataset, PromptDataset):
@@ -205,7 +217,5 @@ class DistillModule(CausalLMModule):
 def _sampling_figures(batch: GlobalBatch, rollouts: list[Rollout]) -> Totals:
     mine = Totals()
     mine.add("sampled", len(rollouts), sum(micro.samples for micro in batch.micro_batches))
-    mine.add("length", sum(sum(rollout.own) for rollout in rollouts), len(rollouts))
-    mine.add("turns", sum(len(rollout.turns) for rollout in rollouts), len(rollouts))
-    mine.add("truncated", sum(rollout.truncated for rollout in rollouts), len(rollouts))
+    mine.include(rollout_totals(rollouts))
     return Totals.of(topology.current().data.gather(mine))

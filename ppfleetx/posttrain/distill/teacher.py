@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import paddle
 
-from ppfleetx.core import Learner, Loss
+from ppfleetx.core import Loss
 from ppfleetx.data.batches import GlobalBatch
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError
@@ -15,7 +15,8 @@ from ppfleetx.ops import loss
 from ppfleetx.posttrain.distill.formulas import softmax
 from ppfleetx.posttrain.distill.lesson import Lesson
 from ppfleetx.posttrain.distill.loss import TopTargets, WholeTargets, chunks
-from ppfleetx.posttrain.roles import build_role, check_reads_same_tokens, role_keys
+from ppfleetx.posttrain.frozen import FrozenRole
+from ppfleetx.posttrain.roles import check_reads_same_tokens
 
 
 class Teacher(Protocol):
@@ -36,20 +37,20 @@ class Teacher(Protocol):
 class LocalTeacher:
     """It has the run's layout, so its last stage and its part of the vocabulary lie where the student's do."""
 
-    def __init__(self, config: Any, top_k: int | None) -> None:
-        keys = role_keys(config, "teacher")
-        if "pretrained" not in keys:
+    def __init__(self, role: FrozenRole, top_k: int | None) -> None:
+        if "pretrained" not in role.keys:
             raise ConfigError(
                 "There is no teacher. Set Model.teacher.pretrained or Model.teacher_server, "
                 "or start from Model.pretrained to distil that model into itself."
             )
-        module = build_role(_TeacherModule, config, "teacher", keys)
+        self._learner = role.build(_TeacherModule)
+        self._module = module = self._learner.module
         self.vocab_size: int = module.model.spec.vocab_size
         self.max_positions: int | None = module.model.spec.max_positions
         check_top_k(top_k, self.vocab_size)
         module.top_k = top_k
-        module.sliced = topology.current().sharding.size > 1 and config.Distributed.sharding.sharding_stage == 3
-        self._module, self._learner = module, Learner(module, config)
+        stage = self._learner.config.Distributed.sharding.sharding_stage
+        module.sliced = topology.current().sharding.size > 1 and stage == 3
 
     def check_student(self, student: CausalLMModule) -> None:
         check_reads_same_tokens(self._module, student, "teacher")

@@ -25,13 +25,13 @@ from ppfleetx.errors import DataError
 from ppfleetx.log import notice
 from ppfleetx.models.blocks import written
 from ppfleetx.models.language_module import CausalLMModule
+from ppfleetx.posttrain.frozen import FrozenRole
 from ppfleetx.posttrain.rl.experience import Experience
 from ppfleetx.posttrain.rl.formulas import kl_estimate, policy_loss
-from ppfleetx.posttrain.rl.reference import build_reference
 from ppfleetx.posttrain.rl.rewards import Rewards
-from ppfleetx.posttrain.roles import continued_checkpoint, refuse_loss_fn, without_dropout
+from ppfleetx.posttrain.roles import check_reads_same_tokens, continued_checkpoint, refuse_loss_fn, without_dropout
 from ppfleetx.posttrain.rollout import Collector, Rollout
-from ppfleetx.posttrain.rollout.plots import RolloutPlots
+from ppfleetx.posttrain.rollout.plots import RolloutPlots, rollout_totals
 
 if TYPE_CHECKING:
     from ppfleetx.core import EagerEngine
@@ -57,9 +57,12 @@ class PolicyModule(CausalLMModule):
         self._config = engine.configs
         readers = [engine.learner]
         if engine.mode == "train":
-            continued = continued_checkpoint(engine.configs)
+            continued = continued_checkpoint(engine)
             if self.settings.kl_coef:
-                self._reference, self._reference_record = build_reference(engine.configs, self, continued)
+                role = FrozenRole(engine.configs, "reference", continued)
+                self._reference = role.build(CausalLMModule)
+                self._reference_record = role.record
+                check_reads_same_tokens(self._reference.module, self, "reference")
             elif self.settings.reference is not None:
                 notice("Model.reference has no effect while Model.kl_coef is 0.")
             readers += [learner for learner in (self._reference, self.build_critic(engine, continued)) if learner]
@@ -195,7 +198,5 @@ def repeat_updates(learner: Learner, batch: GlobalBatch, count: int) -> Update:
 def _rollout_figures(groups: Sequence[Sequence[Rollout]], rewards: Sequence[np.ndarray]) -> Totals:
     rollouts, mine = [rollout for group in groups for rollout in group], Totals()
     mine.add("reward", float(sum(part.sum() for part in rewards)), len(rollouts))
-    mine.add("length", sum(sum(rollout.own) for rollout in rollouts), len(rollouts))
-    mine.add("turns", sum(len(rollout.turns) for rollout in rollouts), len(rollouts))
-    mine.add("truncated", sum(rollout.truncated for rollout in rollouts), len(rollouts))
+    mine.include(rollout_totals(rollouts))
     return Totals.of(topology.current().data.gather(mine))

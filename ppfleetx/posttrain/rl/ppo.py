@@ -12,6 +12,7 @@ from ppfleetx.config.rollout_keys import PPOKeys
 from ppfleetx.core import Learner, Loss, loops
 from ppfleetx.core.totals import Totals
 from ppfleetx.data.batches import GlobalBatch
+from ppfleetx.errors import CheckpointError
 from ppfleetx.log import logger
 from ppfleetx.optims.optimizers import build_optimizer, optimizer_settings
 from ppfleetx.posttrain.rl.experience import Experience
@@ -47,6 +48,8 @@ class PPOModule(PolicyModule):
 
     def build_critic(self, engine: EagerEngine, continued: Checkpoint | None) -> Learner:
         config, rate = engine.configs, self.settings.critic_lr
+        if continued is not None:
+            _require_critic(continued)
         # The checkpoint has the critic's weights, so the model that the run started from may be gone.
         keys = role_keys(config, "critic", None if continued is None else str(continued.path))
         module = build_role(CriticModule, config, "critic", keys)
@@ -54,7 +57,8 @@ class PPOModule(PolicyModule):
         module.clip_range = self.settings.value_clip_range
         settings = optimizer_settings(config.Optimizer)
         optimizer = build_optimizer(settings, module, rate or 0.0)
-        self._critic = Learner(module, config, optimizer, schedule=None if rate else settings.lr)
+        schedule = None if rate else settings.lr
+        self._critic = Learner(module, config, optimizer, schedule=schedule, pretrained=continued is None)
         if self.settings.rollout.offload_optimizer:
             self._critic.offload_optimizer("Model.rollout.offload_optimizer")
         engine.learners["critic"] = self._critic
@@ -87,3 +91,13 @@ class PPOModule(PolicyModule):
         else:
             totals.add("value_loss", *update.totals.sums["loss"])
         return totals
+
+
+def _require_critic(checkpoint: Checkpoint) -> None:
+    try:
+        checkpoint.meta("critic")
+    except CheckpointError:
+        raise CheckpointError(
+            f"{checkpoint.path} has no critic, so PPO cannot continue its run. To start from its weights, name it as "
+            "Model.pretrained, and choose an Engine.save_load.output_dir of its own."
+        ) from None

@@ -29,7 +29,9 @@ from ppfleetx.posttrain.rollout.turns import load_function
 class Rewards:
     def __init__(self, settings: RewardKeys, config: Any, tokenizer: Tokenizer | None) -> None:
         self._batch_size, self._policy_tokenizer = settings.batch_size, tokenizer
-        self._function = settings.function and load_function(settings.function, {}, "Model.reward.function")
+        self._function: Any = None
+        if settings.function is not None:
+            self._function = load_function(settings.function, {}, "Model.reward.function")
         self._learner: Any = None
         if settings.pretrained is not None:
             keys = written(settings.model_dump(include={"pretrained", "attn_implementation"}))
@@ -45,7 +47,7 @@ class Rewards:
     def __call__(self, rollouts: Sequence[Rollout], seeds: Sequence[int]) -> np.ndarray:
         """All ranks call this together."""
         rewards = np.zeros(len(rollouts))
-        if self._function:
+        if self._function is not None:
             # Once for each tensor-parallel group, since a function may be slow, or answer differently each time.
             group = topology.current().mp
             mine = list(zip(rollouts, seeds, strict=True))[group.rank :: group.size]
@@ -80,6 +82,9 @@ class Rewards:
             assert self._policy_tokenizer is not None
             ids = module.tokenizer.encode(self._policy_tokenizer.decode(ids))
         spec = module.model.spec
+        # transformers trains the score at the last token that is not padding, and many pad with their end token.
+        while len(ids) > 1 and ids[-1] == spec.carried.get("pad_token_id"):
+            ids = ids[:-1]
         if not 0 < len(ids) <= spec.max_positions or max(ids) >= spec.vocab_size:
             raise DataError(
                 f"{rollout.prompt.place}: Model.reward cannot read a rollout of {len(ids)} tokens. It has "

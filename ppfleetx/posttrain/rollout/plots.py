@@ -1,4 +1,4 @@
-"""Rollouts in VisualDL."""
+"""What the logs show of rollouts."""
 
 from __future__ import annotations
 
@@ -6,12 +6,21 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ppfleetx.core import Callback, Step, loops
+from ppfleetx.core.totals import Totals
 from ppfleetx.posttrain.rollout.record import Rollout
 
 if TYPE_CHECKING:
     from ppfleetx.core import EagerEngine
 
 _SHOWN = 4
+
+
+def rollout_totals(rollouts: Sequence[Rollout]) -> Totals:
+    totals = Totals()
+    totals.add("length", sum(sum(rollout.own) for rollout in rollouts), len(rollouts))
+    totals.add("turns", sum(len(rollout.turns) for rollout in rollouts), len(rollouts))
+    totals.add("truncated", sum(rollout.truncated for rollout in rollouts), len(rollouts))
+    return totals
 
 
 class RolloutPlots(Callback):
