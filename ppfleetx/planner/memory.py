@@ -61,7 +61,9 @@ def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> M
     # Stages 1 and 2 deal out whole weights; stage 3 cuts each.
     share = held.trained / layout.sharding
     owned = share if layout.stage == 3 else min(held.trained, max(share, held.largest))
-    updated = owned - (workload.tied.size / layout.mp / layout.sharding if workload.tied and stage else 0)
+    # The last stage's copy of a tied weight has no optimizer state.
+    copied = workload.tied.size * workload.tied.trained if workload.tied and stage else 0
+    updated = owned - copied / layout.mp / layout.sharding
     weights = _FLOAT * held.weights / (layout.sharding if layout.stage == 3 else 1)
     gradients = _FLOAT * (owned if layout.stage >= 2 else held.trained)
     optimizer = 0 if layout.offload and not on_cpu else _FLOAT * workload.optimizer_slots * max(updated, 0)

@@ -64,7 +64,7 @@ def estimate_time(workload: Workload, layout: Layout, hardware: Hardware) -> Tim
     pp_span = sharding_span * layout.pp
     traffic = _Traffic(hardware, pp_span * layout.dp)
 
-    forwards = 2 if layout.recompute == "full" else 1
+    forwards = 2 - layout.no_recompute_layers / workload.layers if layout.recompute == "full" else 1
     pairs = tokens * ((workload.length + 1) / 2 if block.causal else workload.length)
     in_block = block_products(block, tokens, round(pairs)) * (2 + forwards) / 3
     in_last = holding(workload, layout, layout.pp - 1).layers * in_block + tokens * block.width * workload.vocabulary

@@ -56,8 +56,7 @@ class Workload:
 def describe(config: Any, module: Any) -> Workload:
     """`module` is a built-in one that no engine has taken yet."""
     model, plan = module.model, module.parallel_plan()
-    whole_biases = find_layers(model, plan.row, "row").values()
-    split = {id(layer.weight) for layer in whole_biases}
+    split = {id(layer.weight) for layer in find_layers(model, plan.row, "row").values()}  # Their biases stay whole.
     for layer in find_layers(model, [*plan.column, *plan.vocabulary], "column").values():
         split |= {id(parameter) for parameter in layer.parameters()}
 

@@ -57,7 +57,15 @@ def test_each_listed_layout_is_what_its_flags_give_whatever_the_config_writes(tm
         given = get_config(tmp_path / "plan.yaml", layout["overrides"], world_size=2)
         assert vars(Layout.of(given)).items() <= layout.items()
     config["Model"] |= {"use_recompute": False, "no_recompute_layers": None}
-    assert found["configured"]["memory"] == plan(tmp_path, capsys, config, 2, "1GiB")["configured"]["memory"]
+    without = plan(tmp_path, capsys, config, 2, "1GiB")["configured"]
+    assert all(found["configured"][key] == without[key] for key in ("memory", "step_seconds"))
+
+
+def test_with_lora_only_the_factors_have_gradients_and_moments(tmp_path, capsys):
+    config = gpt(2, 64, 2, 4, Distributed={"pp_degree": 2})
+    config["Model"]["lora"] = {"rank": 4, "targets": ["attention.out"]}
+    memory = plan(tmp_path, capsys, config, 2, "1GiB")["configured"]["memory"]
+    assert (memory["gradients"], memory["optimizer"]) == (4 * 2 * 64 * 4, 8 * 2 * 64 * 4)
 
 
 def test_traffic_is_that_of_a_ring_and_leaves_the_node_only_when_it_must(tmp_path, capsys):
