@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from ppfleetx.config.section import Section
 
 Mode = Literal["Train", "Eval", "Test"]
+MODES: tuple[str, ...] = get_args(Mode)
 Transforms = Annotated[
     list[dict[str, dict[str, Any] | None] | str] | None,
     Field(description="Image transforms in order, each a name with its arguments."),
@@ -119,7 +120,7 @@ class SamplerKeys(Section):
     )
     shuffle: bool | None = Field(None, description="Shuffle each pass. By default only `Train` is shuffled.")
     drop_last: bool = Field(False, description="In training, leave out the short last batch of each pass.")
-    consumed_samples: NonNegativeInt = Field(0, description="Start a new run this many samples into the data.")
+    consumed_samples: NonNegativeInt = Field(0, description="Start training this many samples into the data.")
     seed: int | None = Field(None, description="Seeds the order and random transforms. By default `Global.seed`.")
 
 

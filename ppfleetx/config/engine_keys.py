@@ -114,7 +114,7 @@ class SaveLoadKeys(Section):
     ckpt_dir: FolderName | None = None
     """A checkpoint, or another run's folder, to start from."""
     save_steps: CountOrOff = 0
-    """In step mode, updates between checkpoints. 0 is never."""
+    """Updates between checkpoints. 0 is never."""
     save_epoch: Annotated[NonNegativeInt, BeforeValidator(lambda value: 1 if value == -1 else value)] = 1
     """In epoch mode, epochs between checkpoints. 0 is never."""
     keep_last: PositiveInt | None = None
@@ -188,7 +188,7 @@ class ShardingKeys(Section):
     reduce_overlap: bool = False
     """In stage 2, reduce gradients during the backward pass."""
     broadcast_overlap: bool = False
-    """In stage 2, send updated weights during the next forward pass."""
+    """In stages 2 and 3, send updated weights during the next forward pass."""
 
 
 class DistributedKeys(Section):

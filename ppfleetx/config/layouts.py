@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ppfleetx import log
 from ppfleetx.errors import ConfigError
 
 
 def check_layout(config: Any) -> None:
-    """Refuse a layout that cannot run, and point out a setting that does nothing in this one."""
     layout = config.Distributed
     stage = layout.sharding.sharding_stage if layout.sharding.sharding_degree > 1 else 0
     if stage >= 2 and layout.pp_degree > 1:
@@ -28,7 +26,3 @@ def check_layout(config: Any) -> None:
             f"Model.sampled_share cannot be combined with Distributed.pp_degree={layout.pp_degree}: no rank of a "
             "pipeline has the whole student to sample from. Use sharding or mp_degree, or set sampled_share to 0."
         )
-    if layout.sequence_parallel and layout.mp_degree == 1:
-        log.notice("Distributed.sequence_parallel has no effect while Distributed.mp_degree is 1.")
-    if layout.virtual_pp_degree > 1 and layout.pp_degree == 1:
-        log.notice("Distributed.virtual_pp_degree has no effect while Distributed.pp_degree is 1.")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import BaseModel
 
 from ppfleetx.config.distill_keys import DistillKeys
 from ppfleetx.config.model_keys import ClassifierKeys, LanguageKeys
+from ppfleetx.config.naming import is_users_own
 from ppfleetx.config.rollout_keys import GRPOKeys, PPOKeys
 
 MODULES: dict[str, type[BaseModel]] = {
@@ -26,3 +30,9 @@ REFUSED_MODULES: dict[str, str] = {
     "GPTFinetuneModule": "Its GLUE tasks are not implemented. To fine-tune on text, use GPTModule with JsonlDataset.",
     "MoEModule": f"Mixtures of experts are not implemented. {_OWN_MODULE}",
 }
+
+
+def has_own_module(config: Mapping[str, Any]) -> bool:
+    """Without a name, the module is one that the user's script builds."""
+    name = config["Model"].get("module")
+    return name is None or is_users_own(name)

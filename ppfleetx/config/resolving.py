@@ -12,7 +12,7 @@ from ppfleetx import log
 from ppfleetx.config.arithmetic import derive_batch_sizes, derive_degrees
 from ppfleetx.config.attrdict import AttrDict
 from ppfleetx.config.checking import as_mapping, check, schema_named, unknown_key, usual_place
-from ppfleetx.config.data_keys import DATASETS, LoaderKeys, SamplerKeys
+from ppfleetx.config.data_keys import DATASETS, MODES, LoaderKeys, SamplerKeys
 from ppfleetx.config.derived import (
     DERIVED,
     derive_if_unset,
@@ -24,8 +24,9 @@ from ppfleetx.config.derived import (
     value_at,
 )
 from ppfleetx.config.engine_keys import DistributedKeys, EngineKeys, GlobalKeys, ProfilerKeys
+from ppfleetx.config.idle import notice_idle_keys
 from ppfleetx.config.layouts import check_layout
-from ppfleetx.config.modules import MODULES, REFUSED_MODULES
+from ppfleetx.config.modules import MODULES, REFUSED_MODULES, has_own_module
 from ppfleetx.config.naming import is_users_own
 from ppfleetx.config.optimizer_keys import (
     OPTIMIZERS,
@@ -37,11 +38,11 @@ from ppfleetx.config.optimizer_keys import (
 )
 from ppfleetx.config.section import Section
 from ppfleetx.config.serving_keys import ExportKeys, GenerationKeys, InferenceKeys, OfflineEvalKeys
+from ppfleetx.config.splits import notice_shared_documents
 from ppfleetx.config.suggest import nearest
 from ppfleetx.errors import ConfigError
 
 DEFAULT_MAX_STEPS = 500_000
-MODES = ("Train", "Eval", "Test")
 FIXED_SECTIONS: dict[str, type[BaseModel]] = {
     "Global": GlobalKeys,
     "Engine": EngineKeys,
@@ -122,18 +123,14 @@ class Resolver:
         self._take_from_older_places()
         self._run_length()
 
-        derive_degrees(self.config, 1 if one_process else _launched_ranks() if world_size is None else world_size)
+        derive_degrees(self.config, 1 if one_process else launched_ranks() if world_size is None else world_size)
         derive_batch_sizes(self.config)
         self._fill_in_data()
         config = marking_derived(self.config)
         check_layout(config)
+        notice_idle_keys(config, self.written)
+        notice_shared_documents(config.Data)
         return config
-
-    @property
-    def _has_own_module(self) -> bool:
-        """Without a name, the module is one that the user's script builds."""
-        name = self.config["Model"].get("module")
-        return name is None or is_users_own(name)
 
     def _check(self, schema: type[BaseModel], values: Any, key: str, *, defaults: bool) -> dict[str, Any]:
         keys = check(schema, values, key)
@@ -159,7 +156,7 @@ class Resolver:
     def _own_sections(self) -> None:
         for name, values in self.written.items():
             if name not in SECTIONS:
-                if not self._has_own_module or _is_misspelt_section(name, values):
+                if not has_own_module(self.config) or _is_misspelt_section(name, values):
                     raise unknown_key("", name, SECTIONS)
                 if usual := usual_place(name):
                     log.notice(f"The top-level key {name} is left to your own module. The engine reads {usual}.")
@@ -172,7 +169,7 @@ class Resolver:
             if mode in MODES:
                 if values is not None:
                     data[mode] = self._data_mode(as_mapping(values, f"Data.{mode}"), f"Data.{mode}")
-            elif self._has_own_module and not (isinstance(values, dict) and "dataset" in values):
+            elif has_own_module(self.config) and not (isinstance(values, dict) and "dataset" in values):
                 data[mode] = values
                 self.unchecked.add(f"Data.{mode}")
             else:
@@ -235,7 +232,7 @@ class Resolver:
         for key, older in _OLDER_PLACES.items():
             section, _, name = older.rpartition(".")
             values = value_at(self.config, section) or {}
-            stays = section == "Model" and self._has_own_module  # The user's module may read it there.
+            stays = section == "Model" and has_own_module(self.config)  # The user's module may read it there.
             old_value = values.get(name) if stays else values.pop(name, None)
             if value_at(self.written, key) is not None:
                 if old_value not in (None, value_at(self.config, key)):
@@ -244,9 +241,6 @@ class Resolver:
             set_derived(self.config, key, value_at(self.config, key) if old_value is None else old_value)
             if old_value is not None and not stays:
                 del self.config[DERIVED][key]
-        precision = self.config["Engine"]["mix_precision"]
-        if "Engine.mix_precision.enable" in self.config[DERIVED] and precision["dtype"] != "float16":
-            log.notice("Engine.mix_precision.dtype has no effect until Engine.mix_precision.enable is true.")
 
     def _run_length(self) -> None:
         engine = self.config["Engine"]
@@ -290,6 +284,7 @@ def _drop_layout(written: dict[str, Any]) -> None:
         written[DERIVED] = as_mapping(written.get(DERIVED), DERIVED)
         pin_global_batch(written)
         written[DERIVED].pop("Global.micro_batch_size", None)
+    check(DistributedKeys, written.get("Distributed"), "Distributed")  # A mistake in it is still one.
     written["Distributed"] = {"timeout": value_at(written, "Distributed.timeout")}
     for older in _OLDER_PLACES.values():
         section, _, name = older.rpartition(".")
@@ -297,7 +292,7 @@ def _drop_layout(written: dict[str, Any]) -> None:
             written[section][name] = False if name != "virtual_pp_degree" else 1
 
 
-def _launched_ranks() -> int:
+def launched_ranks() -> int:
     text = os.environ.get("PADDLE_TRAINERS_NUM") or "1"
     if not text.isdecimal() or int(text) < 1:
         raise ConfigError(f"The environment variable PADDLE_TRAINERS_NUM must be a number of ranks, not {text!r}.")

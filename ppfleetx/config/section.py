@@ -41,7 +41,7 @@ def _with_numbers(value: Any, types: set[type]) -> Any:
     if isinstance(value, list):
         return [_with_numbers(item, types) for item in value]
     if isinstance(value, bool) and bool not in types:  # Pydantic would read `max_steps: yes` as 1.
-        raise ValueError("must be a number")
+        raise ValueError("must have quotes around words such as yes and no" if str in types else "must be a number")
     if isinstance(value, str) and str not in types and (number := read_number(value.strip())) is not None:
         return number
     return value

@@ -49,6 +49,7 @@ JSONL = "Data:\n  Train:\n    dataset:\n      name: JsonlDataset\n"
         (JSONL, 3, "Data.Train.dataset.path is missing"),
         (JSONL + "      pth: a", 5, "Did you mean path?"),
         (JSONL + "      path:\n        - a\n        - 1", 7, "Data.Train.dataset.path.1 must be text"),
+        ("Data:\n  Train:\n    dataset: {name: ImageFolder, root: a, classes: [no, yes]}", 3, "quotes around words"),
         ("Optimizer:\n  name: adamw", 2, "Did you mean AdamW?"),
         ("Optimizer:\n  learning_rate: 1", 2, "Did you mean Optimizer.lr.learning_rate?"),
         ("Optimizer:\n  lr: .nan", 2, "a finite number"),

@@ -150,6 +150,69 @@ def test_a_precision_setting_that_does_nothing_is_noticed(notices, written, noti
     assert [notice in text for text in notices] == [True]
 
 
+GPT, GENERATING, SCORING = ({"module": name} for name in ("GPTModule", "GPTGenerationModule", "GPTEvalModule"))
+VIT_RATE = {"name": "ViTLRScheduler", "learning_rate": 1}
+IDLE = {
+    "Distributed.sequence_parallel": {"Model": {**GPT, "sequence_parallel": True}},
+    "Distributed.virtual_pp_degree": {"Distributed": {"virtual_pp_degree": 2}},
+    "Distributed.sharding.sharding_stage": {"Distributed": {"sharding": {"sharding_stage": 3}}},
+    "Engine.mix_precision.level": {"Engine": {"mix_precision": {"level": "O1"}}},
+    "Engine.mix_precision.min_scale": {
+        "Engine": {"mix_precision": {"enable": True, "dtype": "bfloat16", "min_scale": 2}}
+    },
+    "Engine.save_load.save_epoch": {"Engine": {"save_load": {"save_epoch": 2}}},
+    "Engine.save_load.weights_only": {"Engine": {"save_load": {"weights_only": True}}},
+    "Engine.num_train_epochs": {"Engine": {"num_train_epochs": 3}, "Data": DATA},
+    "Data.Train.sampler.seed": {"Data": {"Train": {**DATA["Train"], "sampler": {"seed": 1}}}},
+    "Profiler.summary": {"Profiler": {"summary": {"mem": True}}},
+    "Optimizer.lr.use_increments": {"Optimizer": {"lr": {"use_increments": True}}},
+    "Optimizer.lr.linear_end": {"Optimizer": {"lr": {**VIT_RATE, "linear_end": 0.1}}},
+    "Model.use_flash_attn": {"Model": {**GPT, "use_flash_attn": True, "attn_implementation": "eager"}},
+    "Generation": {"Model": GPT, "Generation": {"top_k": 5}},
+    "Generation.top_k": {"Model": GENERATING, "Generation": {"decode_strategy": "greedy_search", "top_k": 5}},
+    "Offline_Eval": {"Model": GPT, "Offline_Eval": {"eval_path": "a"}},
+    "Offline_Eval.detokenize": {
+        "Model": SCORING,
+        "Offline_Eval": {"eval_path": "a", "cloze_eval": True, "detokenize": True},
+    },
+    "Data.Eval": {"Model": SCORING, "Offline_Eval": {"eval_path": "a"}, "Data": {"Eval": DATA["Train"]}},
+}
+
+
+@pytest.mark.parametrize("key", IDLE)
+def test_a_key_that_other_settings_leave_idle_gets_one_notice(notices, key):
+    resolve(resolve(IDLE[key], world_size=2), world_size=2)
+    assert [notice.partition(" has no effect")[0] for notice in notices] == [key]
+
+
+def test_what_is_switched_off_in_writing_or_may_be_read_by_a_users_module_gets_no_notice(notices):
+    precision, profiler = {"enable": False, "dtype": "bfloat16"}, {"enable": False, "detailed": True}
+    resolve({"Engine": {"mix_precision": precision}, "Profiler": profiler, "Generation": {"top_k": 5}})
+    assert notices == []
+
+
+@pytest.mark.parametrize(
+    ("training", "evaluation", "overlaps"),
+    [
+        ({"split": [99, 1]}, {}, True),
+        ({}, {"mode": "Train"}, True),
+        ({"split": [1], "input_dir": ["other", "./data/"]}, {}, True),
+        ({"split": [1], "input_dir": "other"}, {}, False),
+        ({"split": [0.9, 0.07, 0.03]}, {"split": [90, 7, 3]}, False),
+        ({"split": [90, 10]}, {}, False),
+    ],
+)
+def test_an_evaluation_on_training_documents_is_noticed(notices, training, evaluation, overlaps):
+    corpus = DATA["Train"]["dataset"]
+    resolve({"Data": {"Train": {"dataset": corpus | training}, "Eval": {"dataset": corpus | evaluation}}})
+    assert ["not held out" in notice for notice in notices] == [True] * overlaps
+
+
+def test_one_process_still_refuses_a_mistake_in_the_layout():
+    with pytest.raises(ConfigError, match="Did you mean mp_degree"):
+        resolve({"Distributed": {"mp_degre": 2}}, one_process=True)
+
+
 @pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("3h", 10800), ("1h 30m", 5400), ("01:00:05", 3605)])
 def test_times(text, seconds):
     assert resolve({"Engine": {"time_limit": text}}).Engine.time_limit == seconds
