@@ -22,13 +22,16 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive",
-    b"\xfd7zXZ\x00": "compressed with xz",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"BZh91AY": "compressed with bzip2",
-    b"PAR1\x15": "a Parquet file",
-}
+_OTHER_FORMATS = (
+    (0, b"PK\x03\x04", "a zip archive"),
+    (0, b"\xfd7zXZ\x00", "compressed with xz"),
+    (0, b"\x28\xb5\x2f\xfd", "compressed with zstd"),
+    (3, b"91AY&SY", "compressed with bzip2"),
+    (0, b"PAR1\x15", "a Parquet file"),
+    # Its headers and padding are valid UTF-8, and would become training text.
+    (257, b"ustar\x00", "a tar archive"),
+    (257, b"ustar  \x00", "a tar archive"),
+)
 
 Advance = Callable[[int], None]
 """Called with the number of further bytes read from the disk."""
@@ -115,8 +118,8 @@ def _detect_encoding(path: str | os.PathLike[str], start: bytes) -> tuple[str, b
     for mark, encoding in _MARKS:
         if start.startswith(mark):
             return encoding, start[len(mark) :]
-    for signature, kind in _OTHER_FORMATS.items():
-        if start.startswith(signature):
+    for offset, signature, kind in _OTHER_FORMATS:
+        if start.startswith(signature, offset):
             raise DataError(f"{path} is {kind}, not text. Unpack or convert it; only gzip is read directly.")
     # Without a mark, UTF-16 shows by the zero half of each ASCII character.
     head = start[:512]

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ppfleetx.data.build import build_dataloader as build_dataloader
     from ppfleetx.data.collate import gpt_collate_fn as gpt_collate_fn
+    from ppfleetx.data.distill_dataset import DistillDataset as DistillDataset
     from ppfleetx.data.gpt_dataset import GPTDataset as GPTDataset
     from ppfleetx.data.images import GeneralClsDataset as GeneralClsDataset
     from ppfleetx.data.images import ImageFolder as ImageFolder
     from ppfleetx.data.jsonl_dataset import JsonlDataset as JsonlDataset
     from ppfleetx.data.loader import Loader as Loader
+    from ppfleetx.data.prompt_dataset import PromptDataset as PromptDataset
     from ppfleetx.data.sampler import GPTBatchSampler as GPTBatchSampler
     from ppfleetx.data.tokenizer import Tokenizer as Tokenizer
 

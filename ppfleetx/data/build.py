@@ -9,7 +9,7 @@ from typing import Any
 from paddle.io.dataloader.collate import default_collate_fn
 
 from ppfleetx import data, log
-from ppfleetx.config.data_keys import DATASETS
+from ppfleetx.config.data_keys import DATASETS, MODES
 from ppfleetx.config.naming import construct, load_named
 from ppfleetx.data.collate import gpt_collate_fn
 from ppfleetx.data.loader import Loader, is_endless, is_stream
@@ -19,14 +19,13 @@ from ppfleetx.data.sampler import Sampler
 from ppfleetx.data.workers import Prefetch
 from ppfleetx.errors import ConfigError, FleetXError
 
-_MODES = ("Train", "Eval", "Test")
 _COLLATORS = {"gpt_collate_fn": gpt_collate_fn, "default_collate_fn": default_collate_fn}
 
 
 def build_dataloader(config: Mapping[str, Any] | None, mode: str) -> Loader | None:
     """The loader for `Train`, `Eval` or `Test`, or None if `config`, which is `Data`, has no such section."""
-    if mode not in _MODES:
-        raise ConfigError(f"A loader's mode is one of {', '.join(_MODES)}, not {mode!r}.")
+    if mode not in MODES:
+        raise ConfigError(f"A loader's mode is one of {', '.join(MODES)}, not {mode!r}.")
     section = (config or {}).get(mode)
     if not section:
         return None
@@ -36,8 +35,9 @@ def build_dataloader(config: Mapping[str, Any] | None, mode: str) -> Loader | No
     with PrivateGenerators("dataset", sampling.get("seed") or 0, mode).active():
         dataset = _build_dataset(_with_training_classes(section["dataset"], config or {}), f"{key}.dataset")
     loading = section.get("loader") or {}
-    if loading.get("timeout") and not loading.get("num_workers"):
-        log.notice(f"{key}.loader.timeout has no effect while num_workers is 0.")
+    for setting in ("timeout", "prefetch_factor"):
+        if loading.get(setting) and not loading.get("num_workers"):
+            log.notice(f"{key}.loader.{setting} has no effect while num_workers is 0.")
     return Loader(
         dataset,
         _build_sampler(sampling, dataset, mode),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,13 +11,11 @@ import numpy as np
 from ppfleetx.config.suggest import nearest
 from ppfleetx.data.collate import pure
 from ppfleetx.data.encoding import IGNORED, RowEncoder, check_messages
-from ppfleetx.data.prompt_dataset import Prompt, read_prompt
-from ppfleetx.data.rows import check_text, read_rows
+from ppfleetx.data.prompt_dataset import Prompt, encode_prompt, prompt_form
+from ppfleetx.data.rows import PathLike, as_paths, check_text, read_rows
 from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.errors import DataError
 
-PathLike = str | os.PathLike[str]
-_FORMS = ("prompt", "messages", "input_ids")
 _PRIVILEGED = ("teacher_prompt", "teacher_input_ids", "teacher_labels")
 
 
@@ -62,7 +59,7 @@ class DistillDataset:
             tokenizer = Tokenizer.load_if_present(tokenizer)
         self.tokenizer, self.packing, self._chat = tokenizer, packing, chat
         self._encoder = RowEncoder(self._needed_tokenizer)
-        files = [path] if isinstance(path, str | os.PathLike) else path
+        files = as_paths(path)
         self.examples = [self._example(row, f"{file}, line {line}") for file in files for line, row in read_rows(file)]
 
     def __len__(self) -> int:
@@ -99,22 +96,21 @@ class DistillDataset:
             try:
                 teacher = self._read(privileged, row, place)
             except DataError as error:
-                raise DataError(f"on the teacher's side, {str(error).removeprefix(f'{place}: ')}") from None
+                raise DataError(f"on the teacher's side, {error}") from None
             _check_aligned(student, teacher)
         except DataError as error:
-            raise DataError(f"{place}: {str(error).removeprefix(f'{place}: ')}") from None
+            raise DataError(f"{place}: {error}") from None
         return Example(student, teacher)
 
     def _read(self, side: dict[str, Any], row: Mapping[str, Any], place: str) -> Reading:
-        if sum(form in side for form in _FORMS) != 1:
-            raise DataError(f'a row needs one of "prompt", "messages" and "input_ids". This one has {list(row)}.')
-        if self._chat and "prompt" in side:
+        if prompt_form(side) == "prompt" and self._chat:
             turns = [("user", "prompt")] + [("assistant", "response")] * (side.get("response") is not None)
-            side = {"messages": [{"role": role, "content": check_text(side[key], key)} for role, key in turns]}
+            messages = [{"role": role, "content": check_text(side[key], key)} for role, key in turns]
+            side = {"messages": messages, "tools": row.get("tools")}
         if "messages" in side:
             messages = check_messages(side["messages"])
             answered = messages[-1]["role"] == "assistant"
-            asked = {"messages": messages[:-1] if answered else messages}
+            asked = {**side, "messages": messages[:-1] if answered else messages}
         else:
             answered = side.get("response" if "prompt" in side else "labels") is not None
             asked = side
@@ -126,10 +122,8 @@ class DistillDataset:
             response[0] = False  # Nothing predicts the first token.
             if "input_ids" in side:
                 asked = {"input_ids": ids[: response.argmax() or max(len(ids) - 1, 1)].tolist()}
-        elif side.get("attention_mask") is not None and "input_ids" in side:
-            asked = {"input_ids": self._encoder.check(side).finish()[0].tolist()}
-        prompt = read_prompt(asked, place, self.tokenizer)
-        prompt = Prompt(prompt.token_ids, row, place, prompt.messages)
+        token_ids, chat = encode_prompt(asked, self.tokenizer)
+        prompt = Prompt(token_ids, row, place, chat)
         return Reading(prompt, ids if answered else np.array(prompt.token_ids, np.int32), response)
 
     def _needed_tokenizer(self) -> Tokenizer:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ppfleetx.data.folders import files_under
 from ppfleetx.data.rows import check_text, describe, read_rows
 from ppfleetx.errors import DataError
 from ppfleetx.textfile import Advance, read_blocks, read_lines
@@ -16,6 +17,8 @@ PIECE_CHARACTERS = 2**15
 _CONTEXT = 128
 _CUTS_TRIED = 16
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+# Only the start counts, so that a broken first row or an array is reported, and not tokenized as text.
+_JSON_START = re.compile(r'\s*(\[\s*\{\s*|\{ *)"')
 # Only the ends of short, whole runs: inside a long run, the tokens depend on more text than is compared.
 _BREAK = re.compile(r"(?<=\S)\s{1,16}(?=\S)|(?<=\w)[^\w\s](?=\w)")
 
@@ -70,12 +73,11 @@ class Documents:
     def _is_json_lines(self, path: Path) -> bool:
         if path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES):
             return True
-        if not path.is_file():  # A pipe cannot be read twice.
-            return False
-        try:
-            return bool(next(read_rows(path))[1])
-        except DataError:
-            return False
+        if not path.is_file():
+            raise DataError(
+                f"{path} can be read only once, so its format cannot be looked up. Add --format text or --format jsonl."
+            )
+        return bool(_JSON_START.match(next(read_blocks(path), "")))
 
 
 def find_files(inputs: Sequence[str], output: Path) -> list[Path]:
@@ -89,8 +91,7 @@ def find_files(inputs: Sequence[str], output: Path) -> list[Path]:
         if not path.is_dir():
             files.append(path)
             continue
-        visible = (file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts))
-        found = sorted(file for file in visible if file.is_file() and not str(file.resolve()).startswith(ours))
+        found = [file for file in map(path.joinpath, files_under(path)) if not str(file.resolve()).startswith(ours)]
         if not found:
             raise DataError(f"The folder {name} holds no files.")
         files += found

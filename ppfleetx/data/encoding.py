@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,12 +122,18 @@ def _read_ids(row: dict[str, Any]) -> Encoded:
             raise DataError(f'"labels" holds {wrong[0]}. A label is a token id, or {IGNORED} to leave it out.')
     elif misspelt := nearest("labels", (name for name in row if isinstance(row[name], list)), cutoff=0.65):
         raise DataError(f'the row has "{misspelt}" but no "labels". Rename the field.')
-    if row.get("attention_mask") is None:
-        return ids, labels
-    real = integers(row["attention_mask"], "attention_mask") != 0
-    if len(real) != len(ids) or not real.any():
-        raise DataError('"attention_mask" must be as long as "input_ids", and not all 0.')
+    real = unpadded(row, len(ids))
     return ids[real], None if labels is None else labels[real]
+
+
+def unpadded(row: Mapping[str, Any], length: int) -> np.ndarray | slice:
+    """Selects the `input_ids` that the row's `attention_mask` does not mark as padding."""
+    if row.get("attention_mask") is None:
+        return slice(None)
+    real = integers(row["attention_mask"], "attention_mask") != 0
+    if len(real) != length or not real.any():
+        raise DataError('"attention_mask" must be as long as "input_ids", and not all 0.')
+    return real
 
 
 def integers(values: Any, field: str) -> np.ndarray:

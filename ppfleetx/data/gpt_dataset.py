@@ -12,12 +12,12 @@ from fractions import Fraction
 import numpy as np
 
 from ppfleetx import log
+from ppfleetx.config.data_keys import MODES
 from ppfleetx.data.collate import gpt_collate_fn, next_token_sample, pure
 from ppfleetx.data.corpus import Corpus, corpus_tokenizer
 from ppfleetx.data.order import permute
 from ppfleetx.errors import ConfigError, DataError
 
-_MODES = ("Train", "Eval", "Test")
 _GPT2_EOS = 50256
 _TOKENS_CHECKED_AT_START = 2**26
 _CHUNK = 2**21
@@ -45,8 +45,8 @@ class GPTDataset:
         eos_id: int | None = None,
     ) -> None:
         sources = [input_dir] if isinstance(input_dir, str | os.PathLike) else list(input_dir)
-        if mode not in _MODES:
-            raise ConfigError(f"GPTDataset's mode is one of {', '.join(_MODES)}, not {mode!r}.")
+        if mode not in MODES:
+            raise ConfigError(f"GPTDataset's mode is one of {', '.join(MODES)}, not {mode!r}.")
         if not sources or (weights is not None and (len(weights) != len(sources) or not sum(weights) > 0)):
             raise ConfigError("GPTDataset needs at least one input_dir, and with weights one for each, not all 0.")
         self.max_seq_len, self.mode, self.seed = max_seq_len, mode, seed
@@ -114,7 +114,7 @@ class _Windows:
 
     def __init__(self, corpus: Corpus, split: Sequence[float], mode: str, max_seq_len: int) -> None:
         self.corpus = corpus
-        which = _MODES.index(mode)
+        which = MODES.index(mode)
         self.start, self.stop = _token_bounds(corpus, [*split, 0, 0][:3])[which : which + 2]
         tokens = self.stop - self.start
         self.count, unused = divmod(tokens - 1, max_seq_len)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ppfleetx import log
+from ppfleetx.data.folders import files_under, visible_entries
 from ppfleetx.data.transforms import build_transforms
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.textfile import read_lines
@@ -134,8 +135,9 @@ class GeneralClsDataset(_Images):
         name, labels = self._split(line)
         numbers = list(map(_read_label, labels))
         if not name or None in numbers:
+            between = repr(self._delimiter) if self._delimiter else "a space"
             raise DataError(
-                f"expected a path, {self._delimiter or 'a space'!r} and a label counted from 0, "
+                f"expected a path, {between} and a label counted from 0, "
                 f"but the line is {line[:80]!r}. Remove a header, or set delimiter."
             )
         if len(numbers) > 1 and not self.multi_label:
@@ -181,9 +183,10 @@ class ImageFolder(_Images):
                 "training data or of `classes`. Rename or remove it."
             )
         self._labels = array("q")
-        others = [entry.name for entry in os.scandir(self.root) if entry.is_file() and not _is_hidden(entry.name)]
+        others = [entry.name for entry in visible_entries(self.root) if entry.is_file()]
         for label, name in enumerate(self.classes):
-            for file in _files_under(self.root, name) if name in present else ():
+            for inner in files_under(self.root / name) if name in present else ():
+                file = f"{name}/{inner}"
                 if file.lower().endswith(_SUFFIXES):
                     self._add(file)
                     self._labels.append(label)
@@ -196,8 +199,7 @@ class ImageFolder(_Images):
 
     @staticmethod
     def find_classes(root: str | os.PathLike[str]) -> list[str]:
-        entries = os.scandir(Path(root).expanduser())
-        return sorted(entry.name for entry in entries if entry.is_dir() and not _is_hidden(entry.name))
+        return [entry.name for entry in visible_entries(Path(root).expanduser()) if entry.is_dir()]
 
     def __getitem__(self, index: int) -> list[Any]:
         index = range(len(self))[index]
@@ -215,14 +217,3 @@ def _read_label(text: str) -> int | None:
     except ValueError:
         return None
     return int(number) if number.is_integer() and 0 <= number < 2**31 else None
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
-
-
-def _files_under(root: Path, folder: str) -> Iterator[str]:
-    for entry in sorted(os.scandir(root / folder), key=lambda entry: entry.name):
-        if not _is_hidden(entry.name):
-            name = f"{folder}/{entry.name}"
-            yield from _files_under(root, name) if entry.is_dir() else [name]

@@ -33,7 +33,9 @@ class IndexedSchedule:
         )
         self._pass = self._sampler.pass_length(self._length, self._global)
         self.batches_per_epoch = None if self.repeats else -(-self._pass // self._global)
-        consumed = sampler.consumed_samples
+        consumed = sampler.consumed_samples if sizes.training else 0
+        if consumed != sampler.consumed_samples:
+            log.notice("consumed_samples applies only to training: evaluation and prediction use every sample.")
         self.start = {"samples": consumed, "epoch": 0 if self.repeats else consumed // self._pass}
 
     def plan(self, position: Mapping[str, Any], epochs: int | None) -> Iterator[GlobalBatch]:

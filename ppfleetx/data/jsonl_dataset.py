@@ -6,7 +6,6 @@ import bisect
 import functools
 import hashlib
 import itertools
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,10 +14,9 @@ from ppfleetx import log
 from ppfleetx.data.collate import Sample, gpt_collate_fn, pack, pure, shifted_sample
 from ppfleetx.data.encoding import RowEncoder
 from ppfleetx.data.row_store import Summary, open_store
+from ppfleetx.data.rows import PathLike, as_paths
 from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.errors import DataError
-
-PathLike = str | os.PathLike[str]
 
 
 class JsonlDataset:
@@ -35,7 +33,7 @@ class JsonlDataset:
         tokenizer: Tokenizer | PathLike | None = None,
         mode: str = "Train",
     ) -> None:
-        self.paths = [os.fspath(one) for one in ([path] if isinstance(path, str | os.PathLike) else path)]
+        self.paths = as_paths(path)
         self.max_seq_len = max_seq_len
         self.packing = packing and mode != "Test"
         if packing and not self.packing:

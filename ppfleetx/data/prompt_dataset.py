@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ppfleetx.data.collate import pure
-from ppfleetx.data.encoding import check_messages, integers
-from ppfleetx.data.rows import check_text, read_rows
+from ppfleetx.data.encoding import check_messages, integers, unpadded
+from ppfleetx.data.rows import PathLike, as_paths, check_text, read_rows
 from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.errors import DataError
 
-PathLike = str | os.PathLike[str]
 _FORMS = ("prompt", "messages", "input_ids")
 
 
@@ -36,9 +34,14 @@ class PromptDataset:
     ) -> None:
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer.load_if_present(tokenizer)
         self._prompts = []
-        for file in [path] if isinstance(path, str | os.PathLike) else path:
+        for file in as_paths(path):
             for line, row in read_rows(file):
-                self._prompts.append(read_prompt(row, f"{file}, line {line}", self.tokenizer, chat))
+                place = f"{file}, line {line}"
+                try:
+                    ids, messages = encode_prompt(row, self.tokenizer, chat)
+                except DataError as error:
+                    raise DataError(f"{place}: {error}") from None
+                self._prompts.append(Prompt(ids, row, place, messages))
 
     def __len__(self) -> int:
         return len(self._prompts)
@@ -65,31 +68,34 @@ class PromptDataset:
                 )
 
 
-def read_prompt(row: Mapping[str, Any], place: str, tokenizer: Tokenizer | None, chat: bool = False) -> Prompt:
-    """With `chat`, a row's `prompt` is a user's turn."""
-    try:
-        ids, messages = _encode(row, tokenizer, chat)
-        if not ids or min(ids) < 0:
-            raise DataError("the prompt must have at least one token, and none below 0.")
-    except DataError as error:
-        raise DataError(f"{place}: {error}") from None
-    return Prompt(tuple(ids), row, place, messages)
-
-
-def _encode(row: Mapping[str, Any], tokenizer: Tokenizer | None, chat: bool) -> tuple[list[int], Any]:
+def prompt_form(row: Mapping[str, Any]) -> str:
     forms = [form for form in _FORMS if form in row]
     if len(forms) != 1:
         raise DataError(f'a row needs one of "prompt", "messages" and "input_ids". This one has {list(row)}.')
-    if forms == ["input_ids"]:
-        return integers(row["input_ids"], "input_ids").tolist(), None
-    if tokenizer is None:
+    return forms[0]
+
+
+def encode_prompt(
+    row: Mapping[str, Any], tokenizer: Tokenizer | None, chat: bool = False
+) -> tuple[tuple[int, ...], list[dict[str, Any]] | None]:
+    """The ids, and the chat if it is one. With `chat`, a row's `prompt` is a user's turn."""
+    form, messages = prompt_form(row), None
+    if form == "input_ids":
+        padded = integers(row["input_ids"], "input_ids")
+        ids = padded[unpadded(row, len(padded))].tolist()
+    elif tokenizer is None:
         raise DataError("a row of text needs a tokenizer. Set Model.tokenizer.")
-    if forms == ["prompt"] and not chat:
-        return tokenizer.encode(check_text(row["prompt"], "prompt")), None
-    if forms == ["prompt"]:
-        messages = [{"role": "user", "content": check_text(row["prompt"], "prompt")}]
+    elif form == "prompt" and not chat:
+        ids = tokenizer.encode(check_text(row["prompt"], "prompt"))
     else:
-        messages = check_messages(row["messages"])
-    if messages[-1]["role"] == "assistant":
-        raise DataError("the chat ends with the assistant's turn, which the model is to write. Remove it.")
-    return tokenizer.encode(tokenizer.render_chat(messages, True), special_tokens=False), messages
+        if form == "prompt":
+            messages = [{"role": "user", "content": check_text(row["prompt"], "prompt")}]
+        else:
+            messages = check_messages(row["messages"])
+        if messages[-1]["role"] == "assistant":
+            raise DataError("the chat ends with the assistant's turn, which the model is to write. Remove it.")
+        text = tokenizer.render_chat(messages, True, tools=row.get("tools"))
+        ids = tokenizer.encode(check_text(text, form), special_tokens=False)
+    if not ids or min(ids) < 0:
+        raise DataError("the prompt must have at least one token, and none below 0.")
+    return tuple(ids), messages

@@ -5,14 +5,24 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ppfleetx.errors import DataError
 from ppfleetx.textfile import Advance, read_lines
 
+PathLike = str | os.PathLike[str]
 
-def read_rows(path: str | os.PathLike[str], advance: Advance | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
+
+def as_paths(path: PathLike | Sequence[PathLike]) -> list[str]:
+    """A dataset's `path`, which is one file or a list of them."""
+    paths = [os.fspath(one) for one in ([path] if isinstance(path, str | os.PathLike) else path)]
+    if not paths:
+        raise DataError("The dataset's path is an empty list. Name at least one file.")
+    return paths
+
+
+def read_rows(path: PathLike, advance: Advance | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object with its line number. Blank lines are skipped; a file without rows is an error."""
     found = False
     for number, line in read_lines(path, advance):

@@ -43,8 +43,11 @@ class DecodeImage:
         image: Image.Image = Image.open(io.BytesIO(content))
         if "exif" in image.info:
             image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):  # Pillow would clip these to 255.
+        # Pillow would clip wider pixels to 255. It opens a 16-bit PGM, and older releases a PNG, as 32 bits.
+        if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.mode in ("I", "F"):
+            raise ValueError("its 32-bit pixels have no fixed range, and must be saved with 8 or 16 bits")
         if "transparency" in image.info:
             image = image.convert("RGBA")
         mode = "L" if self._grayscale else "RGB"

@@ -264,3 +264,5 @@ def test_consumed_samples_starts_a_run_further_on():
     sampler = GPTBatchSampler(dataset, 3, consumed_samples=4)
     assert list(sampler) == [[4, 5, 6], [7, 8, 9]] and len(sampler) == 2
     assert field(read(DataLoader(dataset, batch_sampler=sampler), feed_config(3))) == list(sampler)
+    evaluated = read(DataLoader(dataset, batch_sampler=sampler), feed_config(3), training=False)
+    assert flat(field(evaluated)) == list(range(10))

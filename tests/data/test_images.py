@@ -70,8 +70,8 @@ def test_crops_and_flips_stay_within_their_settings():
 
 
 def test_any_kind_of_file_decodes_to_upright_8_bit_pixels():
-    def decode(image, decoder=None, **options):
-        image.save(buffer := io.BytesIO(), "PNG", **options)
+    def decode(image, decoder=None, form="PNG", **options):
+        image.save(buffer := io.BytesIO(), form, **options)
         return (decoder or transforms.DecodeImage())(buffer.getvalue())
 
     gray, turned = PIXELS[:, :, 0], Image.Exif()
@@ -81,6 +81,10 @@ def test_any_kind_of_file_decodes_to_upright_8_bit_pixels():
     assert np.array_equal(decode(Image.fromarray(PIXELS), exif=turned), np.rot90(PIXELS, -1))
     assert np.array_equal(decode(Image.fromarray(gray), transforms.DecodeImage(grayscale=True)), gray[:, :, None])
     assert np.array_equal(decode(Image.fromarray(PIXELS), transforms.DecodeImage(False, True))[0], PIXELS[:, :, 2])
+    deep_pgm = b"P5 16 12 65535\n" + (gray.astype(np.uint16) * 257).astype(">u2").tobytes()
+    assert np.array_equal(transforms.DecodeImage()(deep_pgm), np.dstack([gray] * 3))
+    with pytest.raises(ValueError, match="32-bit pixels"):
+        decode(Image.fromarray(gray / np.float32(255)), form="TIFF")
 
 
 @given(

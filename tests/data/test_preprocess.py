@@ -1,6 +1,8 @@
 import gzip
+import os
 import subprocess
 import sys
+import tarfile
 from unittest import mock
 
 import numpy as np
@@ -51,6 +53,39 @@ def test_text_and_json_lines_become_documents(preprocess, write_rows, tmp_path, 
     assert load(tmp_path / "out/corpus") == [[*tokenizer.encode(text), tokenizer.eos_id] for text in texts]
     assert np.load(tmp_path / "out/corpus_ids.npy").dtype == np.uint16
     assert f"Left out 1 of {len(texts) + 1} documents" in notices[0]
+
+
+def test_a_folder_includes_linked_folders_and_names_a_link_that_leads_nowhere(preprocess, tmp_path, tokenizer, capsys):
+    for name, text in {"texts/a": "The", "elsewhere/b": "fox", "texts/c": "dog", "texts/desktop.ini": "[x]"}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "texts/b").symlink_to(tmp_path / "elsewhere")
+    assert preprocess(tmp_path / "texts") == 0
+    assert [tokenizer.decode(ids) for ids in load(tmp_path / "out/corpus")] == ["The", "fox", "dog"]
+    for target, message in [("texts", "links to a folder that holds it"), ("unmounted", "a link to nothing")]:
+        (tmp_path / "elsewhere/link").symlink_to(tmp_path / target)
+        assert preprocess(tmp_path / "texts") == 2
+        assert message in capsys.readouterr().err
+        (tmp_path / "elsewhere/link").unlink()
+
+
+def test_a_pipe_needs_its_format_named(preprocess, tmp_path, tokenizer, capsys):
+    reading, writing = os.pipe()
+    with open(writing, "w") as pipe:
+        pipe.write('{"text": "The fox"}\n')
+    with open(reading):
+        assert preprocess(f"/dev/fd/{reading}") == 2
+        assert "--format jsonl" in capsys.readouterr().err
+        assert preprocess(f"/dev/fd/{reading}", "--format", "jsonl") == 0
+    assert [tokenizer.decode(ids) for ids in load(tmp_path / "out/corpus")] == ["The fox"]
+
+
+@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_tar_archive_is_not_taken_for_text(preprocess, tmp_path, capsys, form):
+    with tarfile.open(tmp_path / "texts.tar.gz", "w:gz", format=form) as archive:
+        archive.add(__file__, "a.txt")
+    assert preprocess(tmp_path / "texts.tar.gz") == 2
+    assert "is a tar archive" in capsys.readouterr().err
 
 
 def sentencepiece_like():
@@ -114,6 +149,8 @@ def test_a_new_tokenizer_is_trained_without_paddle_and_alike_for_any_workers(tmp
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "a.jsonl, line 2: not valid JSON"),
         ("a.jsonl", b'{"content": "a"}\n', "Name one with --json-key"),
         ("a.json", b'[{"text": "a"}]', "JSON array"),
+        ("part-0", b'[\n  {\n    "text": "a"}]', "JSON array"),
+        ("part-0", b'{"text": "a\n{"text": "b"}\n', "part-0, line 1: not valid JSON"),
         ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: byte 0xe9"),
         ("a.txt", b" \n", "a.txt is empty"),
     ],
