@@ -5,16 +5,16 @@ from __future__ import annotations
 import argparse
 import io
 import sys
-from functools import partial
 
-from ppfleetx.cli.model_arguments import add_model_arguments, at_least, load_model
+from ppfleetx.cli.arguments import at_least
+from ppfleetx.cli.model_arguments import add_model_arguments, load_model
 from ppfleetx.errors import UserError
 from ppfleetx.log import logger
 from ppfleetx.textfile import read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count = partial(at_least, 0)
+    count = at_least(0)
     add_model_arguments(parser)
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT", help="raw text to continue")

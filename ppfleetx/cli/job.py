@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import argparse
-import os
 from collections.abc import Callable
 
 from ppfleetx.cli import launcher, rank
+from ppfleetx.cli.arguments import add_config_arguments, at_least
 from ppfleetx.config import AttrDict, get_config
+from ppfleetx.config.resolving import launched_ranks
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import logger
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-c", "--config", required=True, help="a YAML file, or the name of a shipped recipe")
+    add_config_arguments(parser)
+    parser.add_argument("--nproc", type=at_least(1), metavar="N", help="start N ranks on this machine")
     parser.add_argument(
-        "-o", "--override", action="append", default=[], metavar="KEY=VALUE", help="change a key; may be repeated"
-    )
-    parser.add_argument("--nproc", type=_at_least(1), metavar="N", help="start N ranks on this machine")
-    parser.add_argument(
-        "--max-restarts", type=_at_least(0), default=0, metavar="N", help="start again up to N times if a rank dies"
+        "--max-restarts", type=at_least(0), default=0, metavar="N", help="start again up to N times if a rank dies"
     )
 
 
@@ -33,7 +31,7 @@ def run_job(args: argparse.Namespace, body: Callable[[AttrDict], None]) -> int:
 
     if rank.is_supervised():
         return rank.run(run_here)
-    world_size = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
+    world_size = launched_ranks()
     wants_launcher = (args.nproc or 1) > 1 or args.max_restarts > 0
     if world_size > 1:
         if args.nproc or args.max_restarts:
@@ -46,11 +44,7 @@ def run_job(args: argparse.Namespace, body: Callable[[AttrDict], None]) -> int:
         return 0
 
     nproc = args.nproc or 1
-    logger.disabled = True  # Rank 0 will give the same notices.
-    try:
-        config = get_config(args.config, args.override, world_size=nproc)
-    finally:
-        logger.disabled = False
+    config = config_of_ranks(args, nproc)
     if args.max_restarts and config.Engine.save_load.resume == "never":
         raise ConfigError(
             "--max-restarts continues from the newest checkpoint, which Engine.save_load.resume: never forbids. "
@@ -59,10 +53,10 @@ def run_job(args: argparse.Namespace, body: Callable[[AttrDict], None]) -> int:
     return launcher.launch(args.argv, nproc, config.Global.device, args.max_restarts, config.Engine.time_limit)
 
 
-def _at_least(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
-        return int(text)
-
-    return parse
+def config_of_ranks(args: argparse.Namespace, nproc: int) -> AttrDict:
+    """The config as ranks that are yet to start will read it, without the notices that the first of them will give."""
+    logger.disabled = True
+    try:
+        return get_config(args.config, args.override, world_size=nproc)
+    finally:
+        logger.disabled = False

@@ -34,10 +34,3 @@ def load_model(args: argparse.Namespace, max_batch_size: int = 1) -> Generator:
     return load_generator(
         args.model, tokenizer=args.tokenizer, device=args.device, dtype=args.dtype, max_batch_size=max_batch_size
     )
-
-
-def at_least(minimum: int, text: str) -> int:
-    """For `type=partial(at_least, N)`."""
-    if not text.isdecimal() or int(text) < minimum:
-        raise argparse.ArgumentTypeError(f"must be a whole number, {minimum} or more, not {text!r}")
-    return int(text)

@@ -11,6 +11,7 @@ import json
 import math
 import re
 
+from ppfleetx.cli.arguments import add_config_arguments
 from ppfleetx.config import AttrDict, get_config, resolve
 from ppfleetx.config.derived import is_derived
 from ppfleetx.errors import ConfigError, UserError
@@ -21,8 +22,7 @@ _NO_LAYOUT = [f"Distributed.{key}=null" for key in ("dp_degree", "mp_degree", "p
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-c", "--config", required=True, help="a YAML file, or the name of a shipped recipe")
-    parser.add_argument("-o", "--override", action="append", default=[], metavar="KEY=VALUE", help="change a key")
+    add_config_arguments(parser)
     parser.add_argument("--devices", type=int, required=True, metavar="N")
     parser.add_argument("--memory", type=_bytes, required=True, help="of each device, such as 80GiB or 40GB")
     parser.add_argument("--json", action="store_true", help="print every layout as JSON, and nothing else")

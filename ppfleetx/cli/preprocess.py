@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from ppfleetx import log
+from ppfleetx import device, log
 from ppfleetx.errors import UserError
 
 _TRAIN = "bpe"
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         with _progress("Training the tokenizer", documents.files) as advance:
             tokenizer = train_tokenizer(documents, args.vocab_size or _DEFAULT_VOCAB_SIZE, advance)
     with _progress("Tokenizing", documents.files) as advance:
-        counts = write_corpus(documents, tokenizer, prefix, args.workers or _cores(), advance)
+        counts = write_corpus(documents, tokenizer, prefix, args.workers or device.allowed_cores(), advance)
     log.report(
         f"{prefix}_ids.npy: {counts.tokens:,} tokens in {counts.documents:,} documents, "
         f"with a vocabulary of {tokenizer.vocab_size:,}"
@@ -72,10 +72,6 @@ def _check(args: argparse.Namespace) -> None:
         raise UserError("--workers must be at least 1.")
     if os.path.basename(args.output) in ("", ".", "..", "~"):
         raise UserError(f"--output is the start of the files' names, such as {os.path.join(args.output, 'corpus')}.")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextlib.contextmanager

@@ -8,9 +8,9 @@ import ipaddress
 import os
 import signal
 import socket
-from functools import partial
 
-from ppfleetx.cli.model_arguments import add_model_arguments, at_least, load_model
+from ppfleetx.cli.arguments import at_least
+from ppfleetx.cli.model_arguments import add_model_arguments, load_model
 from ppfleetx.errors import InstallError, UserError
 from ppfleetx.log import logger, report
 
@@ -20,7 +20,7 @@ KEY_VARIABLE = "PPFLEETX_API_KEY"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--host", default="127.0.0.1", help="default 127.0.0.1, which only this machine can reach")
-    parser.add_argument("--port", type=partial(at_least, 0), default=8000, help="default 8000; 0 takes a free one")
+    parser.add_argument("--port", type=at_least(0), default=8000, help="default 8000; 0 takes a free one")
     parser.add_argument("--name", help="the model's name in requests; default MODEL")
     parser.add_argument("--api-key", metavar="KEY", help=f"require this key; {KEY_VARIABLE} keeps it out of `ps`")
     for flag, minimum, default, meaning in (
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--max-request-bytes", 1, 1 << 20, "the size of a request"),
     ):
         help_text = f"{meaning} (default {default})"
-        parser.add_argument(flag, type=partial(at_least, minimum), default=default, metavar="N", help=help_text)
+        parser.add_argument(flag, type=at_least(minimum), default=default, metavar="N", help=help_text)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -7,10 +7,10 @@ difference. On a mismatch it names the first parameter that departs, and exits w
 from __future__ import annotations
 
 import argparse
-import os
 
-from ppfleetx.cli.job import add_job_arguments, run_job
-from ppfleetx.config import AttrDict, get_config
+from ppfleetx.cli.job import add_job_arguments, config_of_ranks, run_job
+from ppfleetx.config import AttrDict
+from ppfleetx.config.resolving import launched_ranks
 from ppfleetx.errors import UserError
 from ppfleetx.verification.settings import default_tolerance, for_comparison
 
@@ -34,12 +34,11 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"--tolerance is {args.tolerance}. It is a relative difference between 0 and 1, such as 1e-3.")
     if args.max_restarts:
         raise UserError("verify saves nothing to restart from. Drop --max-restarts.")
-    launched = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
-    if launched == 1:
+    if launched_ranks() == 1:
         if (args.nproc or 1) == 1:
             raise UserError("verify compares several ranks with one process. Pass --nproc N, or use Paddle's launcher.")
         # A config that cannot be shrunk is refused before any rank starts.
-        for_comparison(get_config(args.config, args.override, world_size=args.nproc), args.shrink, args.nproc)
+        for_comparison(config_of_ranks(args, args.nproc), args.shrink, args.nproc)
 
     def compare(config: AttrDict) -> None:
         from ppfleetx.verification.layout import verify

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from ppfleetx.cli.arguments import add_config_arguments
 from ppfleetx.config import AttrDict, get_config
 from ppfleetx.config.loading import print_config
 
@@ -13,6 +14,5 @@ __all__ = ["AttrDict", "get_config", "parse_args", "print_config"]
 def parse_args() -> argparse.Namespace:
     """Read `-c` and `-o` from the command line, as `config` and `override`."""
     parser = argparse.ArgumentParser()
-    parser.add_argument("-c", "--config", required=True, help="a YAML file, or the name of a shipped recipe")
-    parser.add_argument("-o", "--override", action="append", default=[], metavar="KEY=VALUE", help="change one key")
+    add_config_arguments(parser)
     return parser.parse_args()
