@@ -13,8 +13,8 @@ from paddle.optimizer import Optimizer
 
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Held
+from ppfleetx.distributed.gradients import used_by_any_rank
 from ppfleetx.distributed.parameters import Entry, ModelState
-from ppfleetx.errors import ModuleError
 
 MakeOptimizer = Callable[[list[paddle.Tensor]], Optimizer]
 
@@ -45,7 +45,7 @@ class DataParallelUpdate:
         self._owned = [state.entry_of(parameter) for parameter in self.optimizer._parameter_list]
 
     def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:
-        used = self._used_by_any_rank()
+        used = dict.fromkeys(used_by_any_rank(self._job.data, self._entries))
         if self._sharding is not None and not self._fused:
             shared = [entry.tensor for entry in used if entry.tensor.name in self._sharding._param2rank]
             self._sharding.reduce_gradients(shared, self._job.hcg)
@@ -69,20 +69,6 @@ class DataParallelUpdate:
 
     def _held(self, entry: Entry) -> Held:
         return self._state.held(entry, sharded=True)
-
-    def _used_by_any_rank(self) -> dict[Entry, None]:
-        """An ordered set. Ranks that did not use one of these weights get a gradient of zeros for it."""
-        used = [entry.tensor._grad_ivar() is not None for entry in self._entries]
-        if self._job.data.size > 1 and used:
-            used = self._job.data.reduce_(paddle.to_tensor(used, "int32"), "max").tolist()
-        entries = dict.fromkeys(entry for entry, is_used in zip(self._entries, used, strict=True) if is_used)
-        for entry in entries:
-            gradient = entry.tensor._grad_ivar()
-            if gradient is None:
-                entry.tensor.grad = paddle.zeros(entry.tensor.shape, entry.tensor.dtype)
-            elif gradient.is_selected_rows():
-                raise ModuleError(f"{entry.name} has a sparse gradient. Build its layer with sparse=False.")
-        return entries
 
     def _average(self, entries: list[Entry], axis: topology.Axis) -> None:
         if axis.size == 1:

@@ -12,6 +12,7 @@ import paddle
 import paddle.distributed as dist
 
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.gradients import used_by_any_rank
 from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.topology import Axis
 
@@ -33,18 +34,11 @@ class Ties:
 
     def collect_gradients(self) -> None:
         for entry, axis in self._tied:
-            if not entry.trainable:
-                continue
-            weight = entry.tensor
-            used = weight._grad_ivar() is not None
-            if not axis.reduce_(paddle.to_tensor([used], "int32"), "max").item():
-                continue
-            if not used:
-                weight.grad = paddle.zeros(weight.shape, weight.dtype)
-            with paddle.no_grad():
-                dist.reduce(weight._grad_ivar(), dst=axis.group.ranks[0], group=axis.group)
-            if self.is_copy(entry):
-                weight.clear_gradient(False)
+            if entry.trainable and used_by_any_rank(axis, [entry]):
+                with paddle.no_grad():
+                    dist.reduce(entry.tensor._grad_ivar(), dst=axis.group.ranks[0], group=axis.group)
+                if self.is_copy(entry):
+                    entry.tensor.clear_gradient(False)
 
     def clear_gradients(self) -> None:
         for entry, _ in self._tied:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable
 
 import paddle
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
 
 from ppfleetx.distributed import sequence, topology
 from ppfleetx.distributed.executor import Executor, Held
+from ppfleetx.distributed.gradients import give_gradient, gradient_of, used_by_any_rank
 from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.reduction import MakeOptimizer
-from ppfleetx.errors import ModuleError
 
 _LONG_VECTOR = 1 << 16
 
@@ -31,10 +30,7 @@ class ShardedExecutor(Executor):
 
     def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:
         sharded_used = self._finish_sharded_gradients()
-        whole = [entry for entry in self._updated if entry not in self._shares]
-        whole_used = self._on_any_rank(whole, [entry for entry in whole if gradient_of(entry) is not None])
-        for entry in whole_used:
-            give_gradient(entry.tensor)
+        whole_used = used_by_any_rank(self._job.data, [entry for entry in self._updated if entry not in self._shares])
         fused_allreduce_gradients_with_group([entry.tensor for entry in whole_used], self._job.data.group)
 
         gradients = [(self._state.held(entry), gradient_of(entry)) for entry in whole_used]
@@ -68,33 +64,11 @@ class ShardedExecutor(Executor):
         if self.optimizer is not None:
             self.optimizer._parameter_list = self.optimizer._param_groups = [held.tensor for held in self.optimized()]
 
-    def _on_any_rank(self, entries: list[Entry], here: Iterable[Entry]) -> list[Entry]:
-        """Those of `entries` that are in `here` on any data rank."""
-        if not entries:
-            return []
-        here = set(here)
-        flags = self._job.data.reduce_(paddle.to_tensor([entry in here for entry in entries], "int32"), "max")
-        return [entry for entry, flag in zip(entries, flags.tolist(), strict=True) if flag]
-
 
 def is_worth_sharding(entry: Entry) -> bool:
     """A message for each bias and norm would cost more than their memory is worth. Fleet cannot shard float64."""
     tensor = entry.tensor
     return tensor.dtype == paddle.float32 and 0 not in tensor.shape and (tensor.ndim > 1 or tensor.size >= _LONG_VECTOR)
-
-
-def gradient_of(entry: Entry) -> paddle.Tensor | None:
-    gradient = entry.tensor._grad_ivar()
-    if gradient is not None and gradient.is_selected_rows():
-        raise ModuleError(f"{entry.name} has a sparse gradient. Build its layer with sparse=False.")
-    return gradient
-
-
-def give_gradient(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Its gradient: zeros, if only other ranks used it."""
-    if tensor._grad_ivar() is None:
-        tensor._copy_gradient_from(paddle.zeros(tensor.shape, tensor.dtype))
-    return tensor._grad_ivar()
 
 
 def device_kind() -> str:

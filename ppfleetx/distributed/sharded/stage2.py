@@ -15,15 +15,10 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 
 from ppfleetx import device
 from ppfleetx.distributed.executor import Held, Work
+from ppfleetx.distributed.gradients import give_gradient, gradient_of, on_any_rank
 from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.reduction import MakeOptimizer
-from ppfleetx.distributed.sharded.base import (
-    ShardedExecutor,
-    device_kind,
-    give_gradient,
-    gradient_of,
-    is_worth_sharding,
-)
+from ppfleetx.distributed.sharded.base import ShardedExecutor, device_kind, is_worth_sharding
 
 # Fleet reports the size of buffers that are not used here, and does so on the root logger.
 group_sharded_stage2.logger_ = logging.Logger("fleet", logging.WARNING)
@@ -143,10 +138,10 @@ class Stage2Executor(ShardedExecutor):
 
     def _finish_sharded_gradients(self) -> list[Entry]:
         unsent = [entry for entry in self._sharded if self._shares[entry] is None and gradient_of(entry) is not None]
-        for entry in self._on_any_rank(self._sharded, unsent):
+        for entry in on_any_rank(self._job.data, self._sharded, unsent):
             self._send(entry)
         self._await_sent()
-        used = self._on_any_rank(self._sharded, self._used)
+        used = on_any_rank(self._job.data, self._sharded, self._used)
         for entry in set(self._sharded).difference(used):
             entry.tensor.clear_gradient(False)
         with paddle.no_grad():

@@ -12,9 +12,10 @@ from paddle import nn
 from paddle.base.framework import EagerParamBase
 
 from ppfleetx.distributed.executor import Held, Work
+from ppfleetx.distributed.gradients import gradient_of, on_any_rank
 from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.reduction import MakeOptimizer, needs_whole_weights
-from ppfleetx.distributed.sharded.base import ShardedExecutor, gradient_of, is_worth_sharding
+from ppfleetx.distributed.sharded.base import ShardedExecutor, is_worth_sharding
 from ppfleetx.distributed.sharded.lending import Lender, tensors_in
 from ppfleetx.distributed.sharded.slicer import Slicer
 from ppfleetx.errors import ModuleError
@@ -82,7 +83,7 @@ class Stage3Executor(ShardedExecutor):
         reduced = [entry for entry in updated if entry.tensor.bw_storage is not None]
         for entry in reduced:
             self._slices[entry].tensor._copy_gradient_from(entry.tensor.bw_storage)
-        return self._on_any_rank(updated, reduced)
+        return on_any_rank(self._job.data, updated, reduced)
 
 
 def _on_gradient(slicer: Slicer, entry: Entry) -> None:
