@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from ppfleetx.log import logger
 _REPORTED = ("Global.seed", "Global.global_batch_size", "Engine.mix_precision*", "Data.Train*", "Optimizer*", "Model*")
 _HARMLESS = (
     "Data.Train.sampler.batch_size",
-    "Data.Train.*.seed",
     "Data.Train.*.num_samples",
     "Data.Train.loader.num_workers",
     "Data.Train.loader.use_shared_memory",
@@ -33,6 +32,16 @@ _HARMLESS = (
     "Model.attn_implementation",
     "Model.loss_chunk_size",
 )
+
+
+class _Change(NamedTuple):
+    key: str
+    values: tuple[Any, Any]
+    """In the checkpoint, and now."""
+
+    def __str__(self) -> str:
+        saved, current = ("unset" if value is None else json.dumps(value, ensure_ascii=False) for value in self.values)
+        return f"{self.key} was {saved} in the checkpoint, and is now {current}"
 
 
 def plain(value: Any) -> Any:
@@ -61,31 +70,30 @@ def check_resume(checkpoint: Checkpoint, config: Mapping[str, Any], architecture
             f"{checkpoint.path} holds another architecture: {'; '.join(changes)}. "
             "Restore those settings, or start a new run in another Engine.save_load.output_dir."
         )
-    for key, change in _differences(checkpoint.config, plain(config)):
-        if _matches(key, _REPORTED) and not _matches(key, _HARMLESS):
-            logger.warning("%s. The run continues with the new value.", change)
+    differences = {change.key: change for change in _differences(checkpoint.config, plain(config))}
+    seeds = differences["Global.seed"].values if "Global.seed" in differences else None
+    for key, change in differences.items():
+        follows_seed = fnmatchcase(key, "Data.Train.*.seed") and change.values == seeds
+        if _matches(key, _REPORTED) and not _matches(key, _HARMLESS) and not follows_seed:
+            logger.warning("%s. The run continues with the new value.", str(change))
 
 
 def architecture_changes(checkpoint: Checkpoint, architecture: Mapping[str, Any] | None) -> list[str]:
     sides = (checkpoint.architecture or {}, architecture or {})
     # A setting that only one side knows was added by a later release of the model's code.
     saved, current = ({key: side[key] for key in sides[0].keys() & sides[1].keys()} for side in sides)
-    return [change for _, change in _differences(saved, plain(current))]
+    return [str(change) for change in _differences(saved, plain(current))]
 
 
 def _matches(key: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
-def _differences(saved: Any, current: Any, key: str = "") -> Iterator[tuple[str, str]]:
+def _differences(saved: Any, current: Any, key: str = "") -> Iterator[_Change]:
     sides = (saved, current)
     if any(isinstance(side, dict) for side in sides) and all(isinstance(side, dict | None) for side in sides):
         saved, current = saved or {}, current or {}
         for name in sorted(saved.keys() | current.keys()):
             yield from _differences(saved.get(name), current.get(name), f"{key}.{name}" if key else name)
     elif saved != current:
-        yield key, f"{key} was {_show(saved)} in the checkpoint, and is now {_show(current)}"
-
-
-def _show(value: Any) -> str:
-    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+        yield _Change(key, sides)

@@ -76,7 +76,7 @@ def find_checkpoints(run: Path, *, tags: bool = True) -> list[Found]:
     found = []
     for name in names_in(run):
         path = run / name
-        if (match := NUMBERED.fullmatch(name)) and not os.path.isfile(path / LABEL):
+        if match := _numbers_of(path):
             if looks_like_checkpoint(path):
                 found.append(Found(int(match[2]), int(match[1]), True, path))
         elif tags and _TAG.fullmatch(name) and os.path.isfile(path / MANIFEST):
@@ -90,14 +90,26 @@ def find_checkpoints(run: Path, *, tags: bool = True) -> list[Found]:
     return sorted(found, key=lambda one: (one.step, _step_in_name(one), one), reverse=True)
 
 
+def _numbers_of(path: Path) -> re.Match[str] | None:
+    """The epoch and step in a checkpoint's name, unless that is a tag."""
+    match = NUMBERED.fullmatch(path.name)
+    if match is None or not os.path.isfile(path / LABEL):
+        return match
+    try:
+        return match if read_manifest(path).tag is None else None  # The file may be a user's.
+    except Damaged:
+        return None
+
+
 def _step_in_name(found: Found) -> int:
+    """This orders the labels of a script that counts its steps itself."""
     match = NUMBERED.fullmatch(found.path.name)
     return int(match[2]) if match else found.step
 
 
 def find_broken_tags(run: Path) -> list[Path]:
     """Checkpoints under other names whose manifest is damaged, so that their step is unknown."""
-    names = [name for name in names_in(run) if not NUMBERED.fullmatch(name) and not _SET_ASIDE.fullmatch(name)]
+    names = [name for name in names_in(run) if not _numbers_of(run / name) and not _SET_ASIDE.fullmatch(name)]
     paths = [run / name for name in names if _TAG.fullmatch(name) and os.access(run / name, os.R_OK | os.X_OK)]
     return [path for path in paths if looks_like_checkpoint(path) and not _has_readable_manifest(path)]
 
@@ -134,11 +146,10 @@ def staging_path(target: Path, token: str) -> Path:
     return target.with_name(f".{target.name}.partial-{token}")
 
 
-def publish(staging: Path, target: Path) -> None:
+def publish(staging: Path, target: Path, tag: str | None) -> None:
     """The commit: give a finished folder its name."""
     sync_folder(staging)
-    is_tag = not NUMBERED.fullmatch(target.name) or (staging / LABEL).exists()
-    old = _make_room(target, target.name if is_tag else None)
+    old = _make_room(target, tag)
     try:
         staging.rename(target)
     except OSError:

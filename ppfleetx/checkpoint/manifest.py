@@ -58,7 +58,7 @@ class TensorRecord(Record):
 
 
 class LearnerRecord(Record):
-    meta: Any
+    meta: dict[str, Any]
     weights: dict[str, TensorRecord]
     optimizer: dict[str, TensorRecord]
 

@@ -13,7 +13,7 @@ from ppfleetx.checkpoint import folder, writer
 from ppfleetx.checkpoint.buffer import Buffer
 from ppfleetx.checkpoint.files import Damaged
 from ppfleetx.checkpoint.lock import FolderLock, sees_lock
-from ppfleetx.checkpoint.reader import Checkpoint, nothing_whole, open_found
+from ppfleetx.checkpoint.reader import Checkpoint, nothing_whole, open_checkpoint, open_found
 from ppfleetx.checkpoint.retention import Retention
 from ppfleetx.checkpoint.snapshot import LearnerState, Share, Snapshot
 from ppfleetx.distributed import topology
@@ -194,6 +194,14 @@ class Store:
             notice("There is no memory for a copy of the checkpoint, so training waits while it is written.")
             return False
         return True
+
+
+def open_on_all_ranks(path: str | os.PathLike[str]) -> Checkpoint:
+    """The checkpoint that `open_checkpoint` gives rank 0. A live run may gain a newer one before the others look."""
+    world = topology.current().world
+    first = _on_each_rank(lambda: open_checkpoint(path) if world.rank == 0 else None)
+    chosen = _on_first_rank(lambda: first.path if first else path)
+    return _on_each_rank(lambda: first or open_checkpoint(chosen))
 
 
 def _on_each_rank(action: Callable[[], T]) -> T:

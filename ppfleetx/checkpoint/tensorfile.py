@@ -177,6 +177,8 @@ def serialize(arrays: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryview]:
         header[name] = {"dtype": dtype_name(array.dtype), "shape": array.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise ValueError(f"{len(header):,} arrays are too many for the header of one file")
     yield len(text).to_bytes(8, "little") + text
     for _, array in ordered:
         yield from _chunks(array)

@@ -98,7 +98,7 @@ class Writer:
             with contextlib.suppress(CheckpointError):
                 manifest.metric = read_manifest(self._target).metric
         write_durably(self._staging / MANIFEST, [manifest.to_bytes()])
-        folder.publish(self._staging, self._target)
+        folder.publish(self._staging, self._target, manifest.tag)
         try:
             self._retention.apply(folder.Found(manifest.step, manifest.epoch, manifest.tag is None, self._target))
         except CheckpointError as error:

@@ -10,13 +10,15 @@ from tests.support.snapshots import save, snapshot
 ARCHITECTURE = {"width": 8, "rope": {"theta": 1e4}, "eos_ids": (1, 2)}
 
 
-def config(world_size=1, seed=1, batch=8, path="a.jsonl", steps=10, rate=0.1, **distributed):
+def config(world_size=1, seed=1, batch=8, path="a.jsonl", sampler=None, steps=10, rate=0.1, **distributed):
     return resolve(
         {
             "Global": {"seed": seed, "global_batch_size": batch, "micro_batch_size": 2 // world_size},
             "Engine": {"max_steps": steps},
             "Distributed": distributed,
-            "Data": {"Train": {"dataset": {"name": "JsonlDataset", "path": path, "max_seq_len": 8}}},
+            "Data": {
+                "Train": {"dataset": {"name": "JsonlDataset", "path": path, "max_seq_len": 8}, "sampler": sampler or {}}
+            },
             "Optimizer": {"name": "AdamW", "lr": {"learning_rate": rate}},
         },
         world_size=world_size,
@@ -38,6 +40,7 @@ def test_another_layout_and_more_steps_pass_in_silence(checkpoint, notices):
     "change, message",
     [
         ({"seed": 2}, "Global.seed was 1 in the checkpoint, and is now 2"),
+        ({"sampler": {"seed": 2}}, "Data.Train.sampler.seed was 1 in the checkpoint, and is now 2"),
         ({"batch": 4}, "Global.global_batch_size was 8 in the checkpoint, and is now 4"),
         ({"path": "b.jsonl"}, 'Data.Train.dataset.path was "a.jsonl" in the checkpoint, and is now "b.jsonl"'),
         ({"rate": 0.2}, "Optimizer.lr.learning_rate was 0.1 in the checkpoint, and is now 0.2"),

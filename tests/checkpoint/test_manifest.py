@@ -76,6 +76,7 @@ WRONG = {
     "no blocks": lambda fields: fields.update(block_bytes=0),
     "step as text": lambda fields: fields.update(step="1"),
     "no learners": lambda fields: fields.pop("learners"),
+    "meta as a number": lambda fields: fields["learners"]["main"].update(meta=1),
     "no version": lambda fields: fields.pop("format_version"),
 }
 

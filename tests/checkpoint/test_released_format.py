@@ -18,7 +18,7 @@ FIXTURE = FIXTURES / "checkpoint_v1"
 CHECKPOINT = FIXTURE / "epoch_2_step_3"
 
 
-def test_training_goes_on_to_the_figures_of_transformers(tmp_path):
+def test_training_goes_on_to_the_figures_of_transformers(tmp_path, notices):
     settings = {
         "Model.pretrained": str(CHECKPOINT),
         "Engine.save_load.ckpt_dir": str(CHECKPOINT),
@@ -26,6 +26,7 @@ def test_training_goes_on_to_the_figures_of_transformers(tmp_path):
         "Optimizer.lr": SCHEDULE,
     }
     run = train(tiny_config(tmp_path, FIXTURE, "adamw", **settings))
+    assert not [notice for notice in notices if "callback" in notice], "their class names are part of the format"
     assert run.column("samples") == [32, 40, 48, 56]
     assert run.column("lr") == pytest.approx([0.01, 0.01, 0.01, 0.005])
     for figure, expected in json.loads((FIXTURE / "expected.json").read_text())["adamw"].items():

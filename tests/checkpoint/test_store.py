@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import resource
 import shutil
@@ -8,7 +9,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from ppfleetx.checkpoint import LearnerState, files, open_checkpoint, writer
+from ppfleetx.checkpoint import LearnerState, files, open_checkpoint, tensorfile, writer
 from ppfleetx.checkpoint.buffer import Buffer
 from ppfleetx.distributed.slices import LocalTensor, Slicing
 from ppfleetx.errors import CheckpointError, RunError
@@ -74,10 +75,12 @@ def test_a_file_that_cannot_be_opened_is_not_damaged(tmp_path, monkeypatch):
     assert names(tmp_path) == ["epoch_0_step_1", "epoch_0_step_2"]
 
 
-@pytest.mark.parametrize("how", ["all damaged", "only one set aside", "only a damaged tag"])
+@pytest.mark.parametrize("how", ["all damaged", "only one set aside", "only a damaged tag", "only a damaged label"])
 def test_with_no_whole_checkpoint_every_attempt_stops(tmp_path, how):
     if how == "only a damaged tag":
         os.truncate(save(tmp_path, 1, tag="mine") / "manifest.json", 5)
+    elif how == "only a damaged label":
+        os.truncate(save(tmp_path, snapshot(1, label="epoch_0_step_9")) / "manifest.json", 5)
     else:
         flip_bit(save(tmp_path, 1, 2) / WEIGHTS_FILE)
         if how == "all damaged":
@@ -240,6 +243,28 @@ def test_a_tag_is_a_folder_that_can_be_saved_again_and_resumed(tmp_path):
     save(tmp_path, 4)
     assert_holds(resume(tmp_path), 4)
     assert_holds(open_checkpoint(tmp_path / "before-decay"), 3)
+
+
+def test_a_label_is_a_tag_whatever_step_it_names(tmp_path):
+    high = save(tmp_path, snapshot(2, label="epoch_0_step_99"))
+    assert (high / "label").read_text() == json.loads((high / "manifest.json").read_text())["tag"] == high.name
+    save(tmp_path, 3, 4, keep_last=1)
+    assert_holds(resume(tmp_path), 4)
+    save(tmp_path, *(snapshot(step, label="epoch_0_step_0") for step in (5, 6)), keep_last=1)
+    assert_holds(resume(tmp_path), 6)
+    assert names(tmp_path) == ["epoch_0_step_0", "epoch_0_step_4", "epoch_0_step_99"]
+
+
+def test_a_users_file_named_label_does_not_hide_a_checkpoint(tmp_path):
+    (save(tmp_path, 1, 2) / "label").write_text("good one")
+    assert_holds(resume(tmp_path), 2)
+
+
+def test_a_header_too_large_to_be_read_is_not_committed(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensorfile, "MAX_HEADER_BYTES", 200)
+    with pytest.raises(RunError, match="9 arrays are too many"):
+        save(tmp_path, snapshot(1, state={"many": [np.ones(1)] * 9}))
+    assert names(tmp_path) == []
 
 
 def test_a_tag_whose_step_cannot_be_read_is_reported(tmp_path, notices):

@@ -10,7 +10,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from ppfleetx.checkpoint import LearnerState, Snapshot, files, lock, open_checkpoint, writer
+from ppfleetx.checkpoint import LearnerState, Snapshot, files, lock, open_checkpoint, open_on_all_ranks, writer
+from ppfleetx.checkpoint.folder import find_checkpoints
 from ppfleetx.config import resolve
 from ppfleetx.distributed import startup, topology
 from ppfleetx.distributed.slices import ArraySource, LocalTensor, Slicing
@@ -122,6 +123,14 @@ def reads_another_folder(path, rank):
     store(path / "elsewhere" if rank == 1 else path).latest()
 
 
+def opens_a_run_that_goes_on(path, rank):
+    """The others look after another job has saved again."""
+    save(path, share(1, rank), share(2, rank), async_save=False)
+    seen = find_checkpoints(path)[0 if rank else 1 :]
+    with mock.patch("ppfleetx.checkpoint.folder.find_checkpoints", lambda _: seen):
+        return open_on_all_ranks(path).step
+
+
 SITUATIONS = [
     commits_with_no_call_from_training,
     waits_for_the_slowest_rank,
@@ -134,6 +143,7 @@ SITUATIONS = [
     resumes_past_damage,
     locks_another_folder,
     reads_another_folder,
+    opens_a_run_that_goes_on,
 ]
 
 
@@ -215,3 +225,7 @@ def test_every_rank_names_the_folder_that_is_not_shared(after, situation):
     path, errors = after(situation)
     assert all(error.startswith("Rank 1") and f"{path}/elsewhere" in error for error in errors)
     assert names(path) == ["epoch_0_step_1"]
+
+
+def test_all_ranks_open_the_checkpoint_that_the_first_found(after):
+    assert after(opens_a_run_that_goes_on)[1] == [1] * RANKS
