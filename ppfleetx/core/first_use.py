@@ -20,7 +20,9 @@ def fill_on_first_use(module: BasicModule, seed: int) -> None:
         if topology.current().world.size > 1:
             raise ModuleError(f"{type(module).__name__} has no weights yet. On several ranks, build the engine first.")
         with preserved_streams():
-            weights.describe(module, seed, None, pretrained=True)[0].materialise_all()
+            state, pretrained = weights.describe(module, seed, None, pretrained=True)
+            state.materialise_all()
+        weights.keep(module, pretrained)
 
     layers = module.sublayers(include_self=True)
     hooks = [layer.register_forward_pre_hook(fill) for layer in layers]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -77,21 +78,22 @@ class Learner:
         self.precision = Precision(config.Engine.mix_precision)
         self._seed = config.Global.seed
         self._pending: list[BatchWork] = []
-        self._offloaded = False
+        self._offloaded = self._has_updated = False
         job, sharding = startup.start(config), config.Distributed.sharding
+        if optimizer is not None:
+            binding.check_optimizer(optimizer)
+            sliced = job.mp.size > 1 or (job.sharding.size > 1 and sharding.sharding_stage == 3)
+            self._clip_norm = binding.lift_clipping(optimizer, weights_are_split=sliced)
         first_use.cancel(module)
         with preserved_streams():
             self.state, self.pretrained = weights.describe(module, self._seed, optimizer, pretrained)
-            if optimizer is None:
-                self.executor = parallelize(module, self.state, None, config)
-                return
-            binding.check_optimizer(optimizer)
             self._statistics = RunningStatistics(module, self.state)
-            sliced = job.mp.size > 1 or (job.sharding.size > 1 and sharding.sharding_stage == 3)
-            self._clip_norm = binding.lift_clipping(optimizer, weights_are_split=sliced)
-            self.executor = parallelize(
-                module, self.state, lambda parameters: binding.rebind(optimizer, self.state, parameters), config
-            )
+            rebind = None if optimizer is None else functools.partial(binding.rebind, optimizer, self.state)
+            self.executor = parallelize(module, self.state, rebind, config)
+        if pretrained:
+            weights.keep(module, self.pretrained)
+        if optimizer is None:
+            return
         self._frozen = [entry for entry in self.state.entries.values() if _is_frozen(entry)]
         self.forget_gradients()
         if sharding.sharding_offload:
@@ -175,6 +177,7 @@ class Learner:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Afterwards each layer is back in its own mode, since a user may keep some out of training."""
+        self._statistics.agree(self.executor)
         modes = [(layer, layer.training) for layer in self.module.sublayers(include_self=True)]
         self.module.eval()
         try:
@@ -186,6 +189,7 @@ class Learner:
 
     def local_state(self) -> LearnerState:
         """Views of what this rank must save."""
+        weights.notice_additions(self.module, self.state)
         moments: dict[str, LocalTensor] = {}
         meta: dict[str, Any] = {}
         if self.optimizer is not None:
@@ -195,6 +199,7 @@ class Learner:
 
     def load_weights(self, source: TensorSource, origin: str) -> None:
         weights.load(self.executor, self.state, source, origin)
+        weights.keep(self.module, self.pretrained)
 
     def load(self, checkpoint: Checkpoint, name: str = "main") -> None:
         """The weights, and the optimizer's state if there is an optimizer."""
@@ -216,7 +221,7 @@ class Learner:
 
     def each_whole_weight(self) -> Iterator[tuple[str, np.ndarray]]:
         """The same, gathered one weight at a time as it is read."""
-        return weights.each_whole(self.executor, self.state)
+        yield from weights.each_whole(weights.primary_slices(self.executor), self.state)
 
     def offload_optimizer(self, key: str) -> None:
         """Keep its state in host memory between updates. `key` is the setting that asks for it."""
@@ -264,6 +269,11 @@ class Learner:
         self.executor.step()
         optimizer.gradient_scale = 1.0
         ops.weights_changed()
+        if not self._has_updated:
+            self._has_updated = True
+            weights.keep(self.module, self.pretrained)
+            weights.notice_additions(self.module, self.state)
+            state.check_can_be_saved(optimizer, self.executor.optimized())
 
 
 def _is_frozen(entry: Entry) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 import paddle
 
-from ppfleetx.checkpoint import Checkpoint, Snapshot, Store, check_resume, open_checkpoint
+from ppfleetx.checkpoint import Checkpoint, Snapshot, Store, check_resume, open_on_all_ranks
 from ppfleetx.config import resolve
 from ppfleetx.core.learner import Learner
 from ppfleetx.data.batches import GlobalBatch, MicroBatch, count_samples, round_up, to_tensors
@@ -99,7 +99,7 @@ def load(learners: Mapping[str, Learner], path: str | Path | None = None) -> dic
     with contextlib.closing(Store(first.config.Engine.save_load)) as store:
         if path is None:
             store.lock()
-        checkpoint = store.latest() if path is None else open_checkpoint(path)
+        checkpoint = store.latest() if path is None else open_on_all_ranks(path)
         if checkpoint is None:
             return None
         check_resume(checkpoint, first.config, first.module.architecture())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ppfleetx.checkpoint import Checkpoint, Store, is_checkpoint, open_checkpoint
+from ppfleetx.checkpoint import Checkpoint, Store, is_checkpoint, open_on_all_ranks
 from ppfleetx.checkpoint.compare import architecture_changes
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.distributed.slices import TensorSource
@@ -87,7 +87,7 @@ def named(settings: Any, module: BasicModule, weights_only: bool) -> Checkpoint 
     path = Path(settings.ckpt_dir).expanduser()
     if path.exists() and not is_checkpoint(path) and (source := module.foreign_weights(path)) is not None:
         return Weights(source, path)
-    checkpoint = open_checkpoint(path)
+    checkpoint = open_on_all_ranks(path)
     if not weights_only:
         return checkpoint
     for change in architecture_changes(checkpoint, module.architecture()):

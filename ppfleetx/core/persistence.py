@@ -91,6 +91,11 @@ class Persistence:
         if (self._settings.ckpt_dir or self.replaces_pretrained) and not self._has_state:
             self.load()
 
+    def before_using_weights(self) -> None:
+        self.load_if_owed()
+        if not self._has_state and self.store.has_checkpoints():
+            notice(f"The module's own weights are used, not a checkpoint in {self.store.path}. For that, call load().")
+
     def evaluated(self, loss: float) -> None:
         self._evaluation = (self._engine.progress.step, loss)
         if self._settings.keep_best:  # Otherwise the best step might have no checkpoint to keep.

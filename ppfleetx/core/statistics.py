@@ -1,11 +1,13 @@
-"""Batch normalisation changes its running statistics in the forward pass, before an update is known to be finite."""
+"""Batch normalisation changes its running statistics on each rank alone, before an update is known to be finite."""
 
 from __future__ import annotations
 
 import paddle
+import paddle.distributed as dist
 from paddle import nn
 from paddle.nn.layer.norm import _BatchNormBase
 
+from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Executor
 from ppfleetx.distributed.parameters import ModelState
 
@@ -17,11 +19,23 @@ class RunningStatistics:
         norms = [layer for layer in module.sublayers() if isinstance(layer, _BatchNormBase | nn.BatchNorm)]
         self._names = {state.entry_of(tensor).name for norm in norms for tensor in (norm._mean, norm._variance)}
         self._copies: list[tuple[paddle.Tensor, paddle.Tensor]] = []
+        self._agreed = True
 
     def remember(self, executor: Executor) -> None:
         if self._names:
             tensors = [held.tensor for held in executor.weights() if held.name in self._names]
             self._copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
+            self._agreed = False
+
+    def agree(self, executor: Executor) -> None:
+        """Give every data rank the first one's, which are those that a checkpoint holds."""
+        axis = topology.current().data
+        if axis.size > 1 and not self._agreed:
+            with paddle.no_grad():
+                for held in executor.weights():
+                    if held.name in self._names and held.slicing.flat is None:
+                        dist.broadcast(held.tensor, src=axis.group.ranks[0], group=axis.group)
+        self._agreed = True
 
     def restore(self) -> None:
         with paddle.no_grad():

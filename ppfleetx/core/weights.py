@@ -22,13 +22,11 @@ from ppfleetx.optims.binding import parameters_of
 def describe(module: BasicModule, seed: int, optimizer: Optimizer | None, pretrained: bool) -> tuple[ModelState, bool]:
     """The module's record, and whether it starts from pretrained weights."""
     job = topology.current()
-    earlier = vars(module).get("_engine_layout")
-    if earlier == "split":
+    if vars(module).get("_engine_layout") == "split":
         raise ModuleError("An earlier engine has split this module over the ranks. Build the module anew.")
     module._engine_layout = "split" if job.world.size > job.dp.size else "whole"
 
-    # A module that an engine has had keeps the weights that it has by now.
-    source = module.pretrained_weights() if pretrained and earlier is None else None
+    source = module.pretrained_weights() if pretrained and "_is_pretrained" not in vars(module) else None
     state = ModelState(module, seed, source, _loose_parameters(module, optimizer))
     if source is not None:
         shapes = source.shapes()
@@ -38,7 +36,21 @@ def describe(module: BasicModule, seed: int, optimizer: Optimizer | None, pretra
             notice(f"The pretrained weights lack {_some(missing)}, which start from their initialisers.")
         if unused := [name for name in shapes if name not in state.shapes]:
             notice(f"The model has no place for the pretrained {_some(unused)}.")
-    return state, module.__dict__.setdefault("_is_pretrained", source is not None)
+    return state, vars(module).get("_is_pretrained", source is not None)
+
+
+def keep(module: BasicModule, pretrained: bool) -> None:
+    """The module has the weights that it is meant to have, so a later engine reads no pretrained ones."""
+    module.__dict__.setdefault("_is_pretrained", pretrained)
+
+
+def notice_additions(module: BasicModule, state: ModelState) -> None:
+    added = [name for name, weight in module.named_parameters() if weight.trainable and not state.knows(weight)]
+    if added:
+        notice(
+            f"The module got {_some(added)} after its engine was built. Such a weight is neither trained nor saved: "
+            "build the whole model first."
+        )
 
 
 def load(executor: Executor, state: ModelState, source: TensorSource, origin: str) -> None:
@@ -63,10 +75,12 @@ def primary_slices(executor: Executor) -> dict[str, LocalTensor]:
     }
 
 
-def each_whole(executor: Executor, state: ModelState) -> Iterator[tuple[str, np.ndarray]]:
-    mine = primary_slices(executor)
+def each_whole(mine: Mapping[str, LocalTensor], state: ModelState) -> Iterator[tuple[str, np.ndarray]]:
+    """Join all ranks' slices of weights or of their gradients. What no rank has is left out."""
     for name, shape in state.shapes.items():
         parts = [part for part in topology.current().world.gather(mine.get(name)) if part is not None]
+        if not parts:
+            continue
         whole = np.zeros(shape, parts[0].array.dtype)
         for part in parts:
             for box, view in part.slicing.views(part.array):

@@ -152,11 +152,10 @@ class BatchWork:
         self._sums.append(("loss", loss.sum.detach(), _detached(loss.weight)))
         for name, metric in loss.metrics.items():
             value, weight = metric if isinstance(metric, tuple) else (metric, loss.weight)
-            if name in _RESERVED or not (_is_number(value) and _is_number(weight)):
-                raise ModuleError(
-                    f"The metric {name!r} must be one number, or a sum and a weight, "
-                    f"and have none of the names {', '.join(_RESERVED)}."
-                )
+            if name in _ENGINES_FIGURES:
+                raise ModuleError(f"The engine logs a figure of its own as {name!r}. Give that metric another name.")
+            if not (_is_number(value) and _is_number(weight)):
+                raise ModuleError(f"The metric {name!r} must be one number, or a sum and a weight.")
             self._sums.append((name, _detached(value), _detached(weight)))
         if self._measures and (tokens := self._module.count_tokens(self._batches[index])) is not None:
             self._tokens.append(tokens)
@@ -184,7 +183,10 @@ class BatchWork:
         return weight if 0 < weight < float("inf") else float(self._batch.samples)
 
 
-_RESERVED = ("loss", "kind", "step", "epoch", "samples", "lr", "grad_norm", "step_time")
+_ENGINES_FIGURES = {
+    *("kind", "step", "epoch", "loss", "grad_norm", "lr", "loss_scale", "samples", "skipped", "peak_memory", "seconds"),
+    *("step_time", "data_time", "tokens_per_s", "samples_per_s", "tflops_per_s", "mfu", "slowest_rank", "slowest_lag"),
+}
 
 
 def _is_number(value: Any) -> bool:

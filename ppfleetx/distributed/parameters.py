@@ -63,7 +63,6 @@ class ModelState:
     ) -> None:
         self._seed = seed
         self._source = source
-        self._source_shapes = dict(source.shapes()) if source is not None else {}
         job = topology.current()
         fleet_models.prepare(module)
         self._by_identity: dict[int, Entry] = {}
@@ -74,12 +73,17 @@ class ModelState:
             else:
                 self._by_identity[id(tensor)] = _describe(name, place, job)
         self.entries: dict[str, Entry] = {entry.name: entry for entry in self._by_identity.values()}
+        given = {name for name, entry in self.entries.items() if _was_given_values(entry.original)}
+        self._in_source = set(source.shapes()) - given if source is not None else set()
         self.shapes: dict[str, Shape] = self._find_whole_model(job)
         self._agree_on_built_values(job, staged=fleet_models.is_staged(getattr(module, "model", None)))
 
     def entry_of(self, tensor: paddle.Tensor) -> Entry:
         """The entry of a live tensor, or of the one that it replaced."""
         return self._by_identity[id(tensor)]
+
+    def knows(self, tensor: paddle.Tensor) -> bool:
+        return id(tensor) in self._by_identity
 
     def replace(self, old: paddle.Tensor, new: paddle.Tensor, slicing: Slicing) -> None:
         """Put `new`, which will hold `slicing` of the weight, wherever `old` is registered."""
@@ -104,7 +108,7 @@ class ModelState:
         """The starting values of this rank's part, or of `slicing`. They do not depend on the layout."""
         slicing = slicing or entry.slicing
         dtype = np.dtype(paddle.base.data_feeder.convert_dtype(entry.original.dtype))
-        if entry.name in self._source_shapes:
+        if entry.name in self._in_source:
             assert self._source is not None
             return slicing.read(self._source, entry.name, dtype)
         whole = entry.original if entry.original._is_initialized() else self._initialise(entry)
@@ -117,8 +121,9 @@ class ModelState:
         if entry.filled:
             return
         tensor, original = entry.tensor, entry.original
-        if tensor is not original or not tensor._is_initialized() or entry.name in self._source_shapes:
+        if tensor is not original or not tensor._is_initialized() or entry.name in self._in_source:
             tensor.get_tensor().set(self.values(entry), paddle.framework._current_expected_place())
+            original._init_func = None  # As Paddle's own `initialize` leaves it.
         elif tensor.place.is_cpu_place() != device.is_cpu():  # It was built before the device was chosen.
             tensor.get_tensor().set(tensor.numpy(), paddle.framework._current_expected_place())
         if tensor is not original:
@@ -130,7 +135,7 @@ class ModelState:
             self.materialise(entry)
 
     def release_source(self) -> None:
-        self._source, self._source_shapes = None, {}
+        self._source, self._in_source = None, set()
 
     def held(
         self, entry: Entry, tensor: paddle.Tensor | None = None, slicing: Slicing | None = None, sharded: bool = False
@@ -175,6 +180,11 @@ class ModelState:
                 if axis.size > 1:
                     with paddle.no_grad():
                         dist.broadcast(entry.original, src=axis.group.ranks[0], group=axis.group)
+
+
+def _was_given_values(tensor: paddle.Tensor) -> bool:
+    """Whether a script has set a weight that was built without memory."""
+    return getattr(tensor, "_init_func", None) is not None and tensor._is_initialized()
 
 
 def _is_split_by_module(tensor: paddle.Tensor) -> bool:

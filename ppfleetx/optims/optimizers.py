@@ -24,12 +24,22 @@ class AdamW(paddle.optimizer.AdamW):
     gradient_scale = 1.0
     """Applied to each gradient, if `scales_gradients`."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        entries = self._parameter_list
+        self._is_plain = not any(isinstance(entry, dict) or getattr(entry, "regularizer", None) for entry in entries)
+
     @property
     def scales_gradients(self) -> bool:
+        """Not if a gradient is first clipped or regularised, or goes to Paddle's kernel as a group's does."""
+        return self._is_fused and self._is_plain and self._grad_clip is None
+
+    @property
+    def _is_fused(self) -> bool:
         return self._dtype == paddle.float32 and not self._amsgrad and ops.has_fused_adamw()
 
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> None:
-        if isinstance(param_and_grad, dict) or not self.scales_gradients:
+        if isinstance(param_and_grad, dict) or not self._is_fused:
             super()._append_optimize_op(block, param_and_grad)
             return
         parameter, gradient = param_and_grad

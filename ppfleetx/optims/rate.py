@@ -9,7 +9,7 @@ from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
 from ppfleetx.config import AttrDict
-from ppfleetx.optims.schedules import build_lr_scheduler
+from ppfleetx.optims.schedules import Schedule, build_lr_scheduler
 
 
 class Rate:
@@ -19,7 +19,8 @@ class Rate:
         self._optimizer = optimizer
         self._settings = settings
         self._per_epoch = per_epoch
-        self._saved: dict[str, Any] | None = None
+        self._saved: dict[str, Any] = {"last_epoch": 0}
+        """The state while there is no schedule. A constant rate counts too, for a schedule that a resume may bring."""
 
     @property
     def value(self) -> float:
@@ -47,17 +48,20 @@ class Rate:
         if isinstance(self._schedule, ReduceOnPlateau):
             self._schedule.step(loss)
 
-    def state_dict(self) -> dict[str, Any] | None:
+    def state_dict(self) -> dict[str, Any]:
         return self._saved if self._schedule is None else self._schedule.state_dict()
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        self._saved = state
+        self._saved = state = state or {"last_epoch": 0}
         schedule = self._schedule
-        if state is None or schedule is None:
+        if schedule is None:
             return
-        if type(schedule).__module__.startswith("ppfleetx."):
+        if isinstance(schedule, Schedule):
             # Ours are formulas of the count alone, so a changed config takes effect at once.
             schedule.step(state["last_epoch"])
+        elif state.keys() == {"last_epoch"}:
+            for _ in range(schedule.last_epoch, state["last_epoch"]):
+                self._advance()
         else:
             schedule.set_state_dict({**schedule.state_dict(), **state})
 
@@ -67,7 +71,9 @@ class Rate:
         return rate if isinstance(rate, LRScheduler) else None
 
     def _advance(self) -> None:
-        if self._schedule is not None and not isinstance(self._schedule, ReduceOnPlateau):
+        if self._schedule is None:
+            self._saved = {"last_epoch": self._saved.get("last_epoch", 0) + 1}
+        elif not isinstance(self._schedule, ReduceOnPlateau):
             self._schedule.step()
 
 

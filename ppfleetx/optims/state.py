@@ -11,7 +11,7 @@ from paddle.optimizer import Optimizer
 from ppfleetx import device
 from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.slices import LocalTensor, Slicing, TensorSource
-from ppfleetx.errors import CheckpointError
+from ppfleetx.errors import CheckpointError, ModuleError
 
 _ONE_NUMBER_A_WEIGHT = ("beta1_pow_acc", "beta2_pow_acc")
 
@@ -26,6 +26,18 @@ def local_state(optimizer: Optimizer, optimized: list[Held]) -> dict[str, LocalT
         # What is not sliced like its weight is the same on all ranks that hold a part of the weight.
         if slicing is held.slicing or _holds_first_element(held.slicing)
     }
+
+
+def check_can_be_saved(optimizer: Optimizer, optimized: list[Held]) -> None:
+    """Of state that is not shaped like its weight, only one rank's is saved. It exists after the first update."""
+    for held in optimized:
+        if held.slicing.local_shape != held.slicing.global_shape:
+            for key, tensor, slicing in _slots(optimizer, held):
+                if slicing is not held.slicing and tensor.size > 1:
+                    raise ModuleError(
+                        f"{type(optimizer).__name__} keeps {key} in another shape than its weight, so it cannot be "
+                        "split. Use another optimizer, or neither tensor parallelism nor sharding stage 3."
+                    )
 
 
 def load_state(optimizer: Optimizer, optimized: list[Held], source: TensorSource) -> None:

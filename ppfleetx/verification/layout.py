@@ -27,6 +27,7 @@ def verify(config: AttrDict, steps: int, tolerance: float) -> None:
     world = topology.current().world
     with tempfile.TemporaryDirectory(prefix="ppfleetx-verify-") as folder:
         record = Record(folder)
+        config.Engine.save_load.output_dir = folder  # The run's checkpoints would take the place of Model.pretrained.
         try:
             _take_steps(config, steps, record if world.rank == 0 else None)
         except SafetensorError as error:

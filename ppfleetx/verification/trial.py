@@ -13,7 +13,7 @@ from ppfleetx import device
 from ppfleetx.config import AttrDict
 from ppfleetx.core import EagerEngine
 from ppfleetx.core.learner import Gradients
-from ppfleetx.core.weights import primary_slices
+from ppfleetx.core.weights import each_whole, primary_slices
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.slices import LocalTensor
 from ppfleetx.errors import RunError
@@ -43,17 +43,14 @@ class Trial(EagerEngine):
         """One for each update. The data repeats for as long as they are taken."""
         with contextlib.ExitStack() as stack:
             feed = self._open(stack, None, "Train")
-            length = self._length(None, feed)
-            self.learner.rate.prepare(
-                total_steps=length.total_steps, epochs=length.total_epochs, step_each_epoch=length.batches_per_epoch
-            )
+            self._prepare_schedules(None, feed)
             self.module.train()
             skips = 0
             for batch in feed.batches(feed.start, epochs=None):
-                update = self.learner.update(batch)
+                update = self.module.run_update(self.learner, batch)
                 # Layouts may overflow at different loss scales, and must stay on the same batch.
                 while update.skipped == "overflow":
-                    update = self.learner.update(batch)
+                    update = self.module.run_update(self.learner, batch)
                 skips = skips + 1 if update.skipped else 0
                 if update.skipped == "not finite" or skips > _MOST_SKIPS:
                     raise RunError(f"There is nothing to compare: an update was skipped ({update.skipped}).")
@@ -71,15 +68,8 @@ class Trial(EagerEngine):
         return gradients
 
     def _assemble(self, mine: Mapping[str, LocalTensor]) -> dict[str, np.ndarray]:
-        world = topology.current().world
-        whole = {}
-        for name, shape in self.learner.state.shapes.items():
-            parts = [part for part in world.gather(mine.get(name)) if part is not None]
-            if parts and world.rank == 0:
-                whole[name] = np.zeros(shape, parts[0].array.dtype)
-                for box, view in (pair for part in parts for pair in part.slicing.views(part.array)):
-                    box.cut(whole[name])[...] = view
-        return whole
+        keeps = topology.current().world.rank == 0
+        return {name: whole for name, whole in each_whole(mine, self.learner.state) if keeps}
 
 
 def _with_norm(gradients: dict[str, np.ndarray], norm: float) -> dict[str, np.ndarray]:

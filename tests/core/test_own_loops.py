@@ -10,7 +10,16 @@ from ppfleetx.distributed import topology
 from ppfleetx.errors import ModuleError
 from ppfleetx.optims import build_optimizer
 from tests.support.ranks import run_ranks
-from tests.support.regression import START, Points, Regression, descend, in_batches, loader, settings
+from tests.support.regression import (
+    START,
+    Points,
+    Regression,
+    descend,
+    in_batches,
+    loader,
+    loss_and_gradient,
+    settings,
+)
 
 HALVING = {"name": "MultiStepDecay", "learning_rate": 0.1, "milestones": [1, 2], "gamma": 0.5}
 LAYOUTS = [{}, *({"sharding": {"sharding_degree": 2, "sharding_stage": stage}} for stage in (2, 3))]
@@ -53,6 +62,23 @@ def accumulate(folder, layout):
     return learner.step().grad_norm, learner.whole_weights()["weight"]
 
 
+class Normed(Regression):
+    def get_model(self):
+        return paddle.nn.Sequential(paddle.nn.BatchNorm1D(3), super().get_model())
+
+
+def evaluate_with_statistics(folder):
+    """The loss, and by hand that of the weights which a checkpoint would hold."""
+    config, data, module = resolve(settings(folder)), Points(4), Normed()
+    learner = Learner(module, config, build_optimizer(config.Optimizer, module))
+    (batch,) = loops.batches(loader(data), config)
+    learner.update(batch)
+    saved = learner.whole_weights()
+    normed = (data.x - saved["0._mean"]) / np.sqrt(saved["0._variance"] + 1e-5) * saved["0.weight"] + saved["0.bias"]
+    with learner.evaluating():
+        return learner.evaluate(batch)[0].means()["loss"], loss_and_gradient(saved["1.weight"], normed, data.y)[0]
+
+
 def exchange():
     rank = topology.current().data.rank
     values = {"count": rank + 1, "tensor": paddle.to_tensor([1.0, 2.0]) * (rank + 1)}
@@ -65,15 +91,16 @@ def script(folder, layouts):
     for number, layout in enumerate(layouts):
         imitate(folder / str(number), layout, steps=1)
         results.append((imitate(folder / str(number), layout, steps=3), accumulate(folder, layout)))
-    return results, exchange()
+    return results, exchange(), evaluate_with_statistics(folder)
 
 
 @pytest.mark.parametrize(
     ("ranks", "exchanged"), [(1, (1, [1, 2], [1], [1, 2], [])), (2, (3, [3, 6], [1, 2], [1, 2, 2, 4], ["a"]))]
 )
 def test_a_loop_of_ones_own_follows_the_formula(tmp_path, ranks, exchanged):
-    results, found = script(tmp_path, [{}]) if ranks == 1 else run_ranks(script, 2, tmp_path, LAYOUTS)[1]
+    results, found, losses = script(tmp_path, [{}]) if ranks == 1 else run_ranks(script, 2, tmp_path, LAYOUTS)[1]
     assert found == exchanged
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     batches, rates = in_batches(Points(11), 4), [0.1, 0.05, 0.025]
     whole, _, (norm,) = descend(in_batches(Points(14), 14), [0.1])
     for (student, other), accumulated in results:

@@ -66,6 +66,43 @@ def test_a_run_stopped_three_times_equals_the_unbroken_one(tmp_path, precision):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+def test_a_signal_during_a_hooks_own_evaluation_saves(tmp_path):
+    class Evaluate(Callback):
+        def on_step_end(self, engine, step):
+            engine.evaluate(valid_data_loader=loader(Points(8)))
+
+    with pytest.raises(Stopped):
+        fit(settings(tmp_path), loader(Points(12)), callbacks=[Evaluate(), Signal(2, in_evaluation=True)])
+    assert [step.step for step in fit(settings(tmp_path), loader(Points(12)))[1].steps] == [3]
+
+
+def test_an_evaluation_that_is_made_up_for_stands_once_and_counts_for_keep_best(tmp_path):
+    def run(steps, *callbacks):
+        config = settings(tmp_path, max_steps=steps, eval_freq=2, save_load={"keep_best": 1})
+        fit(config, loader(Points(40)), valid=loader(Points(8)), callbacks=callbacks)
+
+    with pytest.raises(Stopped):
+        run(3, Signal(2, in_evaluation=True))
+    run(3)
+    assert sorted(path.name for path in tmp_path.glob("epoch_*")) == ["epoch_0_step_2", "epoch_0_step_3"]
+    shutil.rmtree(tmp_path / "epoch_0_step_3")
+    run(3)
+    assert [line["step"] for line in read_metrics(tmp_path, "eval")] == [2]
+
+
+@pytest.mark.parametrize(
+    "decay",
+    [
+        {"name": "MultiStepDecay", "milestones": [1, 2, 3]},
+        {"name": "paddle.optimizer.lr:ExponentialDecay"},
+    ],
+)
+def test_a_schedule_after_a_constant_rate_counts_from_the_runs_start(tmp_path, decay):
+    fit(settings(tmp_path, max_steps=2), loader(Points(40)))
+    fit(settings(tmp_path, max_steps=4, rate={**decay, "learning_rate": 0.1, "gamma": 0.5}), loader(Points(40)))
+    assert [line["lr"] for line in read_metrics(tmp_path)] == [0.1, 0.1, 0.025, 0.0125]
+
+
 def test_a_time_limit_saves_and_stops(tmp_path):
     with pytest.raises(Stopped) as stopped:
         fit(settings(tmp_path, max_steps=5, time_limit=1e-9), loader(Points(8)))
@@ -234,6 +271,13 @@ def test_another_engine_reads_a_run_and_cannot_save_over_it(tmp_path):
         with pytest.raises(CheckpointError, match="did not start from"):
             write()
     assert contents(tmp_path) == before
+
+
+def test_evaluating_beside_a_checkpoint_that_was_not_loaded_is_pointed_out(tmp_path, notices):
+    fit(settings(tmp_path), loader(Points(4)))[0].evaluate(valid_data_loader=loader(Points(4)))
+    assert not notices
+    EagerEngine(settings(tmp_path), Regression(), mode="eval").evaluate(valid_data_loader=loader(Points(4)))
+    assert "call load()" in notices[0]
 
 
 def test_a_failed_evaluation_keeps_the_steps_before_it(tmp_path):

@@ -167,8 +167,32 @@ def test_a_weight_released_too_late_is_reported(tmp_path, notices):
     assert any("late.weight is not trained" in notice for notice in notices)
 
 
+def test_a_weight_added_too_late_is_reported(tmp_path, notices):
+    engine = EagerEngine(settings(tmp_path), Regression())
+    engine.module.late = nn.Linear(1, 1, bias_attr=False)
+    engine.fit(train_data_loader=loader(Points(4)))
+    assert any("got late.weight after" in notice for notice in notices)
+
+
+def test_a_weights_own_regulariser_is_added_to_the_clipped_gradient(tmp_path):
+    """AdamW's first step is g / (|g| + epsilon)."""
+    data, module = Points(4), Regression()
+    module.model.weight.regularizer = paddle.regularizer.L2Decay(0.3)
+    config = settings(tmp_path, clip=0.05)
+    config["Optimizer"].update(name="AdamW", epsilon=1.0, weight_decay=0)
+    engine, _ = fit(config, loader(data), module)
+    gradient = START - descend(in_batches(data, 4), [1], clip=0.05)[0] + 0.3 * START
+    np.testing.assert_allclose(weight_of(engine), START - 0.1 * gradient / (abs(gradient) + 1), rtol=1e-5)
+
+
 @pytest.mark.parametrize(
-    ("rest", "words"), [((-1,), "0 or more"), ((np.ones(4),), "one number"), ((4, 0.5), "dictionary")]
+    ("rest", "words"),
+    [
+        ((-1,), "0 or more"),
+        ((np.ones(4),), "one number"),
+        ((4, 0.5), "dictionary"),
+        ((4, {"skipped": 1}), "another name"),
+    ],
 )
 def test_a_wrong_weight_or_metrics_is_named(tmp_path, rest, words):
     module = Regression()

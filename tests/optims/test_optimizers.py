@@ -4,8 +4,12 @@ import numpy as np
 import paddle
 import pytest
 
+from ppfleetx.distributed.executor import Held
+from ppfleetx.distributed.slices import Slicing
+from ppfleetx.errors import ModuleError
 from ppfleetx.optims import build_optimizer
 from ppfleetx.optims.offload import keep_state_on_host
+from ppfleetx.optims.state import check_can_be_saved
 
 
 def adam(weight, gradients, rate, decoupled=0.0, coupled=0.0):
@@ -56,3 +60,13 @@ def test_an_optimizer_follows_its_formula(name, offload):
         optimizer.step()
     for parameter, start, gradient in zip(layer.parameters(), starts, gradients, strict=True):
         np.testing.assert_allclose(parameter.numpy(), formula(start, gradient), atol=2e-6)
+
+
+def test_state_that_cannot_be_sliced_like_its_weight_is_refused():
+    weight = paddle.create_parameter([3], "float32")
+    optimizer = paddle.optimizer.ASGD(parameters=[weight], batch_num=2)
+    weight.sum().backward()
+    optimizer.step()
+    check_can_be_saved(optimizer, [Held("w", weight, Slicing((3,)), True)])
+    with pytest.raises(ModuleError, match="ASGD keeps w/y"):
+        check_can_be_saved(optimizer, [Held("w", weight, Slicing((6,)).flattened(0, 3), True)])

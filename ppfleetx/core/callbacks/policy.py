@@ -26,6 +26,8 @@ class Periodic(Callback):
     def on_start(self, engine: EagerEngine, task: Task) -> None:
         if task == "fit" and self._evaluation_owed:
             self._evaluate(engine)
+            if not self._evaluation_owed:
+                engine.save()  # Or the next resume would repeat it, and keep_best would not know this step's loss.
 
     def on_step_end(self, engine: EagerEngine, step: Step) -> None:
         if not self._by_epoch and _is_due(step.step, self._settings.eval_freq):

@@ -104,9 +104,7 @@ class EagerEngine(BasicEngine):
                 stack.callback(setattr, self, "_validation", None)
                 if self._validation is None:
                     notice("Engine.eval_freq is set, but there is no evaluation data. Add Data.Eval.")
-            self.length = length = self._length(epoch, feed)
-            for learner in self.learners.values():
-                learner.rate.prepare(length.total_steps, length.total_epochs, length.batches_per_epoch)
+            length = self._prepare_schedules(epoch, feed)
             stack.enter_context(self.persistence.training(feed.dataset))
             stack.callback(setattr, self, "_failure", None)
             stack.enter_context(self._running("fit"))
@@ -162,10 +160,9 @@ class EagerEngine(BasicEngine):
         return self.persistence.users_state
 
     def export(self) -> Path:
-        self.persistence.load_if_owed()
-        job = topology.current()
-        if job.world.size > 1:
+        if topology.current().world.size > 1:
             raise ConfigError("Export runs in one process, from a checkpoint of any layout: use `ppfleetx export`.")
+        self.persistence.before_using_weights()
         self._inference = None  # It would go on answering from the earlier export.
         with self.learner.evaluating(), self.module.exporting():
             return export_model(self.module, self.configs)
@@ -218,7 +215,12 @@ class EagerEngine(BasicEngine):
 
     def emit(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks:
-            getattr(callback, hook)(self, *arguments)
+            try:
+                getattr(callback, hook)(self, *arguments)
+            except Stopped:
+                # A signal has cut the hook's own evaluation short. `fit` stops too, but only once it has saved.
+                if self._task != "fit" or not self.requests.signal:
+                    raise
 
     def _train(self, feed: Feed) -> None:
         for layer in (self.module, self.module.model):
@@ -256,11 +258,19 @@ class EagerEngine(BasicEngine):
         elif self._has_max_steps and step < (self.length.max_steps or 0):
             notice(f"Training ends at step {step}, before max_steps: its epochs are done.")
 
+    def _prepare_schedules(self, epoch: int | None, feed: Feed) -> Length:
+        self.length = length = self._length(epoch, feed)
+        for learner in self.learners.values():
+            learner.rate.prepare(length.total_steps, length.total_epochs, length.batches_per_epoch)
+        return length
+
     def _length(self, epoch: int | None, feed: Feed) -> Length:
         settings = self.configs.Engine
         if feed.repeats:
             if settings.max_steps is None:
                 raise ConfigError("This dataset repeats without end. Use Engine.run_mode: step, and set max_steps.")
+            if self.configs.Optimizer and self.configs.Optimizer.lr.get("run_mode") == "epoch":
+                notice("This dataset has no epochs, so a schedule never advances. Set Optimizer.lr.run_mode to step.")
             return Length(settings.max_steps)
         epochs = epoch or settings.num_train_epochs
         if epochs is None and (settings.run_mode == "epoch" or not self._has_max_steps):
@@ -291,7 +301,7 @@ class EagerEngine(BasicEngine):
         if self._task is not None:  # A callback evaluates in the course of `fit`.
             yield
             return
-        self.persistence.load_if_owed()
+        self.persistence.before_using_weights()
         logger.info("%s", self._describe())
         with self.requests.listening(), contextlib.ExitStack() as stack:
             self._task = task
