@@ -40,7 +40,7 @@ class GPTGenerationModule(TextModule):
         """`num_return_sequences` continuations of each text. The weights come from this module's engine."""
         self._require_tokenizer()
         if self._engine is not None:  # Until it has loaded its checkpoint, they are random.
-            self._engine.persistence.load_if_owed()
+            self._engine.persistence.before_using_weights()
         prompts = [input_text] if isinstance(input_text, str) else input_text
         return [completion.text for completion in self._complete(prompts)]
 

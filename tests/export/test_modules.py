@@ -4,7 +4,6 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
-from paddle.jit.dy2static import parameter_recorder
 from paddle.static import InputSpec
 from safetensors.numpy import load_file
 
@@ -12,6 +11,11 @@ from ppfleetx.core import BasicModule, EagerEngine, InferenceEngine
 from ppfleetx.errors import ConfigError, ModuleError, RunError
 from ppfleetx.models import build_module
 from tests.support.decoding import FIXTURES
+
+try:
+    from paddle.jit.dy2static import parameter_recorder
+except ImportError:  # Paddle 3.2
+    from paddle.jit.pir_dy2static import parameter_recorder
 
 
 class Custom(BasicModule):
