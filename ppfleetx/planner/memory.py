@@ -96,11 +96,13 @@ def _block_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool)
     """For each token: all that a block's backward pass needs, and what of it is kept from the forward pass."""
     block, along = workload.block, layout.mp if layout.sequence_parallel else 1
     residual = _FLOAT * block.width / along
-    normed = operand * block.width
+    # The CPU's kernels compute a norm's and an activation's result again, unless an exchange has handed it on.
+    remade = on_cpu and workload.dtype != "float16"
+    normed = 0 if remade and layout.mp == 1 else operand * block.width
     masks = 0 if on_cpu or not block.residual_dropout else 2 * block.width / along
     qkv, attended = operand * sum(block.qkv_widths) / layout.mp, operand * block.qkv_widths[0] / layout.mp
     scores = workload.stores_attention_scores * 2 * _FLOAT * block.heads * workload.length / layout.mp
-    mlp = operand * block.ffn_width * (3 if block.gated else 2) / layout.mp
+    mlp = operand * block.ffn_width * (2 + block.gated - remade) / layout.mp
     whole = 2 * (residual + normed) + masks + qkv + attended + scores + mlp
     dropped = {None: 0, "core_attn": scores, "full_attn": qkv + attended + scores, "full": whole - residual}
     return whole, whole - dropped[layout.recompute]

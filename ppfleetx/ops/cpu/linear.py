@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import paddle
 from paddle.autograd import PyLayer
 
 from ppfleetx.ops import plain, policy
+from ppfleetx.ops.cpu import recipes
 from ppfleetx.ops.cpu.gradients import Sink, needs_gradient, save, saved
 from ppfleetx.ops.cpu.memory import BFLOAT16, FLOAT32, array, convert, dense, empty, pointer, size
 from ppfleetx.ops.native.library import kernels
@@ -87,11 +89,20 @@ def weight_gradient(gradient: paddle.Tensor, x: paddle.Tensor, form: Form, out: 
     kernels().multiply(m, n, size(left) // m, array(left), m, True, array(right), n, False, pointer(out), n, accumulate)
 
 
+def _activated(activation: str | None, before: paddle.Tensor) -> paddle.Tensor:
+    out = empty(before.shape, before.dtype)
+    kernels().activate_all(size(before), array(before), _ACTIVATION_CODES[activation], array(out))
+    return out
+
+
 class _Linear(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Any, weight: Any, bias: Any, form: Form) -> paddle.Tensor:
+    def forward(ctx: Any, x: Any, weight: Any, bias: Any, form: Form, aside: dict[str, Any]) -> paddle.Tensor:
+        """`aside` brings the input's recipe past autograd, and takes back what went into the activation."""
         out, operand, before = forward(x, weight, bias, form, differentiable=True)
-        ctx.form, ctx.dtype = form, x.dtype
+        ctx.form, ctx.dtype, ctx.remake, aside["before"] = form, x.dtype, None, before
+        if recipe := aside["recipe"]:
+            ctx.remake, operand = recipe.make, recipe.source
         ctx.wanted = [tensor is not None and not tensor.stop_gradient for tensor in (x, weight, bias)]
         save(ctx, operand if ctx.wanted[1] else None, weight, bias, before)
         return out
@@ -116,15 +127,21 @@ class _Linear(PyLayer):
                 bias_sink.accumulate,
             )
         if weight_sink.tensor is not None:
+            x = x if ctx.remake is None else ctx.remake(x)
             weight_gradient(gradient, x, form, weight_sink.tensor, weight_sink.accumulate)
+            del x
         x_gradient = convert(input_gradient(gradient, weight, form), ctx.dtype) if ctx.wanted[0] else None
         return (x_gradient, weight_sink.result(), bias_sink.result())[: 2 if bias is None else 3]
 
 
 def linear(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None, form: Form) -> paddle.Tensor:
-    if needs_gradient(x, weight, bias):
-        return _Linear.apply(x, weight, bias, form)
-    return forward(x, weight, bias, form)[0]
+    if not needs_gradient(x, weight, bias):
+        return forward(x, weight, bias, form)[0]
+    aside: dict[str, Any] = {"recipe": recipes.recipe_of(x)}
+    out = _Linear.apply(x, weight, bias, form, aside)
+    before = aside.pop("before")
+    aside.clear()
+    return out if before is None else recipes.attach(out, functools.partial(_activated, form.activation), before)
 
 
 class _ThroughInput(PyLayer):

@@ -9,6 +9,12 @@ EXPORT finish_linear(Index rows, Index width, const float* sums, const float* bi
   });
 }
 
+EXPORT activate_all(Index size, Array before, Activation activation, Array out) {
+  return for_elements(size, [=](Index i, Index n) INLINED {
+    out.set(i, activate(activation, before.get(i, n)).value, n);
+  });
+}
+
 // The gradient before the activation goes to `out`, and its sum over rows to `bias_gradient`. Either may be absent.
 EXPORT unfinish_linear(Index rows, Index width, Array gradient, Array before, Activation activation, Array out,
                        float* bias_gradient, Index accumulate) {

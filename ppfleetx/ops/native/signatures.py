@@ -47,6 +47,7 @@ _ARGUMENTS = {
     "set_threads": "i",
     "multiply": "iii aii aii pii",
     "finish_linear": "ii ppi aa",
+    "activate_all": "i ai a",
     "unfinish_linear": "ii aai api",
     "thin_linear": "iii aai pi aa",
     "refresh_cast": "ippi",
