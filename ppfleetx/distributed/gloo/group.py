@@ -6,7 +6,9 @@ import contextlib
 import functools
 import itertools
 import math
+import os
 import struct
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -36,7 +38,8 @@ class CpuProcessGroup:
         self._members = peers.members(group_id, rank, size)
         self._channels: dict[tuple[str, int], Channel] = {}
         self._batch: list[Task] | None = None
-        self.gloo = core.ProcessGroupGloo.create(peers.store(f"group/{group_id}"), rank, size, group_id)
+        with _starting_patient_threads():
+            self.gloo = core.ProcessGroupGloo.create(peers.store(f"group/{group_id}"), rank, size, group_id)
 
     def name(self) -> str:
         return "GLOO"
@@ -262,6 +265,21 @@ class Reducer:
     def prepare_for_backward(self, outputs: Any) -> None:
         self._group.barrier()  # The reducer goes straight to gloo, so wait for late ranks here.
         self._reducer.prepare_for_backward(outputs)
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads started here do not interrupt another as they wake. Gloo's would, and then spin on a lock it holds."""
+    changed = False
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):  # Some sandboxes forbid it, which costs only time.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _combine(parts: np.ndarray, op: Any, out: Tensor) -> None:
