@@ -1,7 +1,7 @@
 """The planner's estimates beside real runs on CPU ranks of one thread each.
 
 python benchmarks/planner.py memory    peak memory of the fullest rank, for pairs of model and layout
-python benchmarks/planner.py time      step times of one model's two-rank layouts; run nothing else meanwhile
+python benchmarks/planner.py time      the fastest step of one model's two-rank layouts; run nothing else meanwhile
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -82,7 +81,7 @@ class Meter(Callback):
             peak = max(topology.current().world.gather(device.peak_memory()))
             count = sum(weight.size for weight in engine.learner.whole_weights().values())
             if topology.current().world.rank == 0:
-                self.path.write_text(json.dumps([peak, statistics.median(self.seconds[1:]), count]))
+                self.path.write_text(json.dumps([peak, min(self.seconds), count]))
             raise SystemExit(0)
 
 
@@ -135,7 +134,7 @@ def main() -> None:
             guess = planned.memory.peak
             print(f"{label(case)} {guess / 2**20:.0f} | {peak / 2**20:.0f} | {guess / peak - 1:+.0%} |", flush=True)
         return
-    times = [(planned.timing.step_seconds, seconds) for planned, _, seconds in (run(case, 4) for case in TIME_CASES)]
+    times = [(planned.timing.step_seconds, seconds) for planned, _, seconds in (run(case, 7) for case in TIME_CASES)]
     guesses, measured = (sorted(column) for column in zip(*times, strict=True))
     for case, (guess, seconds) in zip(TIME_CASES, times, strict=True):
         print(

@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib.metadata
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -66,7 +67,7 @@ def memory(args: argparse.Namespace) -> None:
     """Peak memory of GPT-2 over two steps of 4 x 1,024 tokens: resident on CPU, allocated on a GPU."""
     for job in jobs(args, "gpt2", batch=4):
         peaks = {
-            who: race({who: contender}, args.threads, 1)[who].reports[-1]["memory"]
+            who: race({who: contender}, args.threads, 0)[who].reports[-1]["memory"]
             for who, contender in {"ppfleetx": entry("ours", job), **peers(args, job)}.items()
         }
         ratio = peaks["ppfleetx"] / min(peaks[peer] for peer in peers(args, job))
@@ -78,20 +79,20 @@ def length(args: argparse.Namespace) -> None:
     """What the small model keeps for the backward pass of one sequence, and the process's peak."""
     for tokens in (1024, 2048, 4096, 8192):
         job = list(jobs(args, "small", batch=1, length=tokens))[-1]
-        report = race({"": entry("ours", job, "bare loop")}, args.threads, 0)[""].reports[0]
+        report = race({"": entry("ours", job, "bare loop")}, args.threads, 0)[""].reports[-1]
         kept, peak = report["activations"], report["memory"]
         figures = f"{kept / 1e6:,.0f} MB, {kept / tokens / 1e3:.1f} kB a token; peak {peak / 1e6:,.0f} MB"
         print(f"{tokens} tokens, {job.dtype}: {figures}")
 
 
 def overhead(args: argparse.Namespace) -> None:
-    """The engine, with data loading and logging, against a bare loop over the same small model."""
+    """The engine, with data loading and logging, against a bare loop: one small model takes steps of each in turn."""
     job = list(jobs(args, "small"))[-1]
-    results = race(
-        {"engine": entry("ours", job), "bare": entry("ours", job, "bare loop")}, args.threads, 8 * args.rounds
-    )
-    engine, bare = (result.seconds for result in results.values())
-    print(f"{job.dtype}: {engine / bare - 1:+.1%}; {1e3 * engine:.1f} ms against {1e3 * bare:.1f} ms")
+    # In one process, since two of the same program differ by more than the engine costs.
+    reports = race({"": entry("ours", job, "alternating")}, args.threads, 40 * args.rounds)[""].reports
+    engine, bare = ([report["seconds"] for report in reports[first::2]] for first in (2, 3))
+    ratio = statistics.median(one / other for one, other in zip(engine, bare, strict=True))
+    print(f"{job.dtype}: {ratio - 1:+.1%} on {1e3 * statistics.median(bare):.0f} ms, the median of {len(bare)} pairs")
 
 
 def layouts(args: argparse.Namespace) -> None:
@@ -99,7 +100,7 @@ def layouts(args: argparse.Namespace) -> None:
     job = next(jobs(args, "small", batch=16, micro_batch=2))
     for program, variants in {"ours": ("dp2", "mp2", "pp2", "stage 2", "stage 3"), "pytorch": ("DDP", "FSDP")}.items():
         entries = {"one rank": entry(program, job)} | {name: entry(program, job, name, ranks=2) for name in variants}
-        speeds = {name: result.tokens_per_second for name, result in race(entries, 1, args.rounds).items()}
+        speeds = {name: result.tokens_per_second for name, result in race(entries, 1, 2 * args.rounds).items()}
         figures = ", ".join(
             f"{name} {speed:,.0f} ({speed / speeds['one rank']:.2f} x)" for name, speed in speeds.items()
         )

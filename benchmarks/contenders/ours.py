@@ -68,9 +68,6 @@ def configure(job: Job) -> Any:
 def main(job: Job) -> None:
     config = configure(job)
     device.prepare_process()
-    import paddle
-
-    from ppfleetx import ops
     from ppfleetx.core import Callback, EagerEngine
     from ppfleetx.models import build_module
     from ppfleetx.ops.rate import matrix_rate
@@ -84,6 +81,8 @@ def main(job: Job) -> None:
 
         def on_batch_end(self, engine: Any, task: str) -> None:
             self.turns.end_step(self.loss)
+            if job.variant == "alternating":
+                bare_step(engine, next(batches)[0], job.dtype, self.turns)
 
     if job.variant == "matrix rate":
         device.select(job.device)
@@ -91,35 +90,44 @@ def main(job: Job) -> None:
         while True:
             turns.end_step(0, rate=matrix_rate.__wrapped__(job.dtype))
 
-    module = build_module(config)
+    module, batches = build_module(config), job.batches()
     weights = sum(math.prod(weight.shape) for weight in module.parameters())
     memory = resident_peak if device.is_cpu() else device.peak_memory
     engine = EagerEngine(config, module, callbacks=[Report()])
     if job.variant != "bare loop":
         engine.fit()
         return
+    turns = Turns(weights, device.synchronize, memory)
+    for (rows,) in batches:
+        bare_step(engine, rows, job.dtype, turns)
 
-    # The engine has only given the model its weights.
-    model, optimizer = module.model, engine.learner.optimizer
-    parameters, turns = model.parameters(), Turns(weights, device.synchronize, memory)
-    token_weights = paddle.full([job.batch, job.length], 1 / (job.batch * job.length))
-    for (rows,) in job.batches():
-        inputs, labels = paddle.to_tensor(rows[:, :-1]), paddle.to_tensor(rows[:, 1:])
-        before = allocated()
-        with ops.autocast(job.dtype):
-            loss = model.head(model.hidden_states(inputs), labels, token_weights)
-        kept = allocated() - before
-        with ops.direct_gradients():
-            loss.backward()
-        norm = ops.sum_of_squares(parameter.grad for parameter in parameters).item() ** 0.5
-        if optimizer.scales_gradients:
-            optimizer.gradient_scale = CLIP_NORM / max(norm, CLIP_NORM)
-        else:
-            for parameter in parameters:
-                parameter.grad.scale_(CLIP_NORM / max(norm, CLIP_NORM))
-        optimizer.step()
-        optimizer.clear_grad(set_to_zero=False)
-        turns.end_step(loss.item(), activations=kept)
+
+def bare_step(engine: Any, rows: np.ndarray, dtype: str, turns: Turns) -> None:
+    """A step with the engine's model and optimizer, and nothing else of it."""
+    import paddle
+
+    from ppfleetx import ops
+
+    model, optimizer = engine.learner.module.model, engine.learner.optimizer
+    inputs, labels = paddle.to_tensor(rows[:, :-1]), paddle.to_tensor(rows[:, 1:])
+    token_weights = paddle.full(labels.shape, 1 / labels.size)
+    before = allocated()
+    with ops.autocast(dtype):
+        loss = model.head(model.hidden_states(inputs), labels, token_weights)
+    kept = allocated() - before
+    with ops.direct_gradients():
+        loss.backward()
+    gradients = [parameter.grad for parameter in optimizer._parameter_list]
+    factor = CLIP_NORM / max(ops.sum_of_squares(gradients).item() ** 0.5, CLIP_NORM)
+    if optimizer.scales_gradients:
+        optimizer.gradient_scale = factor
+    else:
+        for gradient in gradients:
+            gradient.scale_(factor)
+    optimizer.step()
+    del gradients
+    optimizer.clear_grad(set_to_zero=False)
+    turns.end_step(loss.item(), activations=kept)
 
 
 def allocated() -> int:

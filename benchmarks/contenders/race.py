@@ -7,21 +7,21 @@ import dataclasses
 import json
 import math
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from contenders.job import REPORT_MARK, Job
 from ppfleetx.cli.launcher import reserved_port
 
+WARM_UP = 2
 BENCHMARKS = Path(__file__).resolve().parents[1]
 # ppfleetx tunes glibc in this way by itself, so the others get the same.
 SHARED_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "GLOO_SOCKET_IFNAME": "lo"}
-_SPIN_SECONDS = 0.22
 
 
 def _rank_variables(job: Job, rank: int, port: int) -> dict[str, str]:
@@ -59,6 +59,7 @@ class Contender:
 
     def step(self) -> None:
         for process in self._ranks:
+            process.send_signal(signal.SIGCONT)
             with contextlib.suppress(BrokenPipeError):
                 os.write(process.stdin.fileno(), b"go\n")
         reports = []
@@ -68,12 +69,14 @@ class Contender:
                 sys.exit(f"{self.name} failed:\n{self._errors.read_text()[-3000:]}")
             reports.append(json.loads(line.removeprefix(REPORT_MARK)))
         self.reports.append(max(reports, key=lambda report: report["seconds"]))
-        time.sleep(_SPIN_SECONDS)  # Idle OpenMP threads spin for up to 200 ms, at the next contender's cost.
+        # Idle OpenMP and gloo threads spin and poll, which would be at the next contender's cost.
+        for process in self._ranks:
+            process.send_signal(signal.SIGSTOP)
 
     @property
     def seconds(self) -> float:
-        """The median step. The first, which compiles and allocates, is left out."""
-        return statistics.median(report["seconds"] for report in self.reports[1:])
+        """The median step. The first two, which compile and grow the heap, are left out."""
+        return statistics.median(report["seconds"] for report in self.reports[WARM_UP:])
 
     @property
     def tokens_per_second(self) -> float:
@@ -89,7 +92,7 @@ def started(entries: dict[str, tuple[str, Job]], threads: int) -> Iterator[dict[
 def race(entries: dict[str, tuple[str, Job]], threads: int, rounds: int) -> dict[str, Contender]:
     """Each takes one step a round, so that a machine whose speed drifts treats all alike."""
     with started(entries, threads) as contenders:
-        for _ in range(1 + rounds):
+        for _ in range(WARM_UP + rounds):
             for contender in contenders.values():
                 contender.step()
     training = [contender for contender in contenders.values() if contender.reports[0]["weights"]]
