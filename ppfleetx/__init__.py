@@ -6,3 +6,5 @@ __version__ = "0.1.0"
 
 # Paddle warns on import about a compiler cache that only its own extension builder uses.
 warnings.filterwarnings("ignore", message="No ccache found")
+# Paddle 3.2 warns of each function whose arguments differ from PyTorch's.
+warnings.filterwarnings("ignore", message=r"\s*Non compatible API")

@@ -32,3 +32,10 @@ def require_paddle() -> None:
     built_from_source = release == (0, 0)
     if release < OLDEST_PADDLE and not built_from_source:
         raise InstallError(f"PaddlePaddle {version} is too old: {_OLDEST} or later is needed. {_HOW_TO_INSTALL}")
+    if release == (3, 2):
+        protobuf = importlib.import_module("google.protobuf").__version__
+        if int(protobuf.partition(".")[0]) >= 7:
+            raise InstallError(
+                f"PaddlePaddle {version} cannot start a job with protobuf {protobuf}. "
+                'Run `pip install "protobuf<7"`, or move to PaddlePaddle 3.3.1 or later.'
+            )

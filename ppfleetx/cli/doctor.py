@@ -48,8 +48,7 @@ def _facts() -> Iterator[tuple[str, str]]:
     yield "Paddle", f"{paddle.__version__}, commit {paddle.version.commit[:8]}, built with {build}"
     yield "Device", device.describe()
     yield "GPUs", ", ".join(paddle.device.cuda.get_device_name(index) for index in range(gpus)) or "none"
-    setting = os.environ.get("OMP_NUM_THREADS")
-    yield "Threads", f"{device.threads()} on {device.allowed_cores()} allowed cores; OMP_NUM_THREADS is {setting}"
+    yield "Threads", f"{device.threads()} on {device.allowed_cores()} allowed cores; OMP_NUM_THREADS changes that"
     if (memory := device.available_memory()) is not None:
         yield "Memory at hand", f"{memory / 2**30:.1f} GiB"
 

@@ -78,3 +78,12 @@ def test_an_old_paddle_is_refused(monkeypatch, version, is_usable):
     else:
         with pytest.raises(InstallError, match=f"{version} is too old.*pip install"):
             backend.require_paddle()
+
+
+def test_a_protobuf_that_breaks_fleet_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.protobuf", types.SimpleNamespace(__version__="7.34.0"))
+    monkeypatch.setitem(sys.modules, "paddle", types.SimpleNamespace(__version__="3.3.1"))
+    backend.require_paddle()
+    monkeypatch.setitem(sys.modules, "paddle", types.SimpleNamespace(__version__="3.2.2"))
+    with pytest.raises(InstallError, match='pip install "protobuf<7"'):
+        backend.require_paddle()
