@@ -31,7 +31,7 @@ from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
 from ppfleetx.models.language_batch import LanguageBatch, read_batch
 from ppfleetx.models.layout import Weights
 from ppfleetx.models.loading import with_tokenizer
-from ppfleetx.models.origin import find_origin, saved_model, spec_of
+from ppfleetx.models.origin import find_origin, saved_model, spec_of, starting_weights
 from ppfleetx.models.pretrained import config_file
 from ppfleetx.models.samples import continue_prompts
 from ppfleetx.models.spec import SIZE_KEYS, LanguageSpec, language_spec
@@ -170,7 +170,9 @@ class CausalLMModule(BasicModule):
     def pretrained_weights(self) -> TensorSource | None:
         if self._origin is None or "pretrained" not in self._keys:
             return None
-        weights = fit_language_weights(self._origin.weights(), spec_of(self._origin, LanguageSpec), self.model.spec)
+        weights = fit_language_weights(
+            starting_weights(self._origin), spec_of(self._origin, LanguageSpec), self.model.spec
+        )
         return weights if self._lora is None else lora.under_adapters(weights, self.model)
 
     def foreign_weights(self, path: Path) -> TensorSource | None:

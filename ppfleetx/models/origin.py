@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.checkpoint.folder import find_checkpoints, looks_like_checkpoint
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import CheckpointError, ConfigError, UserError
 from ppfleetx.log import notice
 from ppfleetx.models.blocks import written
@@ -55,6 +57,18 @@ def find_origin(configs: Mapping[str, Any], *, described: bool) -> Pretrained | 
             raise
         notice(f"Model.pretrained cannot be read, so the model's config comes from {saved.folder}. ({error})")
         return saved
+
+
+def starting_weights(origin: Pretrained) -> TensorSource:
+    """All ranks call this together. A live run may have gained a checkpoint while they opened it."""
+    if looks_like_checkpoint(origin.folder):
+        names = sorted(set(topology.current().world.gather(origin.folder.name)))
+        if len(names) > 1:
+            raise ConfigError(
+                f"{origin.source} is still training, and the ranks opened different checkpoints of it "
+                f"({', '.join(names)}). Name one of them."
+            )
+    return origin.weights()
 
 
 def spec_of(origin: Pretrained, kind: type[S]) -> S:

@@ -11,6 +11,7 @@ from ppfleetx.config import resolve
 from ppfleetx.core import EagerEngine
 from ppfleetx.data import build_dataloader
 from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import ConfigError, DataError, ModuleError
 from ppfleetx.models import CausalLMModule, build_module
 from ppfleetx.models.loading import load_language_model
@@ -154,6 +155,11 @@ def test_a_checkpoint_is_enough_to_describe_the_model(tmp_path, monkeypatch):
     monkeypatch.setattr(CheckedFile, "check", lambda file, *_: read.append(file.path.name))
     assert build_module(recipe(tmp_path / "a", "llama3", pretrained=None)).model.spec.rope_scaling
     assert read and not any(".weights." in name for name in read)
+
+    module = build_module(recipe(tmp_path / "d", "llama3", pretrained=tmp_path / "a"))
+    monkeypatch.setattr(Axis, "gather", lambda _, newest: [newest, saved.name])  # A rank that looked earlier.
+    with pytest.raises(ConfigError, match=r"different checkpoints.*step_2.*step_3"):
+        module.pretrained_weights()
 
 
 class DoubledLoss(CausalLMModule):

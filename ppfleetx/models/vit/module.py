@@ -20,7 +20,7 @@ from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.models.blocks import Execution, written
 from ppfleetx.models.fitting import fit_vit_weights
 from ppfleetx.models.flops import TRAINING_FLOPS_PER_PRODUCT, block_products
-from ppfleetx.models.origin import find_origin, saved_model, spec_of
+from ppfleetx.models.origin import find_origin, saved_model, spec_of, starting_weights
 from ppfleetx.models.pretrained import config_file
 from ppfleetx.models.vit.model import ViT
 from ppfleetx.models.vit.spec import ViTSpec, vit_spec
@@ -183,7 +183,7 @@ class GeneralClsModule(BasicModule):
     def pretrained_weights(self) -> TensorSource | None:
         if self._origin is None or "pretrained" not in self._keys:
             return None
-        return fit_vit_weights(self._origin.weights(), spec_of(self._origin, ViTSpec), self.model.spec)
+        return fit_vit_weights(starting_weights(self._origin), spec_of(self._origin, ViTSpec), self.model.spec)
 
     def architecture(self) -> dict[str, Any]:
         return {f"model.{key}": value for key, value in self.model.spec.architecture().items()}
