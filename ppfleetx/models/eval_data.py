@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import re
+from typing import Any
 
 import numpy as np
 
 from ppfleetx.data.collate import next_token_sample, pure
+from ppfleetx.data.rows import check_text, read_rows
 from ppfleetx.data.tokenizer import Tokenizer
 from ppfleetx.errors import DataError
 from ppfleetx.log import logger, notice
-from ppfleetx.textfile import read_lines, read_text
+from ppfleetx.textfile import read_text
 
 # WikiText is distributed with spaces around its punctuation. Published GPT perplexities undo that, in this order.
 _WIKITEXT_RULES = (
@@ -66,10 +67,9 @@ class Passages:
 
     def __init__(self, path: str, tokenizer: Tokenizer, length: int) -> None:
         self._samples: list[list[np.ndarray]] = []
-        for number, line in read_lines(path):
-            if not line.strip():
-                continue
-            context, word = _split_passage(line, f"{path}, line {number}")
+        cut = 0
+        for number, row in read_rows(path):
+            context, word = _split_passage(row, f"{path}, line {number}")
             answer = tokenizer.encode(word, special_tokens=False)
             together = tokenizer.encode(context + word, special_tokens=False)
             before = tokenizer.encode(context, special_tokens=False)
@@ -78,12 +78,11 @@ class Passages:
             if not 0 < len(answer) <= length:
                 raise DataError(f"{path}, line {number}: the last word must have 1 to {length} tokens.")
             ids = tokenizer.encode(context) + answer
-            if len(ids) > length + 1:
-                notice(f"Some rows of {path} are longer than Offline_Eval.max_seq_len, and lose their beginning.")
+            cut += len(ids) > length + 1
             ids = ids[-(length + 1) :]
             self._samples.append(_sample(np.array(ids), len(ids) - 1 - len(answer)))
-        if not self._samples:
-            raise DataError(f"{path} has no rows. Check Offline_Eval.eval_path.")
+        if cut:
+            notice(f"{path}: {cut} of {len(self)} rows exceed Offline_Eval.max_seq_len, and lose their beginning.")
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -93,13 +92,12 @@ class Passages:
         return self._samples[index]
 
 
-def _split_passage(line: str, where: str) -> tuple[str, str]:
+def _split_passage(row: dict[str, Any], where: str) -> tuple[str, str]:
     try:
-        context, word = json.loads(line)["text"].strip().rsplit(maxsplit=1)
-        (context + word).encode()
-    except json.JSONDecodeError as error:
-        raise DataError(f"{where}: not valid JSON ({error.msg}). cloze_eval reads one object a line.") from None
-    except (TypeError, KeyError, AttributeError, ValueError):
+        context, word = check_text(row.get("text", ""), "text").strip().rsplit(maxsplit=1)
+    except DataError as error:
+        raise DataError(f"{where}: {error}") from None
+    except ValueError:
         raise DataError(f'{where}: a row needs a "text" of at least two words.') from None
     return context, f" {word}"
 

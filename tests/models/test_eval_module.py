@@ -40,7 +40,7 @@ def test_each_token_is_scored_once_with_its_windows_context(tmp_path, text, stri
 def test_a_row_is_right_only_if_every_token_of_its_last_word_is(tmp_path, monkeypatch):
     model, tokenizer = fixture_model("gpt2")
     # The fixture's tokens are bytes, and it seldom predicts a space. Here a word is the tokens after a "|".
-    monkeypatch.setattr("ppfleetx.models.eval_data._split_passage", lambda line, _: json.loads(line)["text"].split("|"))
+    monkeypatch.setattr("ppfleetx.models.eval_data._split_passage", lambda row, _: row["text"].split("|"))
     rows, losses = [], []
     for context in (TEXT[start : start + 3 + start % 9] for start in range(40)):
         ids = tokenizer.encode(context)
@@ -66,7 +66,7 @@ def test_the_last_word_is_scored_with_its_space_and_a_long_row_loses_its_start(t
     ids = tokenizer.encode(TEXT.strip())[-17:]
     expected = -log_probabilities(model, ids[:-1])[np.arange(16), ids[1:]][-len(" closes.") :].mean()
     assert evaluate(tmp_path, json.dumps({"text": TEXT}), cloze_eval=True)["loss"] == pytest.approx(expected, abs=1e-4)
-    assert any("lose their beginning" in notice for notice in notices)
+    assert any("1 of 1 rows exceed" in notice for notice in notices)
 
 
 def test_wikitext_is_rejoined_unless_that_is_turned_off(tmp_path):
@@ -82,6 +82,8 @@ def test_wikitext_is_rejoined_unless_that_is_turned_off(tmp_path):
         (" \n", {}, DataError, "too little text"),
         ("", {"cloze_eval": True}, DataError, "no rows"),
         ('{"text": "a b"}\n\n{"text": "one"}', {"cloze_eval": True}, DataError, "line 3: .*two words"),
+        ('[{"text": "a b"}]', {"cloze_eval": True}, DataError, "line 1: this is a JSON array"),
+        ('{"text": "a b", "text": "c d"}', {"cloze_eval": True}, DataError, "line 1: .*written twice"),
         ("a b", {"cloze_eval": True}, DataError, "line 1: not valid JSON"),
         (TEXT, {"max_seq_len": 65}, ConfigError, "64 positions"),
         (TEXT, {"overlapping_eval": 17}, ConfigError, "overlapping_eval"),

@@ -77,7 +77,8 @@ class Rewards:
             for index, turn in enumerate(rollout.turns):
                 messages.append({"role": "assistant", "content": turn})
                 messages += [{"role": "user", "content": reply} for reply in rollout.replies[index : index + 1]]
-            ids = module.tokenizer.encode(module.tokenizer.render_chat(messages, False), special_tokens=False)
+            text = module.tokenizer.render_chat(messages, False, tools=rollout.row.get("tools"))
+            ids = module.tokenizer.encode(text, special_tokens=False)
         elif self._reads_text:
             assert self._policy_tokenizer is not None
             ids = module.tokenizer.encode(self._policy_tokenizer.decode(ids))
