@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ppfleetx import device
-from ppfleetx.core.reading import memory_advice
+from ppfleetx.core.advice import memory_advice
 from ppfleetx.log import logger
 from ppfleetx.planner.layouts import Layout
 from ppfleetx.planner.memory import estimate_memory

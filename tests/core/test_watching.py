@@ -8,8 +8,8 @@ from visualdl import LogReader
 
 from ppfleetx.cli.board import log_folders
 from ppfleetx.core import EagerEngine
+from ppfleetx.core.advice import advice, shares
 from ppfleetx.core.efficiency import RankTimes, slowest, warnings
-from ppfleetx.core.reading import advice, shares
 from ppfleetx.distributed import spans
 from ppfleetx.errors import UserError
 from ppfleetx.ops.rate import gpu_peak

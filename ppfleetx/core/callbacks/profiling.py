@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from paddle import profiler
 
 from ppfleetx import device
+from ppfleetx.core.advice import advice, shares
 from ppfleetx.core.callbacks.base import Callback, Task
 from ppfleetx.core.output import replacing
-from ppfleetx.core.reading import advice, shares
 from ppfleetx.distributed import spans, topology
 from ppfleetx.log import is_first_rank, logger, report
 

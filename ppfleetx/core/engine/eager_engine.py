@@ -16,6 +16,7 @@ from ppfleetx import device
 from ppfleetx.config import resolve
 from ppfleetx.config.derived import is_derived
 from ppfleetx.core import construction, passes
+from ppfleetx.core.advice import memory_advice
 from ppfleetx.core.callbacks.base import Callback, Step, Task
 from ppfleetx.core.callbacks.dashboard import Dashboard
 from ppfleetx.core.callbacks.policy import Periodic, SkipGuard
@@ -30,7 +31,6 @@ from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.module.checking import check_module
 from ppfleetx.core.persistence import Persistence
 from ppfleetx.core.progress import Length, Progress
-from ppfleetx.core.reading import memory_advice
 from ppfleetx.core.requests import Requests
 from ppfleetx.data import build_dataloader
 from ppfleetx.data.feed import Feed
