@@ -189,13 +189,15 @@ def available_memory() -> int | None:
 
 
 def host_array(tensor: paddle.Tensor) -> np.ndarray:
-    """The tensor's values; on CPU a view of its live memory. bfloat16 comes as its bits, in uint16."""
+    """The tensor's values; on CPU a read-only view of its live memory. bfloat16 comes as its bits, in uint16."""
     import numpy as np
     import paddle
 
     if not tensor.place.is_cpu_place() or tensor.dtype == paddle.bfloat16 or 0 in tensor.shape:
         return tensor.numpy()
-    return np.from_dlpack(tensor.detach())
+    view = np.from_dlpack(tensor.detach())
+    view.flags.writeable = False  # As it is anyway with Paddle 3.2 or an older NumPy.
+    return view
 
 
 def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:

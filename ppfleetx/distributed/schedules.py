@@ -99,13 +99,13 @@ class _Adapted(PipelineParallel):
     def _forward_step(self, input_tensor: Any, micro_dataset: Any, chunk_id: int | None = None, **options: Any) -> Any:
         result = super()._forward_step(input_tensor, micro_dataset, chunk_id, **options)
         if self._compute_loss:
-            self._contexts[chunk_id].append(contextvars.copy_context())
+            self._contexts[self._virtual_pp_rank].append(contextvars.copy_context())
         return result
 
     @span("backward")
     def _backward_step(self, input_tensor: Message | None, *arguments: Any, **options: Any) -> Message | None:
         """Recomputation sees the context of its own forward pass, and an unused input gets a gradient of zeros."""
-        context = self._contexts[options.get("chunk_id")].popleft()
+        context = self._contexts[self._virtual_pp_rank].popleft()  # Paddle 3.2 passes no `chunk_id` here.
         context.run(_with_direct_gradients, super()._backward_step, input_tensor, *arguments, **options)
         if isinstance(input_tensor, tuple):
             return tuple(_gradient(tensor) for tensor in input_tensor if not tensor.stop_gradient)

@@ -10,7 +10,7 @@ from paddle import nn
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
-from ppfleetx import device, ops
+from ppfleetx import ops
 from ppfleetx.config import construct, load_named, resolve
 from ppfleetx.errors import ModuleError
 from ppfleetx.optims.schedules import build_lr_scheduler
@@ -43,11 +43,10 @@ class AdamW(paddle.optimizer.AdamW):
             super()._append_optimize_op(block, param_and_grad)
             return
         parameter, gradient = param_and_grad
-        moment1, moment2, *powers = (
+        moment1, moment2, beta1_pow, beta2_pow = (
             self._get_accumulator_master(slot, parameter)
             for slot in (self._moment1_acc_str, self._moment2_acc_str, self._beta1_pow_acc_str, self._beta2_pow_acc_str)
         )
-        beta1_pow, beta2_pow = (device.host_array(power) for power in powers)
         decays = self._apply_decay_param_fun is None or self._apply_decay_param_fun(parameter.name)
         ops.adamw_(
             parameter,
@@ -63,8 +62,8 @@ class AdamW(paddle.optimizer.AdamW):
             beta2_pow=beta2_pow.item(),
             gradient_scale=self.gradient_scale,
         )
-        beta1_pow *= self._beta1
-        beta2_pow *= self._beta2
+        beta1_pow.scale_(self._beta1)
+        beta2_pow.scale_(self._beta2)
 
 
 _OPTIMIZERS = {

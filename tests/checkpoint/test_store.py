@@ -3,6 +3,7 @@ import json
 import os
 import resource
 import shutil
+import sys
 import threading
 import tracemalloc
 
@@ -109,6 +110,10 @@ def test_a_folder_of_another_program_is_mentioned_and_never_overwritten(tmp_path
     assert (tmp_path / "epoch_0_step_1.moved/model.pdparams").read_text() == "theirs"
 
 
+watches_os = pytest.mark.skipif(sys.version_info < (3, 11), reason="pathlib keeps its own copies of os's functions")
+
+
+@watches_os
 def test_a_kill_at_any_point_of_a_save_loses_nothing(tmp_path, monkeypatch, notices):
     """Before each change to the folder, copy it: that is what a kill would leave."""
     run, moments = tmp_path / "run", []
@@ -136,6 +141,7 @@ def test_a_kill_at_any_point_of_a_save_loses_nothing(tmp_path, monkeypatch, noti
     assert notices == []
 
 
+@watches_os
 def test_everything_is_synced_before_the_commit_and_the_commit_before_any_removal(tmp_path, monkeypatch):
     save(tmp_path, 1)
     events, real_sync, real_rename = [], os.fsync, os.rename

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 
 import numpy as np
@@ -86,7 +87,7 @@ def test_a_kept_cast_follows_its_weight(native):
     assert id(layer.weight) in policy.kept_casts
     layer.weight.set_value(np.ones((40, 40), "float32"))
     assert (result() == 40).all()
-    np.from_dlpack(layer.weight.detach())[1, 30] = 3
+    ctypes.c_float.from_address(layer.weight.data_ptr() + 4 * (1 * 40 + 30)).value = 3
     ops.weights_changed()
     assert result()[0, 30] == 42
     key, layer = id(layer.weight), None
