@@ -12,15 +12,18 @@ from ppfleetx.config import resolve
 from tests.support import layouts
 from tests.support.layouts import OTHERS, PRINCIPAL, REFUSED, TOLERANCE, layout_keys, ranks_of
 from tests.support.ranks import run_ranks
-from tests.support.runs import FIXTURES, OPTIMIZERS, tiny_settings, write_config
+from tests.support.runs import FIXTURES, tiny_settings, write_config
+
+# No optimizer knows the model, so the second model needs only the one that shows a wrongly scaled gradient.
+CASES = [("gpt2", "sgd"), ("gpt2", "adamw"), ("llama", "sgd")]
 
 
 def all_differences(folder, ranks):
     principal, others = ([name for name in names if ranks_of(name) == ranks] for names in (PRINCIPAL, OTHERS))
-    found = {
-        model: layouts.differences(folder, FIXTURES / model, layouts.with_both_optimizers(principal), quick=True)
-        for model in ("gpt2", "llama")
-    }
+    found = {"gpt2": {}, "llama": {}}
+    for model, optimizer in CASES:
+        cases = [(name, optimizer) for name in principal]
+        found[model] |= layouts.differences(folder, FIXTURES / model, cases, quick=True)
     found["gpt2"] |= layouts.differences(
         folder, FIXTURES / "gpt2", [(name, "adamw") for name in others], quick=True, steps=2
     )
@@ -47,8 +50,7 @@ def largest_difference(tmp_path_factory):
     return look_up
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("model", ["gpt2", "llama"])
+@pytest.mark.parametrize(("model", "optimizer"), CASES)
 @pytest.mark.parametrize("layout", PRINCIPAL)
 def test_losses_and_norms_are_those_of_transformers(largest_difference, layout, model, optimizer):
     assert largest_difference(model, layout, optimizer) < TOLERANCE
