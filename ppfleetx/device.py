@@ -200,6 +200,19 @@ def host_array(tensor: paddle.Tensor) -> np.ndarray:
     return view
 
 
+def to_tensor(values: Any, dtype: str | None = None) -> paddle.Tensor:
+    """A copy on the device, in NumPy's type. `paddle.to_tensor` leaks 100 bytes a call, which adds up over a run."""
+    import numpy as np
+    import paddle
+
+    array = np.asarray(values, dtype, order="C")
+    if not (paddle.in_dynamic_mode() and array.size and array.dtype.kind in "bif" and array.dtype.isnative):
+        return paddle.to_tensor(array)
+    tensor = paddle.empty([0])
+    tensor.get_tensor().set(array, paddle.framework._current_expected_place())
+    return tensor
+
+
 def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
     """Overwrite the tensor's memory, so that views of it and buffers fused with it see the values too."""
     import numpy as np

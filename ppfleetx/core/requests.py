@@ -9,8 +9,7 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
-import paddle
-
+from ppfleetx import device
 from ppfleetx.distributed import topology
 from ppfleetx.log import logger
 
@@ -42,7 +41,7 @@ class Requests:
         wishes = [int(self.save), int(self.stop), self._received, int(late)]
         world = topology.current().world
         if world.size > 1:
-            wishes = world.reduce_(paddle.to_tensor(wishes, "int32"), "max").tolist()
+            wishes = world.reduce_(device.to_tensor(wishes, "int32"), "max").tolist()
         self.save, self.stop = bool(wishes[0]), bool(wishes[1])
         if not self.signal and (wishes[2] or wishes[3]):
             self.signal = wishes[2] or signal.SIGTERM

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
+from ppfleetx import device
 from ppfleetx.core.loss import Loss
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.totals import Totals
@@ -127,7 +128,7 @@ class BatchWork:
             result = Loss(*result)
         value = result.sum if isinstance(result, Loss) else result
         if not self.training and _is_number(value) and not isinstance(value, paddle.Tensor):
-            value = paddle.to_tensor(_number(value), "float64")
+            value = device.to_tensor(_number(value), "float64")
         if not isinstance(value, paddle.Tensor) or value.size != 1:
             found = (
                 f"a tensor of shape {list(value.shape)}" if isinstance(value, paddle.Tensor) else type(value).__name__
@@ -179,7 +180,7 @@ class BatchWork:
     def _over_data_ranks(self, weight: float) -> float:
         axis = topology.current().data
         if axis.size > 1:
-            weight = axis.reduce_(paddle.to_tensor([weight], "float64")).item()
+            weight = axis.reduce_(device.to_tensor([weight], "float64")).item()
         return weight if 0 < weight < float("inf") else float(self._batch.samples)
 
 

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import paddle
 
+from ppfleetx import device
+
 
 @dataclass
 class MicroBatch:
@@ -111,4 +113,4 @@ def _to_tensor(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
         return leaf
     # Paddle reads uint16 as bfloat16, and has few kernels for wider unsigned types.
-    return paddle.to_tensor(leaf.astype(np.int64) if leaf.dtype.kind == "u" and leaf.itemsize > 1 else leaf)
+    return device.to_tensor(leaf.astype(np.int64) if leaf.dtype.kind == "u" and leaf.itemsize > 1 else leaf)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import paddle
 
+from ppfleetx import device
 from ppfleetx.distributed.parameters import Entry
 from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import ModuleError
@@ -30,7 +31,7 @@ def on_any_rank(axis: Axis, entries: list[Entry], here: Iterable[Entry]) -> list
     here = set(here)
     flags = [entry in here for entry in entries]
     if axis.size > 1 and flags:
-        flags = axis.reduce_(paddle.to_tensor(flags, "int32"), "max").tolist()
+        flags = axis.reduce_(device.to_tensor(flags, "int32"), "max").tolist()
     return [entry for entry, flag in zip(entries, flags, strict=True) if flag]
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from ppfleetx import device
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ModuleError, RunError
 
@@ -91,7 +92,7 @@ class Handover:
         header = json.dumps([direction, isinstance(message, tuple), described]).encode().ljust(_HEADER_BYTES)
         if len(header) > _HEADER_BYTES:
             raise ModuleError(f"A pipeline stage passes on {len(tensors)} tensors, which is too many. Join some.")
-        payload = [paddle.to_tensor(np.frombuffer(header, np.uint8).copy())]
+        payload = [device.to_tensor(np.frombuffer(header, np.uint8).copy())]
         payload += [tensor.detach().contiguous() for tensor in tensors if tensor.size]
         return [(dist.isend(tensor, target, self._group), tensor) for tensor in payload]
 

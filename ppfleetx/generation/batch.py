@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
-import paddle
 
 from ppfleetx import device
 from ppfleetx.generation.cache import Cache
@@ -106,7 +105,7 @@ class Batch:
         self, tokens: np.ndarray, positions: np.ndarray, starts: np.ndarray, wanted: np.ndarray, cache: Cache
     ) -> np.ndarray:
         input_ids, position_ids, first_keys, indices = (
-            paddle.to_tensor(array, "int64") for array in (tokens, positions, starts, wanted)
+            device.to_tensor(array, "int64") for array in (tokens, positions, starts, wanted)
         )
         return device.host_array(self._decoder.logits(input_ids, position_ids, first_keys, indices, cache))
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import paddle
 
+from ppfleetx import device
+
 
 class Cache:
     """For each layer, keys and values of shape [slots, capacity, kv_heads, head_dim].
@@ -59,7 +61,7 @@ class Cache:
         """Fill the rows from `row` on with ranges of columns of `packed`, a cache of one row."""
         longest = max(map(len, spans))
         columns = [np.maximum(np.arange(span.stop - longest, span.stop), span.start) for span in spans]
-        index = paddle.to_tensor(np.concatenate(columns))
+        index = device.to_tensor(np.concatenate(columns))
         for layer, sources in packed._buffers.items():
             buffers = self._buffers.get(layer) or self._allocate(layer, sources[0].shape[2:], sources[0].dtype)
             for source, buffer in zip(sources, buffers, strict=True):

@@ -60,11 +60,11 @@ def read_batch(batch: Any, spec: LanguageSpec) -> LanguageBatch:
     # Positions in the padding may be anything, and must not keep attention from its fastest kernel.
     packed = (starts * (columns < ends[:, None])).any()
     return LanguageBatch(
-        paddle.to_tensor(tokens),
-        paddle.to_tensor(positions),
-        paddle.to_tensor(np.where(mask > 0, targets[0], -1)),
-        paddle.to_tensor(mask),
-        paddle.to_tensor(starts) if packed else None,
+        device.to_tensor(tokens),
+        device.to_tensor(positions),
+        device.to_tensor(np.where(mask > 0, targets[0], -1)),
+        device.to_tensor(mask),
+        device.to_tensor(starts) if packed else None,
         float(mask.sum(dtype=np.float64)),
         int(ends.sum()),
         int(((columns - starts + 1) * (columns < ends[:, None])).sum()),

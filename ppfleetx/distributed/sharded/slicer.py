@@ -13,6 +13,7 @@ from paddle import nn
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3 as fleet
 
+from ppfleetx import device
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.parameters import Entry, ModelState
@@ -160,7 +161,7 @@ class Slicer:
 
     def _compare(self, number: int) -> list[int]:
         numbers = paddle.empty([self._axis.size], "int64")
-        dist.stream.all_gather(numbers, paddle.to_tensor([number], "int64"), self._axis.group)
+        dist.stream.all_gather(numbers, device.to_tensor([number], "int64"), self._axis.group)
         return list(numbers.tolist())
 
     def _next_gather(self) -> Entry | None:

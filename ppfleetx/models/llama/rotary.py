@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ppfleetx import ops
+from ppfleetx import device, ops
 
 
 def frequencies(head_dim: int, theta: float, scaling: Mapping[str, Any] | None) -> np.ndarray:
@@ -30,5 +30,5 @@ def frequencies(head_dim: int, theta: float, scaling: Mapping[str, Any] | None) 
 def cos_and_sin(position_ids: paddle.Tensor, radians: np.ndarray) -> tuple[paddle.Tensor, paddle.Tensor]:
     # Half precision cannot tell neighbouring positions apart.
     with ops.autocast("float32"):
-        angles = position_ids.astype("float32").unsqueeze(-1) * paddle.to_tensor(radians)
+        angles = position_ids.astype("float32").unsqueeze(-1) * device.to_tensor(radians)
         return paddle.cos(angles), paddle.sin(angles)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ppfleetx import ops
+from ppfleetx import device, ops
 from ppfleetx.data.batches import GlobalBatch
 from ppfleetx.data.distill_dataset import Example, Reading
 from ppfleetx.models.language_batch import read_batch
@@ -52,10 +52,10 @@ class Lesson(list[paddle.Tensor]):
 
     def pick(self, hidden: paddle.Tensor) -> paddle.Tensor:
         places = self.places if len(self.places) else np.zeros(1, np.int64)
-        return paddle.gather(ops.to_float32(hidden).reshape([-1, hidden.shape[-1]]), paddle.to_tensor(places))
+        return paddle.gather(ops.to_float32(hidden).reshape([-1, hidden.shape[-1]]), device.to_tensor(places))
 
     def picked_weights(self) -> paddle.Tensor:
-        return paddle.to_tensor(self.weights if len(self.places) else [0.0], "float32")
+        return device.to_tensor(self.weights if len(self.places) else [0.0], "float32")
 
 
 def holding(batch: GlobalBatch, lessons: Sequence[Lesson]) -> GlobalBatch:

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import numpy as np
-import paddle
 
+from ppfleetx import device
 from ppfleetx.config.distill_keys import TeacherServerKeys
 from ppfleetx.data.batches import GlobalBatch
 from ppfleetx.data.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ class ServedTeacher:
             tops = all_or_none(lambda: self._score(lessons) if computes_loss and job.mp.rank == 0 else [])
         for lesson, (ids, logprobs) in zip(lessons, job.mp.gather(tops)[0], strict=computes_loss):
             with_rest = self._top_k < self.vocab_size
-            lesson.targets = TopTargets(paddle.to_tensor(ids), paddle.to_tensor(logprobs), with_rest)
+            lesson.targets = TopTargets(device.to_tensor(ids), device.to_tensor(logprobs), with_rest)
 
     def _find_card(self) -> dict[str, Any]:
         answer, wanted = self._client.ask("models"), self._settings.model

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from ppfleetx import device
 from ppfleetx.data.batches import to_tensors
 from ppfleetx.data.collate import gpt_collate_fn, pack, shifted_sample
 from ppfleetx.data.encoding import IGNORED
@@ -39,13 +40,13 @@ class Experience:
         *batch, numbers = gpt_collate_fn(samples) if packed_length is None else pack(samples, packed_length)
         places = np.flatnonzero(numbers)
         places = places[np.argsort(numbers.reshape(-1)[places])]
-        return Experience(to_tensors(batch), paddle.to_tensor(places), [sum(rollout.own) for rollout in rollouts])
+        return Experience(to_tensors(batch), device.to_tensor(places), [sum(rollout.own) for rollout in rollouts])
 
     def pick(self, per_position: Any) -> paddle.Tensor:
         return paddle.gather(per_position.flatten(), self.places)
 
     def tensor(self, figure: str) -> paddle.Tensor:
-        return paddle.to_tensor(self.figures[figure], "float32")
+        return device.to_tensor(self.figures[figure], "float32")
 
     def by_rollout(self, figure: str) -> list[np.ndarray]:
         return np.split(self.figures[figure], np.cumsum(self.lengths)[:-1])

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import paddle
 
+from ppfleetx import device
 from ppfleetx.config.rollout_keys import RewardKeys
 from ppfleetx.core import Learner
 from ppfleetx.data.collate import gpt_collate_fn, next_token_sample
@@ -100,7 +100,7 @@ class Rewards:
             for start in range(0, len(rows), self._batch_size):
                 part = [np.array(ids) for ids in rows[start : start + self._batch_size]]
                 batch = gpt_collate_fn([next_token_sample(ids, ids, np.ones(len(ids))) for ids in part])
-                found = self._learner.module.scores([paddle.to_tensor(field) for field in batch]).numpy()
+                found = self._learner.module.scores([device.to_tensor(field) for field in batch]).numpy()
                 scores += [float(found[row, len(ids) - 1]) for row, ids in enumerate(part)]
         return scores
 
