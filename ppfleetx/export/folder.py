@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -55,6 +56,8 @@ class Manifest(BaseModel):
     seed: int = 0
     sizes: dict[_FileName, int] = {}
     """The bytes in each file that Paddle or onnxruntime reads."""
+    crc32: dict[_FileName, int] = {}
+    """The checksums of those files. Paddle itself would load changed weights without a word."""
     tokenizer_files: list[_FileName] = []
 
 
@@ -89,6 +92,16 @@ class Export:
                 raise CheckpointError(f"{path} is missing. {mend}")
             if name in sizes and path.stat().st_size != sizes[name]:
                 raise CheckpointError(f"{path} has {path.stat().st_size} bytes in place of {sizes[name]}. {mend}")
+            if name in sizes and name in self.manifest.crc32 and checksum(path) != self.manifest.crc32[name]:
+                raise CheckpointError(f"{path} has changed since it was exported: its checksum differs. {mend}")
+
+
+def checksum(path: Path) -> int:
+    crc32 = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            crc32 = zlib.crc32(block, crc32)
+    return crc32
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -15,7 +15,7 @@ from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError, RunError
 from ppfleetx.export.checking import Example, compare, compare_decoding, run_examples
 from ppfleetx.export.decoding import ExportedDecoder, decoding_step, step_inputs
-from ppfleetx.export.folder import DECODE, MANIFEST, MODEL, Export, LanguageInfo, Manifest, TensorInfo
+from ppfleetx.export.folder import DECODE, MANIFEST, MODEL, Export, LanguageInfo, Manifest, TensorInfo, checksum
 from ppfleetx.export.onnx import require_onnx, write_onnx
 from ppfleetx.export.predictor import Predictor, summary
 from ppfleetx.export.publishing import destination_of, publishing
@@ -52,6 +52,7 @@ def export_model(module: Any, config: Mapping[str, Any]) -> Path:
         if config["Export"]["onnx"]:
             differences.append(write_onnx(folder, manifest, examples))
         manifest.sizes = _sizes(folder)
+        manifest.crc32 = {name: checksum(folder / name) for name in manifest.sizes}
         if (tokenizer := getattr(module, "tokenizer", None)) is not None and hasattr(tokenizer, "files"):
             for name, content in tokenizer.files().items():
                 (folder / name).write_bytes(content)

@@ -158,6 +158,8 @@ def test_settings_that_cannot_be_honoured_are_refused(exported):
     ("file", "change", "message"),
     [
         ("model.pdiparams", lambda content: content[:-9], "model.pdiparams has .* bytes"),
+        ("model.pdiparams", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "model.pdiparams has changed"),
+        ("decode.json", lambda content: content[::-1], "decode.json has changed"),
         ("export.json", lambda content: content[:50], "damaged"),
         ("export.json", lambda content: json.dumps(json.loads(content) | {"format_version": 2}).encode(), "Upgrade"),
         ("export.json", lambda content: content.replace(b'"model.json"', b'"../copy/model.json"'), "damaged"),
