@@ -19,6 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ppfleetx.data.hub import locate
 from ppfleetx.errors import DataError
+from ppfleetx.log import notice
 from ppfleetx.textfile import read_text
 
 END_OF_TEXT = "<|endoftext|>"
@@ -239,6 +240,14 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _now(form: str) -> str:
+    notice(
+        "The chat template writes the current date, so the same messages give other tokens on another day. "
+        "To repeat or resume a run exactly, replace strftime_now(...) in the template with a fixed date."
+    )
+    return datetime.now().strftime(form)
+
+
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
@@ -246,5 +255,5 @@ def _compile(source: str) -> jinja2.Template:
     )
     # Jinja's own filter escapes HTML.
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.globals.update(raise_exception=_refuse, strftime_now=_now)
     return environment.from_string(source)

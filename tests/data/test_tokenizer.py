@@ -63,6 +63,15 @@ def test_a_template_that_cannot_render_says_why(tokenizer, template, message):
         Tokenizer(tokenizer.backend, {"chat_template": template}).render_chat([{"role": "user", "content": "a"}])
 
 
+def test_a_template_that_writes_the_date_is_noticed_once(tokenizer, notices):
+    messages = [{"role": "user", "content": "a"}]
+    assert Tokenizer(tokenizer.backend, {"chat_template": "26 Jul 2024"}).render_chat(messages) == "26 Jul 2024"
+    assert not notices
+    dated = Tokenizer(tokenizer.backend, {"chat_template": "{{ strftime_now('%Y') }}"})
+    assert all(int(dated.render_chat(messages)) >= 2024 for _ in range(2))
+    assert ["writes the current date" in text for text in notices] == [True]
+
+
 @pytest.mark.download
 def test_gpt2s_tokenizer_from_the_hub():
     try:
