@@ -6,7 +6,9 @@ BIN := .venv/bin
 
 .PHONY: test lint wheel-check demo docs
 
+# Tests start hundreds of processes. With PYTHONDONTWRITEBYTECODE set, each would compile the package again.
 test: lint wheel-check
+	$(BIN)/python -m compileall -q ppfleetx tests/support
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/installed

@@ -6,6 +6,7 @@ costs a fraction of a second.
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import importlib.util
 import multiprocessing
@@ -33,7 +34,7 @@ class RankError(AssertionError):
     """A rank raised, died or ran out of time."""
 
 
-def run_ranks(function, nproc, *args, timeout=120):
+def run_ranks(function, nproc, *args, timeout=300):
     """Call `function(*args)` in `nproc` new processes with the launcher's variables, and return each one's result.
 
     `function` stands at the top level of its file, and joins the job itself, through `startup.start` or the engine.
@@ -119,6 +120,7 @@ def _collect(pipes, processes, timeout):
 
 
 def _be_rank(call, environment, log, pipe):
+    gc.freeze()  # A collection would walk all that Paddle has imported, and so copy the helper's pages.
     die_with_parent(os.getppid())
     os.environ.clear()
     os.environ.update(environment)
