@@ -16,8 +16,6 @@ from tests.support.runs import FIXTURES, tiny_settings, write_config
 
 # No optimizer knows the model, so the second model needs only the one that shows a wrongly scaled gradient.
 CASES = [("gpt2", "sgd"), ("gpt2", "adamw"), ("llama", "sgd")]
-# SGD shows a wrong gradient in the next loss. AdamW's moments need longer.
-STEPS = {"sgd": 3, "adamw": 6}
 
 
 def all_differences(folder, ranks):
@@ -25,7 +23,7 @@ def all_differences(folder, ranks):
     found = {"gpt2": {}, "llama": {}}
     for model, optimizer in CASES:
         cases = [(name, optimizer) for name in principal]
-        found[model] |= layouts.differences(folder, FIXTURES / model, cases, quick=True, steps=STEPS[optimizer])
+        found[model] |= layouts.differences(folder, FIXTURES / model, cases, quick=True)
     found["gpt2"] |= layouts.differences(
         folder, FIXTURES / "gpt2", [(name, "adamw") for name in others], quick=True, steps=2
     )

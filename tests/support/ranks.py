@@ -34,7 +34,7 @@ class RankError(AssertionError):
     """A rank raised, died or ran out of time."""
 
 
-def run_ranks(function, nproc, *args, timeout=300):
+def run_ranks(function, nproc, *args, timeout=120):
     """Call `function(*args)` in `nproc` new processes with the launcher's variables, and return each one's result.
 
     `function` stands at the top level of its file, and joins the job itself, through `startup.start` or the engine.
