@@ -12,6 +12,7 @@ import paddle
 from pydantic import BaseModel, Field, ValidationError
 
 from ppfleetx import __version__
+from ppfleetx.checkpoint.files import reading
 from ppfleetx.config.serving_keys import GenerationKeys
 from ppfleetx.errors import CheckpointError
 from ppfleetx.textfile import read_text
@@ -98,7 +99,7 @@ class Export:
 
 def checksum(path: Path) -> int:
     crc32 = 0
-    with path.open("rb") as file:
+    with reading(path) as file:
         while block := file.read(2**20):
             crc32 = zlib.crc32(block, crc32)
     return crc32
