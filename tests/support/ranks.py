@@ -1,7 +1,7 @@
-"""Running a function as the ranks of a CPU job.
+"""Running a function as the ranks of a job, on any of the devices in `devices.py`.
 
-A helper process imports Paddle and the engine once and computes nothing. Each rank is a fork of it, so a launch
-costs a fraction of a second.
+A fork server imports Paddle and the engine once and computes nothing. Each rank is a fork of it, so a launch costs a
+fraction of a second. CUDA does not survive a fork, so ranks on GPUs start afresh.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import importlib
 import importlib.util
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import pickle
 import signal
@@ -22,33 +23,44 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 from ppfleetx.cli.launcher import reserved_port
 from ppfleetx.cli.rank import die_with_parent
+from tests.support import devices
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["ppfleetx.device", "ppfleetx.core", "ppfleetx.models", "pytest"])
+_PRELOADED = ["ppfleetx.device", "ppfleetx.core", "ppfleetx.models", "pytest"]
+# The stand-in reads these when it first needs them. Any other variable may be read by Paddle's import.
+_READ_AFTER_THE_FORK = {"STANDIN_DELAY_US", "STANDIN_TIMEOUT", "STANDIN_KERNELS"}
+_servers = {}
 
 
 class RankError(AssertionError):
     """A rank raised, died or ran out of time."""
 
 
-def run_ranks(function, nproc, *args, timeout=120):
+def run_ranks(function, nproc, *args, timeout=120, device="cpu", variables=None):
     """Call `function(*args)` in `nproc` new processes with the launcher's variables, and return each one's result.
 
     `function` stands at the top level of its file, and joins the job itself, through `startup.start` or the engine.
     Arguments and results are pickled. If a rank raises, the others are killed, and `RankError` has its traceback.
+    `variables` are added to the environment; a new set of them costs one more import of Paddle.
     """
+    devices.require(device, nproc)
+    # Each rank forces the CUDA branches itself, so that both forms of the stand-in share a server.
+    defaults = devices.environment(device.removesuffix("-cuda"))
+    if device.startswith("standin") and nproc > int(defaults["STANDIN_DEVICES"]):
+        defaults["STANDIN_DEVICES"] = str(nproc)
+    variables = {**defaults, **(variables or {})}
     with reserved_port() as port, tempfile.TemporaryDirectory() as folder:
         call = (function.__module__, function.__code__.co_filename, function.__name__, pickle.dumps(args))
         pipes, processes = [], []
         try:
             for rank in range(nproc):
-                ours, theirs = _context.Pipe(duplex=False)
-                environment = {**os.environ, **rank_variables(rank, nproc, port)}
-                process = _context.Process(target=_be_rank, args=(call, environment, f"{folder}/{rank}", theirs))
-                process.start()
+                ours, theirs = multiprocessing.Pipe(duplex=False)
+                environment = {**os.environ, **rank_variables(rank, nproc, port, device), **variables}
+                arguments = (call, device, environment, f"{folder}/{rank}", theirs)
+                process = _spawn(arguments, environment) if device == "gpu" else _fork(arguments, variables)
                 theirs.close()
                 pipes.append(ours)
                 processes.append(process)
@@ -64,8 +76,15 @@ def run_ranks(function, nproc, *args, timeout=120):
                     print(f"--- output of rank {log.name} ---\n{text}")
 
 
-def rank_variables(rank, nproc, port):
+def rank_variables(rank, nproc, port, device="cpu"):
     endpoints = [f"127.0.0.1:{port}"] * nproc
+    name = devices.paddle_name(device)
+    if device == "cpu":
+        backend = {"PADDLE_DISTRI_BACKEND": "gloo"}
+    elif device == "gpu":
+        backend = {"PADDLE_DISTRI_BACKEND": "nccl", "FLAGS_selected_gpus": str(rank), "NCCL_SOCKET_IFNAME": "lo"}
+    else:
+        backend = {"PADDLE_DISTRI_BACKEND": "xccl", "PADDLE_XCCL_BACKEND": name, f"FLAGS_selected_{name}s": str(rank)}
     return {
         "PADDLE_TRAINER_ID": str(rank),
         "PADDLE_RANK_IN_NODE": str(rank),
@@ -76,7 +95,7 @@ def rank_variables(rank, nproc, port):
         "PADDLE_MASTER": endpoints[0],
         "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
         "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
-        "PADDLE_DISTRI_BACKEND": "gloo",
+        **backend,
     }
 
 
@@ -94,6 +113,27 @@ def listening_addresses(pid="self"):
     return [
         socket.inet_ntoa(struct.pack("I", int(address, 16))) if len(address) == 8 else "::" for address in addresses
     ]
+
+
+def _spawn(arguments, environment):
+    process = multiprocessing.get_context("spawn").Process(target=_be_rank, args=arguments)
+    with mock.patch.dict(os.environ, environment):
+        process.start()
+    return process
+
+
+def _fork(arguments, variables):
+    """multiprocessing has one fork server. This keeps one for each environment in which Paddle is imported."""
+    early = {name: value for name, value in variables.items() if name not in _READ_AFTER_THE_FORK}
+    server = _servers.setdefault(frozenset(early.items()), multiprocessing.forkserver.ForkServer())
+    server.set_forkserver_preload(_PRELOADED)
+    process = multiprocessing.get_context("forkserver").Process(target=_be_rank, args=arguments)
+    with (
+        mock.patch.dict(os.environ, early),
+        mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", server.connect_to_new_process),
+    ):
+        process.start()
+    return process
 
 
 def _collect(pipes, processes, timeout):
@@ -119,8 +159,8 @@ def _collect(pipes, processes, timeout):
     return [results[rank] for rank in range(len(pipes))]
 
 
-def _be_rank(call, environment, log, pipe):
-    gc.freeze()  # A collection would walk all that Paddle has imported, and so copy the helper's pages.
+def _be_rank(call, device, environment, log, pipe):
+    gc.freeze()  # A collection would walk all that Paddle has imported, and so copy the server's pages.
     die_with_parent(os.getppid())
     os.environ.clear()
     os.environ.update(environment)
@@ -130,11 +170,9 @@ def _be_rank(call, environment, log, pipe):
     faulthandler.register(signal.SIGUSR2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # The fork must not leave every rank with the same "fresh" random state.
-    importlib.import_module("numpy").random.seed()
-    importlib.import_module("paddle").seed(os.getpid())
     module_name, file, name, arguments = call
     try:
+        _take(device)
         function = getattr(_load(module_name, file), name)
         outcome = pickle.dumps((True, function(*pickle.loads(arguments))))
     except BaseException:
@@ -143,6 +181,17 @@ def _be_rank(call, environment, log, pipe):
     sys.stderr.flush()
     pipe.send_bytes(outcome)
     threading.Event().wait()  # Another rank may still need this one's connections. The parent kills them all.
+
+
+def _take(device):
+    paddle = importlib.import_module("paddle")
+    if device != "cpu":
+        paddle.set_device(devices.paddle_name(device))  # Paddle chose a default before it knew the rank.
+    if device == "standin-cuda":
+        importlib.import_module("tests.standin.cuda").force()
+    # The fork must not leave every rank with the same "fresh" random state.
+    importlib.import_module("numpy").random.seed()
+    paddle.seed(os.getpid())
 
 
 def _load(module_name, file):
