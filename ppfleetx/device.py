@@ -10,7 +10,7 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -154,6 +154,37 @@ def is_cpu() -> bool:
     import paddle
 
     return paddle.get_device() == "cpu"
+
+
+@contextlib.contextmanager
+def on_cpu() -> Iterator[None]:
+    """New tensors are made on the CPU meanwhile. Paddle has one device for all threads, so only the main may ask."""
+    import paddle
+
+    with contextlib.ExitStack() as stack:
+        if not is_cpu():
+            stack.callback(paddle.set_device, paddle.get_device())
+            paddle.set_device("cpu")
+        yield
+
+
+@contextlib.contextmanager
+def full_float32() -> Iterator[None]:
+    """Turn TF32 off meanwhile. It rounds the factors of float32 matmuls and convolutions to 10 bits."""
+    import paddle
+
+    core = paddle.base.core
+    with contextlib.ExitStack() as stack:
+        # Only CUDA builds have the switches, and the flags beside them came with 3.3.1.
+        for library in ("cublas", "cudnn"):
+            if switch := getattr(core, f"set_{library}_switch", None):
+                stack.callback(switch, getattr(core, f"get_{library}_switch")())
+                switch(False)
+            flag = f"FLAGS_{library}_allow_tf32"
+            with contextlib.suppress(ValueError):
+                stack.callback(paddle.set_flags, paddle.get_flags(flag))
+                paddle.set_flags({flag: False})
+        yield
 
 
 def synchronize() -> None:
