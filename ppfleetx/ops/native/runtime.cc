@@ -4,6 +4,8 @@
 // lacks oneDNN's headers. The declarations below are those of oneDNN 3's C interface.
 #include "runtime.h"
 
+#include <signal.h>
+
 #include <array>
 #include <atomic>
 #include <map>
@@ -76,6 +78,50 @@ class ThreadLimit {
   bool changed_;
 };
 
+// For k above 252, oneDNN's float32 GEMM for AVX and AVX2 moves the stack pointer to the start of a heap buffer. A
+// signal's frame would then overwrite whatever lies below it, so no thread takes a signal while it may be in there.
+// An alternate stack would help only the handlers that ask for it.
+thread_local bool signals_blocked;
+
+// Faults stay unblocked: blocked, they would kill the process without its handler's report.
+void block_signals(sigset_t* before) {
+  sigset_t signals;
+  sigfillset(&signals);
+  for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS, SIGABRT}) sigdelset(&signals, fault);
+  pthread_sigmask(SIG_BLOCK, &signals, before);
+  signals_blocked = true;
+}
+
+// The calling thread is the user's, so its signals only wait.
+class DeferSignals {
+ public:
+  DeferSignals() : outermost_(!signals_blocked) {
+    if (outermost_) block_signals(&before_);
+  }
+  ~DeferSignals() {
+    if (!outermost_) return;
+    signals_blocked = false;
+    pthread_sigmask(SIG_SETMASK, &before_, nullptr);
+  }
+
+ private:
+  bool outermost_;
+  sigset_t before_;
+};
+
+// What must hold around a call of oneDNN.
+class OneDnnCall {
+ public:
+  explicit OneDnnCall(Index threads) : limit_(threads) {
+    // This blocks signals in the workers, which Paddle's own operators may have replaced since the last call.
+    if (threads > 1) parallel(threads, [](Index) {});
+  }
+
+ private:
+  DeferSignals deferred_;
+  ThreadLimit limit_;
+};
+
 struct Primitive {
   Handle handle = nullptr;
   Argument arguments[3] = {};
@@ -111,7 +157,7 @@ void run_primitive(Index m, Index n, Index k, Matrix a, Matrix b, Matrix c, bool
   constexpr size_t kMostKept = 512;
   thread_local std::map<std::array<Index, 11>, Primitive> kept;
   thread_local Handle stream;
-  ThreadLimit limit(threads);
+  OneDnnCall call(threads);
   if (!stream) check(dnnl_stream_create(&stream, engine, kInOrder));
   std::array<Index, 11> key{m, n, k, a.stride, b.stride, c.stride, a.transposed, b.transposed, a.values.type,
                             accumulate, threads};
@@ -133,7 +179,7 @@ void run_primitive(Index m, Index n, Index k, Matrix a, Matrix b, Matrix c, bool
 }
 
 void run_gemm(Index m, Index n, Index k, Matrix a, Matrix b, Matrix c, bool accumulate, Index threads) {
-  ThreadLimit limit(threads);
+  OneDnnCall call(threads);
   auto gemm = a.values.type == Array::kBfloat16 ? dnnl_gemm_bf16bf16f32 : dnnl_sgemm;
   check(gemm(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N', m, n, k, 1, a.values.data, a.stride, b.values.data,
              b.stride, accumulate, (float*)c.values.data, c.stride));
@@ -160,9 +206,11 @@ void run_on_threads(Index threads, int (*task)(void*, Index), void* context) {
   } job{threads, task, context};
   auto work = [](void* shared) {
     Job& job = *(Job*)shared;
+    if (!signals_blocked) block_signals(nullptr);  // OpenMP's workers, for good: the other threads take the signals
     for (Index part = omp_get_thread_num(); part < job.parts; part += omp_get_num_threads())
       if (int status = job.task(job.context, part)) job.status = status;
   };
+  DeferSignals deferred;
   if (threads == 1)
     job.status = task(context, 0);
   else
