@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,14 @@ import numpy as np
 
 from ppfleetx.checkpoint import folder, state
 from ppfleetx.checkpoint.files import CheckedFile, Damaged, reading
-from ppfleetx.checkpoint.manifest import LearnerRecord, TensorRecord, read_manifest, slice_key
-from ppfleetx.checkpoint.tensorfile import STORED_TYPES, TensorFile, check_region, read_type
+from ppfleetx.checkpoint.manifest import PARTS, LearnerRecord, Part, TensorRecord, read_manifest, slice_key
+from ppfleetx.checkpoint.tensorfile import STORED_TYPES, TensorFile, all_finite, check_region, read_type
 from ppfleetx.distributed.slices import Box, Shape, TensorSource
 from ppfleetx.errors import CheckpointError
 from ppfleetx.log import logger
+
+Trained = Mapping[str, Collection[str]]
+"""For each learner, the weights that its optimizer updates. A checkpoint itself knows only those that have moments."""
 
 
 class Checkpoint:
@@ -40,12 +44,14 @@ class Checkpoint:
             if not folder.is_reserved_file(name):
                 file.check(0, file.size)
 
-    def weights(self, learner: str = "main") -> TensorSource:
-        return _SlicedSource(self.path, self._learner(learner).weights, self._tensor_file)
+    def weights(self, learner: str = "main", trained: Collection[str] = ()) -> TensorSource:
+        finite = self._must_be_finite(learner, "weights", trained)
+        return _SlicedSource(self.path, self._learner(learner).weights, self._tensor_file, finite)
 
     def optimizer(self, learner: str = "main") -> TensorSource:
         """The optimizer's state, by "NAME/slot"."""
-        return _SlicedSource(self.path, self._learner(learner).optimizer, self._tensor_file)
+        finite = self._must_be_finite(learner, "optimizer")
+        return _SlicedSource(self.path, self._learner(learner).optimizer, self._tensor_file, finite)
 
     def meta(self, learner: str = "main") -> dict[str, Any]:
         return dict(self._learner(learner).meta)
@@ -60,13 +66,19 @@ class Checkpoint:
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise Damaged(f"{file.path} cannot be read: {error!r}.") from None
 
-    def verify(self, rank: int = 0, ranks: int = 1, *, optimizer: bool = True) -> None:
-        """Check the checksums. Several ranks each take an equal part of the bytes."""
-        files = [file for name, file in self._files.items() if optimizer or ".optimizer." not in name]
-        total = sum(file.size for file in files)
+    def verify(self, rank: int = 0, ranks: int = 1, *, optimizer: bool = True, trained: Trained | None = None) -> None:
+        """Check the checksums, and that training left finite values. Several ranks take equal parts of the bytes."""
+        files = {name: file for name, file in self._files.items() if optimizer or ".optimizer." not in name}
+        total = sum(file.size for file in files.values())
         start, stop = total * rank // ranks, total * (rank + 1) // ranks
-        for file in files:
+        finite = self._finite_slices(trained or {})
+        for name, file in files.items():
             if start < file.size and stop > 0:
+                # First, as it checks each block just before reading it, and so takes it from the disk only once.
+                for key, tensor in finite[name].items():
+                    stored = self._tensor_file(name)
+                    if key in stored.tensors and not stored.is_finite(key, start, stop):
+                        raise _not_finite(self.path, tensor)
                 file.check(max(start, 0), min(stop, file.size))
             start, stop = start - file.size, stop - file.size
 
@@ -74,6 +86,22 @@ class Checkpoint:
         """Check no more, as every rank's part of `verify` has passed."""
         for file in self._files.values():
             file.trust()
+
+    def _must_be_finite(self, learner: str, part: Part, trained: Collection[str] = ()) -> set[str]:
+        """Buffers and frozen weights may hold any value, such as a mask's infinities."""
+        slots = self._learner(learner).optimizer
+        return set(slots) if part == "optimizer" else {*trained, *(key.rpartition("/")[0] for key in slots)}
+
+    def _finite_slices(self, trained: Trained) -> defaultdict[str, dict[str, str]]:
+        """By file and key, the name of each slice's tensor."""
+        found: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for learner, record in self._manifest.learners.items():
+            for part in PARTS:
+                names = self._must_be_finite(learner, part, trained.get(learner, ()))
+                for name, tensor in getattr(record, part).items():
+                    for piece in tensor.slices if name in names else ():
+                        found[piece.file][slice_key(name, piece.box, tensor.shape)] = name
+        return found
 
     def _learner(self, name: str) -> LearnerRecord:
         learners = self._manifest.learners
@@ -103,11 +131,14 @@ class Checkpoint:
 class _SlicedSource:
     """Joins a region from the saved slices that overlap it, and opens no other file."""
 
-    def __init__(self, path: Path, tensors: dict[str, TensorRecord], open_file: Callable[[str], TensorFile]) -> None:
+    def __init__(
+        self, path: Path, tensors: dict[str, TensorRecord], open_file: Callable[[str], TensorFile], finite: set[str]
+    ) -> None:
         self._path = path
         self._tensors = tensors
         self._shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self._open_file = open_file
+        self._finite = finite
 
     def shapes(self) -> Mapping[str, Shape]:
         return self._shapes
@@ -128,7 +159,13 @@ class _SlicedSource:
             if stored is None or (stored.dtype, stored.shape) != (tensor.dtype, saved.shape):
                 raise Damaged(f"{file.path} does not hold {key} as the manifest describes it.")
             file.read_into(shared.within(box).cut(array), key, shared.within(saved))
+        if name in self._finite and not all_finite(array):
+            raise Damaged(f"{_not_finite(self._path, name)} Name an earlier checkpoint.")
         return array
+
+
+def _not_finite(path: Path, name: str) -> Damaged:
+    return Damaged(f"{path} is damaged: {name} holds values that are not finite.")
 
 
 def open_found(found: folder.Found) -> Checkpoint:

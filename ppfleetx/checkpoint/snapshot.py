@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ from ppfleetx.checkpoint.manifest import (
     is_plain_name,
     slice_key,
 )
-from ppfleetx.checkpoint.tensorfile import dtype_name
+from ppfleetx.checkpoint.tensorfile import all_finite, dtype_name
 from ppfleetx.distributed.slices import LocalTensor
 from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import ModuleError
@@ -37,6 +37,8 @@ class LearnerState:
     optimizer: dict[str, LocalTensor] = field(default_factory=dict)
     """By "NAME/slot"."""
     meta: dict[str, Any] = field(default_factory=dict)
+    trained: Collection[str] = ()
+    """The weights that the optimizer updates. Like its state, they are saved only if they are finite."""
 
 
 @dataclass
@@ -62,6 +64,8 @@ class Share:
     def __init__(self, snapshot: Snapshot, tag: str | None, world: Axis) -> None:
         self.tensor_files: dict[str, dict[str, np.ndarray]] = {}
         self.byte_files: dict[str, bytes] = {}
+        self._finite: list[tuple[str, str, str]] = []
+        """The file, key and tensor of each slice that must be finite."""
         self.learners = {
             name: self._add_learner(name, learner, world.rank) for name, learner in snapshot.learners.items()
         }
@@ -83,19 +87,25 @@ class Share:
             if snapshot.label:
                 self.byte_files[LABEL] = snapshot.label.encode()
 
+    def not_finite(self) -> str | None:
+        """The first trained weight or optimizer moment that is not."""
+        return next((name for file, key, name in self._finite if not all_finite(self.tensor_files[file][key])), None)
+
     def _add_learner(self, learner: str, held: LearnerState, rank: int) -> LearnerRecord:
         if not (learner.isascii() and learner.replace("-", "_").isidentifier()):
             raise ModuleError(f"Cannot save the learner {learner!r}: name it with letters, digits, - and _.")
         parts = {
             part: {
-                name: self._add_tensor(f"{learner}.{part}.{rank:05}.safetensors", name, local)
+                name: self._add_tensor(
+                    f"{learner}.{part}.{rank:05}.safetensors", name, local, part == "optimizer" or name in held.trained
+                )
                 for name, local in getattr(held, part).items()
             }
             for part in PARTS
         }
         return LearnerRecord(meta=plain(held.meta), **parts)
 
-    def _add_tensor(self, file: str, name: str, local: LocalTensor) -> TensorRecord:
+    def _add_tensor(self, file: str, name: str, local: LocalTensor, finite: bool) -> TensorRecord:
         dtype = dtype_name(local.array.dtype)
         if dtype is None:
             raise ModuleError(f"Cannot save {name}: safetensors has no type {local.array.dtype}.")
@@ -107,6 +117,8 @@ class Share:
             if key in arrays or key == "__metadata__":
                 raise ModuleError(f"Cannot save {name}: the name {key} is taken in its file. Rename it.")
             arrays[key] = view
+            if finite:
+                self._finite.append((file, key, name))
             slices.append(SliceRecord(file=file, offset=_integers(box.offset), shape=_integers(box.shape)))
         return TensorRecord(dtype=dtype, shape=shape, slices=slices)
 

@@ -13,7 +13,7 @@ from ppfleetx.checkpoint import folder, writer
 from ppfleetx.checkpoint.buffer import Buffer
 from ppfleetx.checkpoint.files import Damaged
 from ppfleetx.checkpoint.lock import FolderLock, sees_lock
-from ppfleetx.checkpoint.reader import Checkpoint, nothing_whole, open_checkpoint, open_found
+from ppfleetx.checkpoint.reader import Checkpoint, Trained, nothing_whole, open_checkpoint, open_found
 from ppfleetx.checkpoint.retention import Retention
 from ppfleetx.checkpoint.snapshot import LearnerState, Share, Snapshot
 from ppfleetx.distributed import topology
@@ -55,7 +55,7 @@ class Store:
         self.wait()
         return _on_first_rank(lambda: bool(folder.find_checkpoints(self.path) or folder.find_unusable(self.path)))
 
-    def latest(self) -> Checkpoint | None:
+    def latest(self, trained: Trained | None = None) -> Checkpoint | None:
         """The newest whole checkpoint. The ranks share the work of checking it.
 
         Newer ones are reported and, if we hold the lock, set aside. With no whole one, nothing is moved.
@@ -68,7 +68,7 @@ class Store:
         for listed in listings[0]:
             found = listed._replace(path=self.path / listed.path.name)
             try:
-                checkpoint = self._verified(found)
+                checkpoint = self._verified(found, trained)
             except Damaged as error:
                 damaged[found.path] = str(error)
             else:
@@ -161,13 +161,13 @@ class Store:
                 "rank 0 sees in its folder. Set Engine.save_load.output_dir to one folder that all ranks share."
             )
 
-    def _verified(self, found: folder.Found) -> Checkpoint:
+    def _verified(self, found: folder.Found, trained: Trained | None) -> Checkpoint:
         world = topology.current().world
         # A folder that only some ranks see is not damaged.
         seen = world.gather(found.path.is_dir())
         _on_each_rank(lambda: self._require_shared(seen[world.rank] == seen[0]))
         checkpoint = _on_each_rank(lambda: open_found(found))
-        _on_each_rank(lambda: checkpoint.verify(world.rank, world.size))
+        _on_each_rank(lambda: checkpoint.verify(world.rank, world.size, trained=trained))
         checkpoint.trust()
         return checkpoint
 

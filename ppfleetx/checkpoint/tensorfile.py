@@ -41,6 +41,13 @@ def read_type(name: str) -> np.dtype:
     return np.dtype(np.float32) if name in ("F16", "BF16") else STORED_TYPES[name]
 
 
+def all_finite(array: np.ndarray) -> bool:
+    """By its extremes, which a NaN becomes too, so that no array of its size is made."""
+    if array.dtype.kind == "c":
+        return all_finite(array.real) and all_finite(array.imag)
+    return array.dtype.kind != "f" or bool(np.isfinite([array.min(initial=0), array.max(initial=0)]).all())
+
+
 def check_region(name: str, box: Box, shape: Shape) -> None:
     fits = len(box.offset) == len(box.shape) == len(shape) and all(
         0 <= part.start <= part.stop <= length for part, length in zip(box.index(), shape, strict=True)
@@ -86,6 +93,20 @@ class TensorFile:
                 self._read_rows(file, array, stored.dtype, stored.start, stored.shape, box)
             else:
                 self._read_rows(file, array[None], stored.dtype, stored.start, (1,), Box.whole((1,)))
+
+    def is_finite(self, name: str, start: int, stop: int) -> bool:
+        """Whether those of the tensor's elements that begin within these bytes of the file are finite."""
+        stored = self.tensors[name]
+        size = STORED_TYPES[stored.dtype].itemsize
+        count = (stored.stop - stored.start) // size
+        first, end = (min(max(-((stored.start - byte) // size), 0), count) for byte in (start, stop))
+        with reading(self.path) as file:
+            for offset in range(first, end, step := _CHUNK_BYTES // size):
+                array = np.empty(min(step, end - offset), read_type(stored.dtype))
+                self._read_rows(file, array, stored.dtype, stored.start, (count,), Box((offset,), array.shape))
+                if not all_finite(array):
+                    return False
+        return True
 
     def _find(self, name: str, box: Box) -> Stored:
         stored = self.tensors.get(name)

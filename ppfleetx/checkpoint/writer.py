@@ -27,6 +27,7 @@ from ppfleetx.log import notice
 # How long rank 0 waits for receipts while no file changes: when its own job is ending, and when all were written.
 ABANDON_SECONDS = 20.0
 RECEIPT_SECONDS = 120.0
+_NOT_FINITE = "holds values that are not finite"
 
 
 class Writer:
@@ -75,6 +76,8 @@ class Writer:
     def _write_share(self) -> Contents:
         self._staging.mkdir(exist_ok=True)
         self._receipts.mkdir(exist_ok=True)
+        if name := self._share.not_finite():
+            raise RunError(f"{name} {_NOT_FINITE}")
         streams = {name: serialize(arrays) for name, arrays in self._share.tensor_files.items()}
         streams |= {name: iter([content]) for name, content in self._share.byte_files.items()}
         contents = Contents(files={}, learners=self._share.learners)
@@ -152,6 +155,8 @@ class Writer:
         mend = "Mend that"
         if any(os.strerror(number) in why for number in (errno.ENOSPC, errno.EDQUOT)):
             mend = "Free some space, or set Engine.save_load.keep_last or max_total_gb"
+        elif why.endswith(_NOT_FINITE):
+            mend = "If it recurs, lower the learning rate, or keep values that are meant to be infinite in a buffer"
         failure = RunError(
             f"Could not save {self._target}: {why}. Earlier checkpoints are untouched. {mend}, and run again."
         )

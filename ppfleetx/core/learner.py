@@ -78,6 +78,8 @@ class Learner:
         self.precision = Precision(config.Engine.mix_precision)
         self._seed = config.Global.seed
         self._pending: list[BatchWork] = []
+        self.trained: frozenset[str] = frozenset()
+        """The names of the weights that the optimizer updates, on any rank."""
         self._offloaded = self._has_updated = False
         job, sharding = startup.start(config), config.Distributed.sharding
         if optimizer is not None:
@@ -94,6 +96,7 @@ class Learner:
             weights.keep(module, self.pretrained)
         if optimizer is None:
             return
+        self.trained = frozenset().union(*job.world.gather([held.name for held in self.executor.optimized()]))
         self._frozen = [entry for entry in self.state.entries.values() if _is_frozen(entry)]
         self.forget_gradients()
         if sharding.sharding_offload:
@@ -195,7 +198,7 @@ class Learner:
         if self.optimizer is not None:
             moments = state.local_state(self.optimizer, self.executor.optimized())
             meta = {"optimizer": type(self.optimizer).__name__, "precision": self.precision.state_dict()}
-        return LearnerState(weights.primary_slices(self.executor), moments, meta)
+        return LearnerState(weights.primary_slices(self.executor), moments, meta, self.trained)
 
     def load_weights(self, source: TensorSource, origin: str) -> None:
         weights.load(self.executor, self.state, source, origin)
@@ -210,7 +213,7 @@ class Learner:
                 f"{type(self.optimizer).__name__}. To start a new run from its weights, name it as "
                 "Engine.save_load.ckpt_dir, set weights_only, and choose another output_dir."
             )
-        self.load_weights(checkpoint.weights(name), str(checkpoint.path))
+        self.load_weights(checkpoint.weights(name, self.trained), str(checkpoint.path))
         if self.optimizer is not None:
             state.load_state(self.optimizer, self.executor.optimized(), checkpoint.optimizer(name))
             self.precision.load_state_dict(meta["precision"])

@@ -99,7 +99,7 @@ def load(learners: Mapping[str, Learner], path: str | Path | None = None) -> dic
     with contextlib.closing(Store(first.config.Engine.save_load)) as store:
         if path is None:
             store.lock()
-        checkpoint = store.latest() if path is None else open_on_all_ranks(path)
+        checkpoint = store.latest(trained_by(learners)) if path is None else open_on_all_ranks(path)
         if checkpoint is None:
             return None
         check_resume(checkpoint, first.config, first.module.architecture())
@@ -115,6 +115,10 @@ def micro_batch_multiple(config: Any) -> int:
 
 def schedules_of(learners: Mapping[str, Learner]) -> dict[str, Any]:
     return {name: learner.rate.state_dict() for name, learner in learners.items() if learner.optimizer is not None}
+
+
+def trained_by(learners: Mapping[str, Learner]) -> dict[str, frozenset[str]]:
+    return {name: learner.trained for name, learner in learners.items()}
 
 
 def restore_learners(learners: Mapping[str, Learner], checkpoint: Checkpoint, state: Mapping[str, Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ppfleetx.checkpoint import Checkpoint, Store, is_checkpoint, open_on_all_ranks
 from ppfleetx.checkpoint.compare import architecture_changes
+from ppfleetx.checkpoint.reader import Trained
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import CheckpointError
@@ -29,9 +30,9 @@ class OtherRun(CheckpointError):
     """`output_dir` holds a run that this one must not write into."""
 
 
-def for_training(store: Store, settings: Any, module: BasicModule) -> Checkpoint | Weights | None:
+def for_training(store: Store, settings: Any, module: BasicModule, trained: Trained) -> Checkpoint | Weights | None:
     """The same command continues its own run; no command overwrites another's."""
-    newest = store.latest()
+    newest = store.latest(trained)
     if newest is None:
         return named(settings, module, settings.weights_only)
     saved_settings = newest.config.get("Engine", {}).get("save_load", {})

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ppfleetx.checkpoint import Checkpoint, Snapshot, Store, check_resume
 from ppfleetx.core import origin
 from ppfleetx.core.callbacks import Callback
-from ppfleetx.core.loops import restore_learners, schedules_of
+from ppfleetx.core.loops import restore_learners, schedules_of, trained_by
 from ppfleetx.core.progress import Progress
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.spans import span
@@ -68,7 +68,8 @@ class Persistence:
         if engine.mode == "train":
             with self._holding_folder():
                 try:
-                    found, self._refusal = origin.for_training(self.store, self._settings, engine.module), None
+                    found = origin.for_training(self.store, self._settings, engine.module, trained_by(engine.learners))
+                    self._refusal = None
                 except origin.OtherRun as refusal:
                     if not self._settings.ckpt_dir:
                         raise
