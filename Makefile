@@ -24,7 +24,7 @@ docs: .venv/installed
 	$(BIN)/python docs/config_reference.py
 
 demo: .venv-demo/installed
-	.venv-demo/bin/python projects/demo/run.py
+	.venv-demo/bin/python projects/demo/run.py $(DEMO_ARGS)
 
 .venv/installed: EXTRAS := cpu,dev
 .venv-demo/installed: EXTRAS := cpu

@@ -7,6 +7,7 @@ import json
 import os
 import random
 import shlex
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -76,13 +77,18 @@ def run(*arguments: object, before_output: str = "") -> None:
     words = [str(argument) for argument in arguments]
     print(f"\n$ python {shlex.join(words)}\n{before_output}", end="", flush=True)
     search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    received: list[int] = []
     with subprocess.Popen([sys.executable, *words], env={**os.environ, "PYTHONPATH": search_path}) as process:
+        # The command saves before it ends, and holds the run's folder until then.
+        signal.signal(signal.SIGTERM, lambda number, _: (received.append(number), process.terminate()))
         try:
             status = process.wait()
         except KeyboardInterrupt:  # The command got Ctrl-C too, and is saving.
             status = process.wait() or 130
-    if status:
-        sys.exit(status)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if status or received:
+        sys.exit(128 + received[0] if received else status)
 
 
 def held_out_loss(run_folder: Path) -> float:

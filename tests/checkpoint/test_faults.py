@@ -1,5 +1,6 @@
 """The fault benchmark in short. The moments are seeded, and it must pass wherever they fall."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,3 +13,23 @@ def test_a_job_killed_at_random_moments_ends_as_the_unbroken_one():
     result = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stderr
     assert [line.split(",")[0] for line in result.stdout.splitlines()] == ["1 rank(s): 6 kills", "2 rank(s): 6 kills"]
+
+
+def test_a_model_of_the_demos_size_is_unharmed_by_sigterm_and_a_signal_every_2_ms():
+    command = [
+        sys.executable,
+        BENCHMARK,
+        "--kills",
+        "3",
+        "--ranks",
+        "1",
+        "--model",
+        "demo",
+        "--signal",
+        "TERM",
+        "--alarms",
+    ]
+    variables = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=280)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("1 rank(s): 3 kills")
