@@ -1,6 +1,5 @@
-"""Every combination of layouts gives the figures of transformers, or is refused before any process starts."""
+"""The layouts that are refused, before any process starts. tests/gpu/test_layouts.py runs all the others."""
 
-import functools
 import re
 from pathlib import Path
 
@@ -10,55 +9,8 @@ from ppfleetx.cli import launcher
 from ppfleetx.cli.main import main
 from ppfleetx.config import resolve
 from tests.support import layouts
-from tests.support.layouts import OTHERS, PRINCIPAL, REFUSED, TOLERANCE, layout_keys, ranks_of
-from tests.support.ranks import run_ranks
-from tests.support.runs import FIXTURES, tiny_settings, write_config
-
-# No optimizer knows the model, so the second model needs only the one that shows a wrongly scaled gradient.
-CASES = [("gpt2", "sgd"), ("gpt2", "adamw"), ("llama", "sgd")]
-
-
-def all_differences(folder, ranks):
-    principal, others = ([name for name in names if ranks_of(name) == ranks] for names in (PRINCIPAL, OTHERS))
-    found = {"gpt2": {}, "llama": {}}
-    for model, optimizer in CASES:
-        cases = [(name, optimizer) for name in principal]
-        found[model] |= layouts.differences(folder, FIXTURES / model, cases, quick=True)
-    found["gpt2"] |= layouts.differences(
-        folder, FIXTURES / "gpt2", [(name, "adamw") for name in others], quick=True, steps=2
-    )
-    return found
-
-
-@pytest.fixture(scope="module")
-def largest_difference(tmp_path_factory):
-    """One launch for each number of ranks."""
-    folder = tmp_path_factory.mktemp("layouts")
-
-    @functools.cache
-    def launch(ranks):
-        try:
-            return run_ranks(all_differences, ranks, folder, ranks, timeout=550)
-        except AssertionError as error:  # Kept, so that the launch's other tests do not repeat it.
-            return error
-
-    def look_up(model, layout, optimizer):
-        if isinstance(results := launch(ranks_of(layout)), Exception):
-            raise results
-        return max(result[model][layout, optimizer] for result in results)
-
-    return look_up
-
-
-@pytest.mark.parametrize(("model", "optimizer"), CASES)
-@pytest.mark.parametrize("layout", PRINCIPAL)
-def test_losses_and_norms_are_those_of_transformers(largest_difference, layout, model, optimizer):
-    assert largest_difference(model, layout, optimizer) < TOLERANCE
-
-
-@pytest.mark.parametrize("layout", OTHERS)
-def test_every_other_accepted_combination_matches(largest_difference, layout):
-    assert largest_difference("gpt2", layout, "adamw") < TOLERANCE
+from tests.support.layouts import REFUSED, layout_keys, ranks_of
+from tests.support.runs import tiny_settings, write_config
 
 
 @pytest.mark.parametrize("layout", REFUSED)

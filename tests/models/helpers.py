@@ -12,6 +12,7 @@ from ppfleetx.data import build_dataloader
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.slices import Box
 from ppfleetx.models import build_module
+from tests.support.runs import default_device
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LANGUAGE_MODELS = ["gpt2", "gpt2_square", "llama", "llama3", "qwen2", "qwen3"]
@@ -24,7 +25,7 @@ def recipe(output, fixture="gpt2", steps=6, micro=4, save_load=None, sections=No
     is_vit = fixture == "vit"
     model = {"module": "GeneralClsModule" if is_vit else "CausalLMModule", "pretrained": folder(fixture)} | model
     return {
-        "Global": {"device": "cpu", "global_batch_size": 8, "micro_batch_size": micro},
+        "Global": {"device": default_device(), "global_batch_size": 8, "micro_batch_size": micro},
         "Engine": {
             "max_steps": steps,
             "logging_freq": 1,

@@ -1,6 +1,6 @@
 """Every layout, against the figures that transformers gives. For another reference folder, by hand:
 
-python -m tests.support.layouts FOLDER [--quick] [--only NAME ...]
+python -m tests.support.layouts FOLDER [--device standin] [--delay MICROSECONDS] [--quick] [--only NAME ...]
 """
 
 import argparse
@@ -14,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support.ranks import run_ranks
+from tests.support import devices
+from tests.support.on_device import run_on
 from tests.support.runs import OPTIMIZERS, tiny_config, train
 
 TOLERANCE = 1e-4
@@ -38,8 +39,8 @@ _SETTINGS = {
 
 
 def layout_keys(layout):
-    """The overrides for a name such as `mp2+pp2+stage1`. The empty name is one process."""
-    parts = layout.split("+") if layout else []
+    """The overrides for a name such as `mp2+pp2+stage1`. `one`, or the empty name, is one process."""
+    parts = layout.split("+") if layout not in ("", "one") else []
     return {f"Distributed.{key}": value for part in parts for key, value in _SETTINGS[part].items()}
 
 
@@ -111,6 +112,11 @@ def differences(folder, reference, cases, quick=False, steps=6):
     return found
 
 
+def delayed(microseconds):
+    """The stand-in starts each collective late, so a result that is read before its `wait()` is stale."""
+    return {"STANDIN_DELAY_US": str(microseconds)} if microseconds else {}
+
+
 def with_both_optimizers(layouts):
     return list(itertools.product(layouts, OPTIMIZERS))
 
@@ -118,17 +124,24 @@ def with_both_optimizers(layouts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reference", type=Path, help="a folder with model/, rows.jsonl and expected.json")
-    parser.add_argument("--only", nargs="+", default=PRINCIPAL + OTHERS, metavar="NAME")
+    parser.add_argument("--only", nargs="+", default=["one", *PRINCIPAL, *OTHERS], metavar="NAME")
     parser.add_argument("--quick", action="store_true", help="use a few micro-batches, not one for each row")
+    parser.add_argument("--device", choices=devices.NAMES, default="cpu")
+    parser.add_argument("--delay", type=int, default=0, help="the stand-in's wait before each collective, in µs")
     args = parser.parse_args()
+    if args.delay and not args.device.startswith("standin"):
+        parser.error("--delay needs --device standin")
+    if reason := devices.absence(args.device, max(map(ranks_of, args.only))):
+        parser.error(reason)
     worst = 0.0
     print(f"{'layout':<44}{'ranks':>6}" + "".join(f"{name:>10}" for name in OPTIMIZERS))
     for ranks, layouts in by_ranks(args.only).items():
         with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
             cases = with_both_optimizers(layouts)
             with contextlib.redirect_stdout(log):
-                results = run_ranks(
-                    differences, ranks, folder, args.reference.resolve(), cases, args.quick, timeout=1800
+                arguments = folder, args.reference.resolve(), cases, args.quick
+                results = run_on(
+                    args.device, differences, ranks, *arguments, timeout=1800, variables=delayed(args.delay)
                 )
         for layout in layouts:
             row = [max(result[layout, name] for result in results) for name in OPTIMIZERS]

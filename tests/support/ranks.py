@@ -23,20 +23,42 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 from ppfleetx.cli.launcher import reserved_port
 from ppfleetx.cli.rank import die_with_parent
 from tests.support import devices
+from tests.support.runs import DEVICE_VARIABLE
 
-_PRELOADED = ["ppfleetx.device", "ppfleetx.core", "ppfleetx.models", "pytest"]
-# The stand-in reads these when it first needs them. Any other variable may be read by Paddle's import.
-_READ_AFTER_THE_FORK = {"STANDIN_DELAY_US", "STANDIN_TIMEOUT", "STANDIN_KERNELS"}
+_PRELOADED = ["ppfleetx.device", "ppfleetx.core", "ppfleetx.models", "pytest", "visualdl"]
+# These are read when they are first needed. Any other variable may be read by Paddle's import.
+_READ_AFTER_THE_FORK = {DEVICE_VARIABLE, "STANDIN_DELAY_US", "STANDIN_TIMEOUT", "STANDIN_KERNELS"}
 _servers = {}
 
 
 class RankError(AssertionError):
     """A rank raised, died or ran out of time."""
+
+
+class Call(NamedTuple):
+    """A call that another process can make. pytest imports a test file under a name that need not be importable."""
+
+    module: str
+    file: str
+    name: str
+    arguments: bytes
+
+    @classmethod
+    def of(cls, function, arguments):
+        return cls(function.__module__, function.__code__.co_filename, function.__name__, pickle.dumps(arguments))
+
+    def __call__(self):
+        if self.module not in sys.modules:
+            specification = importlib.util.spec_from_file_location(self.module, self.file)
+            sys.modules[self.module] = importlib.util.module_from_spec(specification)
+            specification.loader.exec_module(sys.modules[self.module])
+        return getattr(sys.modules[self.module], self.name)(*pickle.loads(self.arguments))
 
 
 def run_ranks(function, nproc, *args, timeout=120, device="cpu", variables=None):
@@ -53,7 +75,7 @@ def run_ranks(function, nproc, *args, timeout=120, device="cpu", variables=None)
         defaults["STANDIN_DEVICES"] = str(nproc)
     variables = {**defaults, **(variables or {})}
     with reserved_port() as port, tempfile.TemporaryDirectory() as folder:
-        call = (function.__module__, function.__code__.co_filename, function.__name__, pickle.dumps(args))
+        call = Call.of(function, args)
         pipes, processes = [], []
         try:
             for rank in range(nproc):
@@ -170,11 +192,9 @@ def _be_rank(call, device, environment, log, pipe):
     faulthandler.register(signal.SIGUSR2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    module_name, file, name, arguments = call
     try:
         _take(device)
-        function = getattr(_load(module_name, file), name)
-        outcome = pickle.dumps((True, function(*pickle.loads(arguments))))
+        outcome = pickle.dumps((True, call()))
     except BaseException:
         outcome = pickle.dumps((False, traceback.format_exc()))
     sys.stdout.flush()
@@ -192,12 +212,3 @@ def _take(device):
     # The fork must not leave every rank with the same "fresh" random state.
     importlib.import_module("numpy").random.seed()
     paddle.seed(os.getpid())
-
-
-def _load(module_name, file):
-    """pytest imports a test file under a name that need not be importable."""
-    if module_name not in sys.modules:
-        specification = importlib.util.spec_from_file_location(module_name, file)
-        sys.modules[module_name] = importlib.util.module_from_spec(specification)
-        specification.loader.exec_module(sys.modules[module_name])
-    return sys.modules[module_name]

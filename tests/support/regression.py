@@ -5,6 +5,7 @@ import paddle
 from paddle import nn
 
 from ppfleetx.core import BasicModule, Callback, EagerEngine
+from tests.support.runs import default_device
 
 START = np.array([[0.5], [-0.25], [0.125]], "float32")
 
@@ -64,7 +65,7 @@ def in_batches(dataset, size):
 def settings(folder, batch=4, micro=None, rate=0.1, clip=None, save_load=(), **engine):
     optimizer = {"name": "SGD", "lr": rate if isinstance(rate, dict) else {"learning_rate": rate}}
     return {
-        "Global": {"device": "cpu", "global_batch_size": batch, "micro_batch_size": micro},
+        "Global": {"device": default_device(), "global_batch_size": batch, "micro_batch_size": micro},
         "Engine": {"save_load": {"output_dir": str(folder), **dict(save_load)}, **engine},
         "Optimizer": {**optimizer, "grad_clip": {"clip_norm": clip}} if clip else optimizer,
     }

@@ -1,6 +1,7 @@
 """Short training runs on the tiny reference models."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import yaml
 from ppfleetx.config import resolve
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+DEVICE_VARIABLE = "DEVICE_UNDER_TEST"
 OPTIMIZERS = {
     "sgd": {"name": "SGD", "lr": {"learning_rate": 0.5}, "grad_clip": {"clip_norm": 1.0}},
     "adamw": {
@@ -25,11 +27,16 @@ OPTIMIZERS = {
 }
 
 
+def default_device():
+    """The CPU, but inside `on_device.run_on`."""
+    return os.environ.get(DEVICE_VARIABLE, "cpu")
+
+
 def tiny_settings(output_dir, reference=FIXTURES / "gpt2", optimizer="sgd", **overrides):
     """The recipe behind a reference folder's expected.json. Override with `Engine__max_steps=3` or `**{"a.b": 1}`."""
     dataset = {"name": "JsonlDataset", "path": str(Path(reference) / "rows.jsonl"), "max_seq_len": 64}
     settings = {
-        "Global": {"device": "cpu", "global_batch_size": 8, "micro_batch_size": 1},
+        "Global": {"device": default_device(), "global_batch_size": 8, "micro_batch_size": 1},
         "Engine": {"max_steps": 6, "save_load": {"output_dir": str(output_dir)}},
         "Model": {"module": "CausalLMModule", "pretrained": str(Path(reference) / "model")},
         "Data": {"Train": {"dataset": dataset}, "Eval": {"dataset": dataset}, "Test": {"dataset": dataset}},
@@ -86,6 +93,7 @@ def read_metrics(output_dir, kind="train"):
     return [record for record in map(json.loads, lines) if record["kind"] == kind]
 
 
-def run_cli(*arguments, cwd=None, timeout=120):
+def run_cli(*arguments, cwd=None, timeout=120, variables=None):
     command = [sys.executable, "-m", "ppfleetx", *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+    environment = {**os.environ, **(variables or {})}
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)

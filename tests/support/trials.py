@@ -8,8 +8,9 @@ import numpy as np
 from ppfleetx import log
 from ppfleetx.config import resolve
 from ppfleetx.errors import FleetXError
+from tests.support.devices import paddle_name
 from tests.support.layouts import by_ranks, layout_keys
-from tests.support.ranks import run_ranks
+from tests.support.on_device import run_on
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Result:
     predictions: list | None = None
 
 
-def run_cases(folder, make_settings, cases):
+def run_cases(folder, make_settings, cases, device="cpu"):
     """`cases` maps a name to a layout and overrides. Returns each name's results, a rank at a time.
 
     With the override `check=True` the run ends with an evaluation and predictions.
@@ -40,10 +41,10 @@ def run_cases(folder, make_settings, cases):
         settings = {}
         for name, (layout, overrides) in cases.items():
             if layout in layouts:
-                keys = {**layout_keys(layout), **overrides}
+                keys = {"Global.device": paddle_name(device), **layout_keys(layout), **overrides}
                 check, output = keys.pop("check", False), keys.pop("output", name)
                 settings[name] = make_settings(Path(folder, output), **keys), check
-        found = run_ranks(_run_all, ranks, settings, timeout=400)
+        found = run_on(device, _run_all, ranks, settings, timeout=400)
         results |= {name: [of_rank[name] for of_rank in found] for name in settings}
     return results
 
