@@ -1,4 +1,4 @@
-"""Show what this machine offers and which fast paths are on, and train on two ranks as a self-test."""
+"""Show what this machine offers, compare an accelerator's fused operations with plain ones, and train on two ranks."""
 
 from __future__ import annotations
 
@@ -26,19 +26,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     device.prepare_process()
     require_paddle()
-    device.select("auto")
-    for label, value in _facts():
+    kind = device.select("auto")
+    from ppfleetx.ops import fusion
+
+    fusion.disabled()  # A misspelt name is an error before anything is printed.
+    for label, value in _facts(kind):
         report(f"{label + ':':<20}{value}")
-    if args.no_self_test:
-        return 0
-    passed, words = _self_test()
-    report(f"{'Two ranks:':<20}{words}")
-    return 0 if passed else 1
+    agree, passed = kind == "cpu" or _compare_fused_ops(), True
+    if not args.no_self_test:
+        passed, words = _self_test(kind if _count(kind) > 1 else "cpu")
+        report(f"{'Two ranks:':<20}{words}")
+    return 0 if agree and passed else 1
 
 
-def _facts() -> Iterator[tuple[str, str]]:
+def _count(kind: str) -> int:
     import paddle
 
+    names = {*paddle.device.get_available_device(), *(paddle.device.get_available_custom_device() or ())}
+    return sum(name.partition(":")[0] == kind for name in names)
+
+
+def _facts(kind: str) -> Iterator[tuple[str, str]]:
+    import paddle
+
+    from ppfleetx.ops import accelerator, amp
     from ppfleetx.ops.native.library import kernels, why_no_kernels
     from ppfleetx.ops.rate import matrix_rate
 
@@ -48,6 +59,12 @@ def _facts() -> Iterator[tuple[str, str]]:
     yield "Paddle", f"{paddle.__version__}, commit {paddle.version.commit[:8]}, built with {build}"
     yield "Device", device.describe()
     yield "GPUs", ", ".join(paddle.device.cuda.get_device_name(index) for index in range(gpus)) or "none"
+    if kind == "gpu":
+        yield "Compute capability", "{}.{}".format(*paddle.device.cuda.get_device_capability())
+    if kind != "cpu":
+        yield "Accelerators", f"{_count(kind)} of the kind {kind}"
+        answers = (f"{dtype} {'works' if amp.supports(dtype) else 'is refused'}" for dtype in ("bfloat16", "float16"))
+        yield "Mixed precision", ", ".join(answers)
     yield "Threads", f"{device.threads()} on {device.allowed_cores()} allowed cores; OMP_NUM_THREADS changes that"
     if (memory := device.available_memory()) is not None:
         yield "Memory at hand", f"{memory / 2**30:.1f} GiB"
@@ -62,7 +79,7 @@ def _facts() -> Iterator[tuple[str, str]]:
         yield "CPU bfloat16", "no faster than float32: the processor lacks avx512_bf16"
     is_amd = device.processor().get("vendor_id") == "AuthenticAMD"
     yield "MKL's AVX2 path", "on" if os.environ.get("MKL_DEBUG_CPU_TYPE") == "5" else _off(is_amd)
-    yield "GPU fused ops", "on" if paddle.get_device().startswith("gpu") else "off: there is no GPU in use"
+    yield "GPU fused ops", "on" if accelerator.takes(paddle.zeros([1])) else "off: there is no GPU in use"
     rates = (f"{matrix_rate(dtype) / 1e9:,.0f} GFLOP/s in {dtype}" for dtype in ("float32", "bfloat16"))
     if device.is_cpu():
         yield "Products", ", ".join(rates)
@@ -72,17 +89,38 @@ def _off(is_amd: bool) -> str:
     return "off: no AVX2, or MKL_DEBUG_CPU_TYPE is set" if is_amd else "off: only AMD processors need it"
 
 
-def _self_test() -> tuple[bool, str]:
-    """`ppfleetx verify` on a tiny model, split by tensor parallelism."""
-    import paddle
+def _compare_fused_ops() -> bool:
+    """Print a Markdown table, a row at a time, so that a crash shows which operation caused it."""
+    from ppfleetx.ops import comparison, fusion
 
-    has_two_gpus = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 1
+    def line(*cells: str) -> None:
+        report("| " + " | ".join(map(str.ljust, cells, (13, 15, 9, 7, 8, 7, 9))) + " |")
+
+    report("\nFused operations against their plain forms. Each error is a share of the largest value.\n")
+    line("Operation", "Form", "Precision", "Forward", "Backward", "Limit", "Result")
+    line(*["---"] * 7)
+    failed = set()
+    for row in comparison.compare():
+        numbers = (row.forward, row.backward, None if row.forward is None else comparison.LIMITS[row.dtype])
+        cells = ("" if number is None else f"{number:.1e}" for number in numbers)
+        line(row.name, row.form, row.dtype, *cells, row.result.replace("|", "/"))
+        if row.failed:
+            failed.add(row.name)
+    report("")
+    if failed:
+        names = ",".join(sorted(failed | fusion.disabled()))
+        report(f"To run without those that failed, set {fusion.VARIABLE}={names} on every node.\n")
+    return not failed
+
+
+def _self_test(kind: str) -> tuple[bool, str]:
+    """`ppfleetx verify` on a tiny model, split by tensor parallelism."""
     with tempfile.TemporaryDirectory() as name:
         rows, config = Path(name, "rows.jsonl"), Path(name, "config.yaml")
         rows.write_text("".join(json.dumps({"input_ids": list(range(row, 16))}) + "\n" for row in range(4)))
         sizes = {"vocab_size": 33, "hidden_size": 32, "num_layers": 2, "num_attention_heads": 2}
         settings = {
-            "Global": {"device": "gpu" if has_two_gpus else "cpu", "global_batch_size": 4},
+            "Global": {"device": kind, "global_batch_size": 4},
             "Engine": {"save_load": {"output_dir": name}},
             "Distributed": {"mp_degree": 2, "timeout": _SELF_TEST_SECONDS},
             "Model": {"module": "GPTModule", **sizes},
@@ -97,4 +135,4 @@ def _self_test() -> tuple[bool, str]:
             return False, f"no answer in {_SELF_TEST_SECONDS} s"
     if result.returncode:
         return False, f"failed:\n{result.stdout}{result.stderr}"
-    return True, f"passed: two {'GPU' if has_two_gpus else 'CPU'} ranks give the result of one process"
+    return True, f"passed: two {kind.upper()} ranks give the result of one process"

@@ -18,6 +18,7 @@ from ppfleetx.distributed import topology
 from ppfleetx.distributed.spans import span
 from ppfleetx.distributed.streams import seed_streams
 from ppfleetx.errors import ModuleError
+from ppfleetx.ops import bounds
 from ppfleetx.optims.precision import Precision
 
 Hook = Literal["training_step", "validation_step", "test_step"]
@@ -53,6 +54,7 @@ class BatchWork:
         self._measures = step is None  # The module knows nothing of another function's batches.
         self._tokens: list[Any] = []
         self._flops = 0.0
+        self._id_checks = bounds.Pending()
         self._batches = [self._pretreat(index) for index in range(self.count)]
         self._weights = [None if hook == "test_step" or step else module.loss_weight(batch) for batch in self._batches]
         self.nominal_weight = nominal_weight
@@ -78,6 +80,7 @@ class BatchWork:
 
     def totals(self) -> Totals:
         """This rank's share. The ranks of a tensor-parallel group all saw the same, so only the first has one."""
+        self._id_checks.settle()
         totals = Totals()
         if topology.current().mp.rank == 0:
             for name, value, weight in self._sums:
@@ -97,7 +100,7 @@ class BatchWork:
 
     def _call(self, index: int, unit: str, hook: Callable[..., Any], *arguments: Any) -> Any:
         seed_streams(*self._keys, self._micro_batches[index].index, "unit", unit)
-        with span("forward"), self._precision.forward():
+        with span("forward"), self._precision.forward(), bounds.deferred(self._id_checks):
             return hook(*arguments)
 
     def _score(self, index: int, result: Any) -> paddle.Tensor | None:

@@ -8,9 +8,10 @@ import paddle
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 
-from ppfleetx import device, ops
+from ppfleetx import ops
 from ppfleetx.distributed import sequence
-from ppfleetx.errors import DataError, ModuleError
+from ppfleetx.errors import ModuleError
+from ppfleetx.ops import bounds
 from ppfleetx.ops.plain import ACTIVATIONS
 
 
@@ -81,13 +82,15 @@ class VocabularyEmbedding(VocabParallelEmbedding):
 
     def forward(self, x: paddle.Tensor) -> Any:
         self.num_embeddings = self.vocabulary_size
-        # An accelerator's kernel checks this itself. The CPU's would take the id for another rank's, and give zeros.
-        if device.is_cpu() and x.size and not 0 <= x.min().item() <= x.max().item() < self.vocabulary_size:
-            raise DataError(
-                f"{self.planned_name} has {self.vocabulary_size} rows, but got ids from {x.min().item()} to "
-                f"{x.max().item()}. Check that the data was made with this model's tokenizer."
-            )
+        # The kernel would take an id out of range for another rank's, and give zeros.
+        x = bounds.checked(x, self.vocabulary_size, self._out_of_range)
         output = super().forward(x)
         if (padding_id := getattr(self, "_padding_idx", None)) is not None:
             output = output * (x != padding_id % self.vocabulary_size).unsqueeze(-1).astype(output.dtype)
         return output
+
+    def _out_of_range(self, lowest: int, highest: int) -> str:
+        return (
+            f"{self.planned_name} has {self.vocabulary_size} rows, but got ids from {lowest} to {highest}. "
+            "Check that the data was made with this model's tokenizer."
+        )

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ def save_program(layer: nn.Layer, function: Traceable, inputs: Sequence[TensorIn
     """Write PREFIX.json and PREFIX.pdiparams."""
     specs = [InputSpec(info.shape, info.dtype, info.name) for info in inputs]
     try:
-        with warnings.catch_warnings(), _without_false_alarm():
+        with warnings.catch_warnings(), _basic_ops(), _without_false_alarm():
             # Paddle guesses at what it may have got wrong. The export is compared with the model afterwards.
             warnings.filterwarnings("ignore", module=r"paddle\.(jit|pir)")
             paddle.jit.save(Traced(layer, function), str(prefix), input_spec=[specs])
@@ -70,6 +70,18 @@ def save_program(layer: nn.Layer, function: Traceable, inputs: Sequence[TensorIn
             f"The model cannot be turned into a static program: {summary(error)} Its forward pass must use only "
             "Paddle operations, and take sizes that vary from paddle.shape. PPFLEETX_TRACEBACK=1 shows where."
         ) from error
+
+
+@contextmanager
+def _basic_ops() -> Iterator[None]:
+    """A CUDA build of Paddle 3.3 would trace `linear_v2` and fused attention, which have no ONNX form."""
+    with ExitStack() as stack:
+        with suppress(ValueError):  # Paddle 3.2 has neither the flag nor the op.
+            stack.callback(paddle.set_flags, paddle.get_flags("FLAGS_use_legacy_linear"))
+            paddle.set_flags({"FLAGS_use_legacy_linear": True})
+        if attention := getattr(paddle.nn, "attention", None):
+            stack.enter_context(attention.sdpa_kernel(attention.SDPBackend.MATH))
+        yield
 
 
 def _forget_failed_trace() -> None:

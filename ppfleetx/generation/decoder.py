@@ -13,6 +13,7 @@ from paddle import nn
 from ppfleetx import ops
 from ppfleetx.errors import ModuleError
 from ppfleetx.generation.cache import Cache
+from ppfleetx.ops import bounds
 
 
 class Decoder(ABC):
@@ -36,6 +37,7 @@ class EagerDecoder(Decoder):
     def __init__(self, model: Any, dtype: str) -> None:
         if not is_language_model(model):
             raise ModuleError(f"{type(model).__name__} cannot generate text: that needs a GPT or Llama model.")
+        ops.check_precision(dtype)
         self._model = model
         self._dtype: Any = dtype
         self.vocab_size = model.spec.vocab_size
@@ -52,7 +54,8 @@ class EagerDecoder(Decoder):
     ) -> paddle.Tensor:
         # Walking the layers for every token is worth avoiding.
         mode = evaluating(self._model) if self._model.training else nullcontext()
-        with mode, paddle.no_grad(), ops.autocast(self._dtype):
+        # The generator has checked the ids on the host.
+        with mode, paddle.no_grad(), ops.autocast(self._dtype), bounds.deferred(None):
             return wanted_logits(self._model, input_ids, position_ids, starts, wanted, cache)
 
 

@@ -1,7 +1,7 @@
 """The operations that models are built from. Each has one signature, and picks its kernel by device and precision."""
 
 from ppfleetx.ops.attend import attention, cached_attention, fuses_decoding, rotary, self_attention
-from ppfleetx.ops.context import autocast, recompute
+from ppfleetx.ops.context import autocast, check_precision, recompute
 from ppfleetx.ops.functional import add, dropout, linear, swiglu, to_float32
 from ppfleetx.ops.loss import VocabularyShard
 from ppfleetx.ops.policy import direct_gradients, weights_changed
@@ -14,6 +14,7 @@ __all__ = [
     "attention",
     "autocast",
     "cached_attention",
+    "check_precision",
     "direct_gradients",
     "dropout",
     "fuses_decoding",

@@ -1,7 +1,8 @@
-"""Paddle's fused GPU operations. These calls follow the source of Paddle 3.3.1, and have not been run on a GPU."""
+"""Operations on an accelerator. The fused CUDA calls follow Paddle's source, and have not been run on a GPU."""
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from typing import Any
 
@@ -9,22 +10,27 @@ import paddle
 import paddle.nn.functional as F
 from paddle.autograd import PyLayer
 
+from ppfleetx import log
 from ppfleetx.errors import ConfigError
-from ppfleetx.ops import plain
-from ppfleetx.ops.policy import HALF_TYPES, Policy, cast, is_whole_parameter, kept_casts, state
+from ppfleetx.ops import amp, fusion, plain
+from ppfleetx.ops.policy import HALF_TYPES, cast, is_whole_parameter, kept_casts, state, widened
 
 
 def takes(x: paddle.Tensor) -> bool:
     return paddle.in_dynamic_mode() and x.place.is_gpu_place()
 
 
-def product_dtype() -> paddle.dtype:
-    if state.settings is not None:
-        dtype, level, _, black = state.settings
-        return Policy.of(dtype, level, frozenset(black)).product
-    # The caller may have entered `paddle.amp` directly.
-    probe = paddle.zeros([1, 1])
-    return plain.matmul(probe, probe).dtype
+def fuses(name: str, x: paddle.Tensor) -> bool:
+    """Whether the CUDA kernel of this name is there for `x`, and not switched off."""
+    return takes(x) and fusion.is_on(name) and not why_unused(name, x)
+
+
+def why_unused(name: str, x: paddle.Tensor) -> str | None:
+    """Why this Paddle or this GPU has no such kernel for `x`."""
+    if name == "flashmask":
+        return _flash_obstacle(x)
+    lacks = not hasattr(F, "rms_norm") if name == "rms_norm" else name == "sdpa" and not _sdpa_is_sound(x)
+    return "it needs Paddle 3.3" if lacks else None
 
 
 class _Cast:
@@ -53,23 +59,23 @@ class _SharedCast(PyLayer):
         return gradient.cast("float32")
 
 
-def operand(weight: paddle.Tensor) -> paddle.Tensor:
-    """A weight, ready for a product under `autocast`."""
-    if state.settings is None or not (paddle.in_dynamic_mode() and is_whole_parameter(weight)):
-        return weight
-    dtype = product_dtype()
-    return _SharedCast.apply(weight, dtype) if dtype != weight.dtype == paddle.float32 else weight
+def operands(x: paddle.Tensor, weight: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """An input and a weight, ready for a product."""
+    if not paddle.in_dynamic_mode() or weight.dtype != paddle.float32:
+        return x, weight
+    if (dtype := amp.dtype_of("product")) == paddle.float32:
+        return widened(x), weight
+    shared = state.settings is not None and is_whole_parameter(weight)
+    return x, _SharedCast.apply(weight, dtype) if shared else weight
 
 
 def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
     from paddle.incubate.nn import functional as fused
 
-    return fused.swiglu(gate_up)
+    return getattr(F, "swiglu", fused.swiglu)(gate_up)  # Paddle 3.3 moved it, and warns at the old place.
 
 
 def rms_norm(x: paddle.Tensor, weight: paddle.Tensor, epsilon: float) -> paddle.Tensor:
-    if not hasattr(F, "rms_norm"):  # It came with Paddle 3.3.
-        return plain.rms_norm(x, weight, epsilon)
     result = F.rms_norm(x, weight.shape, weight, epsilon)
     return result[0] if isinstance(result, tuple | list) else result
 
@@ -95,12 +101,54 @@ def first_blind_queries(starts: paddle.Tensor) -> paddle.Tensor:
 
 def _flash_obstacle(q: paddle.Tensor) -> str | None:
     if q.dtype not in HALF_TYPES.values():
-        return "it needs Engine.mix_precision.enable: true"
+        return "it needs Engine.mix_precision.enable: true, without flash_attn in custom_black_list"
     if q.shape[3] % 8 or q.shape[3] > 256:
         return f"its heads must be a multiple of 8 and at most 256 wide, not {q.shape[3]}"
     if paddle.device.cuda.get_device_capability()[0] < 8:
         return "it needs a GPU of compute capability 8.0 or later"
     return None
+
+
+def _sdpa_is_sound(q: paddle.Tensor) -> bool:
+    """Beside FlashAttention, Paddle 3.2's has only a kernel without a gradient, which also misreads a cache."""
+    if q.shape[3] <= 192 and not _flash_obstacle(q):  # Some GPUs take wider heads to that other kernel.
+        return True
+    return "enable_gqa" in inspect.signature(F.scaled_dot_product_attention).parameters  # It came with 3.3's.
+
+
+def _sdpa(
+    q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, causal: bool, starts: paddle.Tensor | None, dropout: float
+) -> paddle.Tensor:
+    k, v = plain.repeat_heads(k, q.shape[2]), plain.repeat_heads(v, q.shape[2])
+    causal = causal and q.shape[1] > 1
+    # `is_causal` lines up the first query with the first key, so a cache needs the mask written out. So do odd head
+    # sizes, for which it leads to a softmax that refuses most lengths.
+    if starts is None and (not causal or (q.shape[1] == k.shape[1] and q.shape[3] % 8 == 0)):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
+    visible = plain.visible_keys(q, k, causal, starts).expand([q.shape[0], 1, q.shape[1], k.shape[1]])
+    # The kernels subtract the highest score so far, times log2(e). In a first block that is all hidden, that gives
+    # NaN from minus infinity, and from a value so large that the product overflows or rounds by more than 128.
+    hidden = paddle.full([], -6e4 if q.dtype == paddle.float16 else -1e7, q.dtype)
+    mask = paddle.where(visible, paddle.zeros([], q.dtype), hidden)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=dropout)
+
+
+def _attention_kernel(q: paddle.Tensor, k: paddle.Tensor, causal: bool, implementation: str) -> str:
+    if implementation == "eager":
+        return "plain"
+    if not takes(q):
+        if implementation != "auto":
+            log.notice(f"Model.attn_implementation: {implementation} needs CUDA. Attention runs in its plain form.")
+        return "plain"
+    if implementation.startswith("flash") and (obstacle := _flash_obstacle(q)):
+        raise ConfigError(f"Model.attn_implementation is {implementation}, but {obstacle}. Or set it to auto.")
+    if causal and q.shape[1] == k.shape[1] and implementation != "sdpa" and fuses("flashmask", q):
+        return "flashmask"
+    if fuses("sdpa", q):
+        return "sdpa"
+    if fusion.is_on("sdpa"):
+        log.notice("Attention stores its score matrix: without FlashAttention, a fused kernel needs Paddle 3.3.")
+    return "plain"
 
 
 def attention(
@@ -113,21 +161,16 @@ def attention(
     scale: float,
     implementation: str,
 ) -> paddle.Tensor:
-    dtype = product_dtype()
-    if scale != q.shape[3] ** -0.5:  # FlashAttention 2 has no argument for it.
-        q = q * (scale * q.shape[3] ** 0.5)
+    """On any accelerator."""
+    dtype = amp.dtype_of("attention")
     q, k, v = (cast(x, dtype) for x in (q, k, v))
-    obstacle = _flash_obstacle(q)
-    if obstacle and implementation.startswith("flash"):
-        raise ConfigError(f"Model.attn_implementation is {implementation}, but {obstacle}. Or set it to auto.")
-    square = q.shape[1] == k.shape[1]
-    if causal and square and not obstacle and implementation != "sdpa":
+    kernel = _attention_kernel(q, k, causal, implementation)
+    with paddle.amp.auto_cast(enable=False):  # The kernel was chosen for this type, so no list may change it.
+        if kernel == "plain":
+            return plain.attention(q, k, v, causal, starts, dropout, scale, paddle.float32)
+        if scale != q.shape[3] ** -0.5:  # FlashAttention 2 has no argument for it.
+            q = q * (scale * q.shape[3] ** 0.5)
+        if kernel == "sdpa":
+            return _sdpa(q, k, v, causal, starts, dropout)
         blind = None if starts is None else first_blind_queries(starts)
         return F.flashmask_attention(q, k, v, blind, dropout=dropout, causal=True)
-    k, v = plain.repeat_heads(k, q.shape[2]), plain.repeat_heads(v, q.shape[2])
-    if starts is None and (square or not causal or q.shape[1] == 1):
-        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal and square)
-    # `is_causal` lines up the first query with the first key, so a cache needs the mask written out.
-    visible = plain.visible_keys(q, k, causal, starts).expand([q.shape[0], 1, q.shape[1], k.shape[1]])
-    mask = paddle.where(visible, paddle.zeros([], dtype), paddle.full([], float("-inf"), dtype))
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=dropout)

@@ -74,7 +74,7 @@ def _rotated(x: paddle.Tensor, cos: paddle.Tensor, sin: paddle.Tensor) -> paddle
     _check_angles(x.shape, cos, sin)
     if takes(x) and _native_angles(cos, sin):
         return cpu_attention.rotary(x, cos, sin)
-    return (accelerator.rotary if accelerator.takes(x) else plain.rotary)(x, cos, sin)
+    return (accelerator.rotary if accelerator.fuses("rotary", x) else plain.rotary)(x, cos, sin)
 
 
 def rotary(x: paddle.Tensor, cos: paddle.Tensor, sin: paddle.Tensor) -> paddle.Tensor:
@@ -104,13 +104,12 @@ def attention(
             raise ValueError(f"keys and values must have one shape, not {key_shape} and {v.shape}")
         _check(shape, key_shape, causal, starts, dropout, scale, implementation)
     scale = scale or shape[3] ** -0.5
-    if implementation != "eager":
-        if takes(q, k, v):
-            return _native((q, k, v), (shape[2], key_shape[2], shape[3]), causal, starts, None, scale, dropout)
-        if accelerator.takes(q):
-            return accelerator.attention(q, k, v, causal, _each_row(starts, shape[0]), dropout, scale, implementation)
-    if not on_cpu(q) or q.dtype == paddle.float64:
+    if implementation != "eager" and takes(q, k, v):
+        return _native((q, k, v), (shape[2], key_shape[2], shape[3]), causal, starts, None, scale, dropout)
+    if not paddle.in_dynamic_mode() or q.dtype == paddle.float64:
         return plain.attention(q, k, v, causal, starts, dropout, scale, paddle.float32)
+    if not on_cpu(q):
+        return accelerator.attention(q, k, v, causal, _each_row(starts, shape[0]), dropout, scale, implementation)
     out = plain.attention(widened(q), widened(k), widened(v), causal, starts, dropout, scale, state.policy.attention)
     return cast(out, state.policy.activation)
 

@@ -11,8 +11,8 @@ import paddle
 
 from ppfleetx import device, log
 from ppfleetx.errors import ConfigError
-from ppfleetx.ops import routing
-from ppfleetx.ops.policy import HALF_TYPES, LISTABLE_ON_CPU, Policy, state, with_synonyms
+from ppfleetx.ops import amp, fusion, routing
+from ppfleetx.ops.policy import HALF_TYPES, LISTABLE_ON_CPU, Policy, state
 
 
 def _check(dtype: str, level: str, white: tuple[str, ...], black: tuple[str, ...]) -> None:
@@ -24,6 +24,14 @@ def _check(dtype: str, level: str, white: tuple[str, ...], black: tuple[str, ...
         raise ConfigError(
             f"Engine.mix_precision: {', '.join(both)} is in both custom_white_list and custom_black_list. Keep one."
         )
+    fusion.disabled()
+
+
+def check_precision(dtype: str) -> None:
+    """Raise now what a forward pass in `dtype` would raise on this device."""
+    _check(dtype, "O2", (), ())
+    if not amp.supports(dtype):
+        raise amp.refusal(dtype)
 
 
 @contextlib.contextmanager
@@ -41,12 +49,8 @@ def autocast(dtype: str, level: str = "O2", white: Iterable[str] = (), black: It
             )
         state.policy = Policy.of(dtype, level, frozenset(black))
         inner = routing.routed()
-    elif dtype == "float32":
-        inner = paddle.amp.auto_cast(enable=False)
     else:
-        # Recipes name `matmul_v2`, and Paddle now runs a linear layer under another name.
-        kept = with_synonyms(frozenset(black))
-        inner = paddle.amp.auto_cast(True, list(set(white) - kept), list(kept), level=level, dtype=dtype)
+        inner = amp.autocast(dtype, level, white, black)
     state.settings = dtype, level, white, black
     try:
         with inner:
@@ -68,7 +72,8 @@ def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
     def run(_anchor: paddle.Tensor, *tensors: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
         positional, named = _put_tensors(arguments, tensors)
-        with autocast(*settings) if settings else contextlib.nullcontext():
+        # Fleet restores the state of `paddle.amp`, which the caller may have changed inside `autocast`.
+        with autocast(*settings) if settings and device.is_cpu() else amp.attention_kernels():
             # Other micro-batches may have set the context variables since the first call.
             result = variables.copy().run(function, *positional, **named) if results else function(*positional, **named)
         outputs: list[paddle.Tensor] = []

@@ -5,8 +5,7 @@ from __future__ import annotations
 import paddle
 import paddle.nn.functional as F
 
-from ppfleetx.errors import DataError
-from ppfleetx.ops import accelerator, plain
+from ppfleetx.ops import accelerator, bounds, fusion, plain
 from ppfleetx.ops.cpu import linear as cpu_linear
 from ppfleetx.ops.cpu import rows as cpu_rows
 from ppfleetx.ops.cpu.memory import takes
@@ -40,9 +39,14 @@ def product(
         form = cpu_linear.Form(activation, transposed, policy.product, dtype or policy.activation)
         return cpu_linear.linear(x, widened(weight), None if bias is None else widened(bias), form)
     if not on_cpu(x):
-        weight = accelerator.operand(weight)
-        y = plain.matmul(x, weight, transpose_y=True) if transposed else F.linear(x, weight, bias)
-        y = plain.ACTIVATIONS[activation](y + cast(bias, y.dtype) if transposed and bias is not None else y)
+        x, weight = accelerator.operands(x, weight)
+        # A CUDA build would trace `F.linear` as `linear_v2`, which has no ONNX form.
+        if not transposed and paddle.in_dynamic_mode() and fusion.is_on("linear"):
+            y = F.linear(x, weight, bias)
+        else:
+            y = plain.matmul(x, weight, transpose_y=transposed)
+            y = y if bias is None else y + cast(bias, y.dtype)
+        y = plain.ACTIVATIONS[activation](y)
         return y if dtype is None else cast(y, dtype)
     x, weight = rounded(x, policy.product), rounded(weight, policy.product)
     if takes(x, weight, bias):
@@ -82,21 +86,21 @@ def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
         raise ValueError(f"swiglu needs an even last axis, not shape {gate_up.shape}")
     if takes(gate_up):
         return cpu_rows.swiglu(gate_up)
-    if accelerator.takes(gate_up):
+    if accelerator.fuses("swiglu", gate_up):
         return accelerator.swiglu(gate_up)
     return cast(plain.swiglu(widened(gate_up)), gate_up.dtype)
 
 
 def embedding(ids: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:
-    if on_cpu(ids) and 0 not in ids.shape:
-        # Paddle's own check lets -1 through.
-        values, count = ids.numpy(), weight.shape[0]
-        if (wrong := values[(values < 0) | (values >= count)]).size:
-            raise DataError(
-                f"Id {wrong[0]} is outside an embedding of {count} rows. Check the data's tokens and length."
-            )
-        if takes(weight) and weight.dtype == paddle.float32:
-            return cpu_rows.embedding(ids, weight)
+    count = weight.shape[0]
+
+    def message(lowest: int, highest: int) -> str:
+        wrong = lowest if lowest < 0 else highest
+        return f"Id {wrong} is outside an embedding of {count} rows. Check the data's tokens and length."
+
+    ids = bounds.checked(ids, count, message)  # Paddle's own check lets -1 through.
+    if on_cpu(ids) and 0 not in ids.shape and takes(weight) and weight.dtype == paddle.float32:
+        return cpu_rows.embedding(ids, weight)
     return F.embedding(ids, weight)
 
 
@@ -118,7 +122,7 @@ def norm(
         return cpu_rows.norm(x, residual, weight, bias, form)
     total = widened(x) if residual is None else add(x, residual)
     if centred:
-        normed = plain.layer_norm(total, weight, bias, epsilon)
+        normed = plain.layer_norm(total, weight, bias, epsilon, on_cpu(x) or fusion.is_on("layer_norm"))
     else:
-        normed = (accelerator.rms_norm if accelerator.takes(x) else plain.rms_norm)(total, weight, epsilon)
+        normed = (accelerator.rms_norm if accelerator.fuses("rms_norm", x) else plain.rms_norm)(total, weight, epsilon)
     return (cast(normed, state.policy.activation) if on_cpu(x) and normed.dtype == paddle.float32 else normed), total

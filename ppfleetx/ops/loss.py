@@ -10,10 +10,10 @@ from typing import Any
 
 import paddle
 import paddle.distributed as dist
+import paddle.nn.functional as F
 from paddle.autograd import PyLayer
 
-from ppfleetx.errors import DataError
-from ppfleetx.ops import accelerator, functional, plain
+from ppfleetx.ops import amp, bounds, functional, fusion, plain
 from ppfleetx.ops.cpu import memory
 from ppfleetx.ops.cpu.gradients import needs_gradient, save, saved
 from ppfleetx.ops.cpu.loss import NativeChunks
@@ -59,9 +59,16 @@ class PlainChunks:
         # The weights come in after the products, so that a loss scale is not needed inside.
         gradient, weights = self._operand(gradient), weights.unsqueeze(1)
         if train_weight:
-            part = widened(plain.matmul(gradient, self._operand(widened(self.hidden) * weights), transpose_x=True))
+            part = self._summed_over_tokens(gradient, widened(self.hidden) * weights)
             self.weight_gradient = part if self.weight_gradient is None else self.weight_gradient.add_(part)
         return widened(plain.matmul(gradient, self.weight)) * weights
+
+    def _summed_over_tokens(self, gradient: paddle.Tensor, hidden: paddle.Tensor) -> paddle.Tensor:
+        if gradient.dtype != paddle.float16:
+            return widened(plain.matmul(gradient, self._operand(hidden), transpose_x=True))
+        # No loss scale reaches this sum, so it is kept in range here. No entry of `gradient` exceeds 1.
+        excess = (hidden.abs().sum(0).max() / 2**15).clip(min=1)
+        return widened(plain.matmul(gradient, self._operand(hidden / excess), transpose_x=True)) * excess
 
     def whole_weight_gradient(self) -> paddle.Tensor:
         if self.weight_gradient is None:
@@ -232,16 +239,23 @@ def cross_entropy(
     weights = (labels >= 0).cast("float32")
     if token_weights is not None:
         weights = weights * cast(token_weights, paddle.float32).flatten()
-    live = None
-    if cpu := on_cpu(hidden):
-        counted = weights != 0 if weights.stop_gradient else labels >= 0
-        if (highest := int((labels * counted.cast("int64")).max())) >= total:
-            raise DataError(f"Label {highest} is beyond the vocabulary of {total} tokens. Check the data's tokenizer.")
-        # Prompts and padding need no logits. Finding them would make an accelerator wait for the host.
-        if 0 < int(counted.sum()) < 0.95 * labels.shape[0]:
-            live = counted.nonzero().flatten()
-            hidden, labels, weights = (paddle.gather(x, live) for x in (widened(hidden), labels, weights))
-    dtype = state.policy.product if cpu else accelerator.product_dtype()
+    counted = weights != 0 if weights.stop_gradient else labels >= 0
+    bounds.checked(
+        labels * counted.cast("int64"),
+        total,
+        lambda _, highest: f"Label {highest} is beyond the vocabulary of {total} tokens. Check the data's tokenizer.",
+    )
+    live, cpu = None, on_cpu(hidden)
+    # Prompts and padding need no logits. Finding them would make an accelerator wait for the host.
+    if cpu and 0 < int(counted.sum()) < 0.95 * labels.shape[0]:
+        live = counted.nonzero().flatten()
+        hidden, labels, weights = (paddle.gather(x, live) for x in (widened(hidden), labels, weights))
+    if not (cpu or fusion.is_on("cross_entropy")):
+        log_probabilities = F.log_softmax(logits(hidden, weight, shard))
+        columns = labels.clip(0, total - 1).unsqueeze(1)
+        losses = -paddle.take_along_axis(log_probabilities, columns, 1, broadcast=False).squeeze(1) * weights
+        return losses.reshape(shape) if token_weights is None else losses.sum()
+    dtype = state.policy.product if cpu else amp.dtype_of("product")
     if cpu and dtype == paddle.float16:
         hidden, weight = rounded(hidden, dtype), rounded(weight, dtype)
     arithmetic = NativeChunks if memory.takes(hidden, weight) else PlainChunks

@@ -41,8 +41,10 @@ def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
     return _silu(gate) * up
 
 
-def layer_norm(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None, epsilon: float) -> paddle.Tensor:
-    if epsilon <= 1e-3:  # Paddle's kernel refuses more.
+def layer_norm(
+    x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None, epsilon: float, fused: bool = True
+) -> paddle.Tensor:
+    if fused and epsilon <= 1e-3:  # Paddle's kernel refuses more.
         return F.layer_norm(x, weight.shape, weight, bias, epsilon)
     normed = rms_norm(x - x.mean(-1, keepdim=True), weight, epsilon)
     return normed if bias is None else normed + bias

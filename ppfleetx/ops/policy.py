@@ -14,16 +14,16 @@ from paddle.base.framework import EagerParamBase
 HALF_TYPES = {"bfloat16": paddle.bfloat16, "float16": paddle.float16}
 
 # The names by which `custom_white_list` and `custom_black_list` know each kind of operation: Paddle's own.
-_NAMES = {
+KINDS = {
     "product": {"matmul", "matmul_v2", "mul", "linear", "linear_v2", "bmm", "fused_gemm_epilogue"},
-    "attention": {"flash_attn", "scaled_dot_product_attention"},
+    "attention": {"flash_attn", "flashmask_attention", "memory_efficient_attention", "scaled_dot_product_attention"},
     "convolution": {"conv2d"},
 }
-LISTABLE_ON_CPU = frozenset().union(*_NAMES.values())
+LISTABLE_ON_CPU = frozenset().union(*KINDS.values())
 
 
 def with_synonyms(names: frozenset[str]) -> frozenset[str]:
-    return names.union(*(kind for kind in _NAMES.values() if kind & names))
+    return names.union(*(kind for kind in KINDS.values() if kind & names))
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Policy:
     @classmethod
     def of(cls, dtype: str, level: str, black: frozenset[str]) -> Policy:
         half = HALF_TYPES.get(dtype, paddle.float32)
-        kinds = {kind: paddle.float32 if names & black else half for kind, names in _NAMES.items()}
+        kinds = {kind: paddle.float32 if names & black else half for kind, names in KINDS.items()}
         # float16 is only rounded: no processor that we target multiplies it faster than float32.
         stored = level == "O2" and kinds["product"] == paddle.bfloat16
         return cls(**kinds, activation=paddle.bfloat16 if stored else paddle.float32)
@@ -50,6 +50,7 @@ class _State(threading.local):
     settings: tuple[str, str, tuple[str, ...], tuple[str, ...]] | None = None
     """The arguments of the innermost `autocast`."""
     direct_gradients = False
+    unfused: frozenset[str] = frozenset()
 
 
 state = _State()

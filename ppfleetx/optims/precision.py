@@ -14,6 +14,7 @@ class Precision:
     def __init__(self, settings: Any) -> None:
         self._settings = settings
         self.dtype: str = settings.dtype if settings.enable else "float32"
+        ops.check_precision(self.dtype)
         self.scales_loss = self.dtype == "float16"
         self.loss_scale = float(settings.scale_loss) if self.scales_loss else 1.0
         self._good_updates = 0

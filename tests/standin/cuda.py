@@ -154,7 +154,8 @@ def memory_efficient_attention(q, k, v, bias, starts_q, starts_k, diagonal, leng
     # It takes a block of keys at a time, and subtracts the highest score so far, in base 2. If the first block
     # leaves that at minus infinity, the row is NaN for good.
     highest = scores.detach()[..., : 64 if q.shape[3] <= 64 else 128].max(-1, keepdim=True) * math.log2(math.e)
-    return _mix(scores + (highest - highest), v, 0.0 if is_test else dropout), None, None
+    poison = (highest - highest).transpose([0, 2, 1, 3]).cast(v.dtype)
+    return _mix(scores, v, 0.0 if is_test else dropout) + poison, None, None
 
 
 @_kernel
