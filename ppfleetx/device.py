@@ -10,7 +10,7 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -192,6 +192,22 @@ def synchronize() -> None:
 
     if not is_cpu():
         paddle.device.synchronize()
+
+
+def accelerator_place() -> Any:
+    """Where new tensors go; None if that is the CPU."""
+    import paddle
+
+    return None if is_cpu() else paddle.framework._current_expected_place()
+
+
+def mark_queue(place: Any) -> Callable[[], bool]:
+    """A test of whether an accelerator has finished the work that is queued now. Any thread may ask, and none waits."""
+    import paddle
+
+    if isinstance(place, paddle.CUDAPlace):  # CUDA has a current device for each thread, which starts as the first.
+        paddle.base.core.set_cuda_current_device_id(place.get_device_id())
+    return paddle.device.current_stream(place).record_event().query
 
 
 def peak_memory() -> int:
