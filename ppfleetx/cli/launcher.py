@@ -21,7 +21,7 @@ from pathlib import Path
 
 from ppfleetx.backend import require_paddle
 from ppfleetx.cli import rank
-from ppfleetx.distributed.failure import STOP_STATUSES, Failure
+from ppfleetx.distributed.failure import GRACE_SECONDS, REPORTS_VARIABLE, STOP_STATUSES, Failure, show
 from ppfleetx.errors import UserError
 from ppfleetx.log import logger
 
@@ -44,7 +44,7 @@ def launch(argv: Sequence[str], nproc: int, device: str, max_restarts: int = 0, 
         while (failure := job.run(deadline if restarts else math.inf)) is not None:
             if failure.exit_status in STOP_STATUSES:
                 return failure.exit_status
-            rank.show(failure)
+            show(failure)
             is_over = job.signal_number or restarts == max_restarts or time.monotonic() > deadline
             if is_over or failure.exit_status == UserError.exit_status:
                 return failure.exit_status
@@ -133,7 +133,7 @@ class _Job:
     def run(self, stop_at: float) -> Failure | None:
         """Start the ranks, and return when all have ended. At the time `stop_at` they are told to save and stop."""
         with tempfile.TemporaryDirectory(prefix="ppfleetx-") as reports, reserved_port() as port:
-            shared = {rank.REPORTS_VARIABLE: reports, "PADDLE_MASTER": f"{_LOOPBACK}:{port}"}
+            shared = {REPORTS_VARIABLE: reports, "PADDLE_MASTER": f"{_LOOPBACK}:{port}"}
             # Paddle prefers these to PADDLE_MASTER, and a batch queue may have set them.
             shared |= {"MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(port)}
             self._ranks = []
@@ -163,9 +163,9 @@ class _Job:
                     ended[number] = code
                     if _status(code) in STOP_STATUSES:
                         # If it was stopped before the engine ran, the others know nothing of it.
-                        stop_at = min(stop_at, time.monotonic() + rank.GRACE_SECONDS)
+                        stop_at = min(stop_at, time.monotonic() + GRACE_SECONDS)
                     elif code:
-                        kill_at = min(kill_at, time.monotonic() + rank.GRACE_SECONDS)
+                        kill_at = min(kill_at, time.monotonic() + GRACE_SECONDS)
             if time.monotonic() > stop_at:
                 stop_at = math.inf
                 self._send(signal.SIGTERM)

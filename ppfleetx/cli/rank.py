@@ -10,21 +10,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ppfleetx import device
 from ppfleetx.backend import require_paddle
 from ppfleetx.config import AttrDict
-from ppfleetx.distributed.failure import STOP_STATUSES, Failure
+from ppfleetx.distributed.failure import REPORTS_VARIABLE, STOP_STATUSES, Failure, end
 from ppfleetx.errors import Stopped
-from ppfleetx.log import logger, outlasting_readers
-
-REPORTS_VARIABLE = "PPFLEETX_REPORTS"
-"""Set by `--nproc`: the folder in which a rank leaves its failure, for the launcher to print once."""
-
-GRACE_SECONDS = 5.0
-"""How long the other ranks have to end by themselves after a failure, for instance to finish writing a checkpoint."""
+from ppfleetx.log import outlasting_readers
 
 _PR_SET_PDEATHSIG = 1
 
@@ -44,8 +37,6 @@ def prepare(config: AttrDict) -> None:
     from ppfleetx.distributed import startup
 
     startup.start(config)
-    if (peers := _peers()) is not None:
-        threading.Thread(target=_end_with_the_job, args=(peers,), daemon=True).start()
 
 
 def run(work: Callable[[], None]) -> int:
@@ -61,15 +52,9 @@ def run(work: Callable[[], None]) -> int:
         failure = Failure.of(error, int(os.environ.get("PADDLE_TRAINER_ID", "0")))
         if failure.exit_status in STOP_STATUSES:
             return failure.exit_status
-        peers = _peers()
-        _end(peers.announce(failure) if peers else failure)
+        watchdog = _watchdog()
+        end(watchdog.announce(failure) if watchdog else failure)
     return 0
-
-
-def show(failure: Failure) -> None:
-    sys.stdout.flush()
-    sys.stderr.write(failure.traceback)
-    logger.error("%s", failure)
 
 
 @contextlib.contextmanager
@@ -110,27 +95,7 @@ def die_with_parent(parent: int) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def _peers() -> Any:
-    """Only CPU ranks hear of each other's failures. On an accelerator the launcher ends the others."""
-    adapter = sys.modules.get("ppfleetx.distributed.gloo")
-    return adapter.peers() if adapter else None
-
-
-def _end_with_the_job(peers: Any) -> None:
-    """A rank notices a failure at its next exchange. This ends one that is busy or stuck for longer."""
-    peers.failed.wait()
-    time.sleep(GRACE_SECONDS)
-    _end(peers.failure)
-
-
-def _end(failure: Failure) -> NoReturn:
-    try:
-        if is_supervised():
-            report = Path(os.environ[REPORTS_VARIABLE], os.environ.get("PADDLE_TRAINER_ID", "0"))
-            report.write_bytes(failure.encode())
-            sys.stdout.flush()
-        else:
-            show(failure)
-    finally:
-        # An ordinary exit would wait for threads and connections whose other ends are gone.
-        os._exit(failure.exit_status)
+def _watchdog() -> Any:
+    """None until this rank has joined others. Paddle may not even load, so nothing is imported."""
+    client = sys.modules.get("ppfleetx.distributed.watchdog.client")
+    return client.current() if client else None

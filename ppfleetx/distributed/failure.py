@@ -5,12 +5,22 @@ from __future__ import annotations
 import json
 import os
 import signal
+import sys
 import traceback
 from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NoReturn
 
 from ppfleetx.errors import FleetXError, RunError, Stopped
+from ppfleetx.log import logger
 
 STOP_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+REPORTS_VARIABLE = "PPFLEETX_REPORTS"
+"""Set by `--nproc`: the folder in which a rank leaves its failure, for the launcher to print once."""
+
+GRACE_SECONDS = 5.0
+"""How long the other ranks have to end by themselves after a failure, for instance to finish writing a checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -59,3 +69,26 @@ class PeerError(RunError):
     def __init__(self, failure: Failure) -> None:
         super().__init__(str(failure))
         self.failure = failure
+
+
+def show(failure: Failure) -> None:
+    sys.stdout.flush()
+    sys.stderr.write(failure.traceback)
+    logger.error("%s", failure)
+
+
+def report(failure: Failure) -> None:
+    """Leave this rank's last word where the user will read it."""
+    if REPORTS_VARIABLE in os.environ:
+        Path(os.environ[REPORTS_VARIABLE], os.environ.get("PADDLE_TRAINER_ID", "0")).write_bytes(failure.encode())
+        sys.stdout.flush()
+    else:
+        show(failure)
+
+
+def end(failure: Failure) -> NoReturn:
+    try:
+        report(failure)
+    finally:
+        # An ordinary exit would wait for threads and connections whose other ends are gone.
+        os._exit(failure.exit_status)

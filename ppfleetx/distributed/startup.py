@@ -19,6 +19,7 @@ from ppfleetx import device
 from ppfleetx.config import AttrDict
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.topology import Axis, Topology
+from ppfleetx.distributed.watchdog import client
 from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
 
@@ -42,12 +43,16 @@ def start(config: AttrDict) -> Topology:
         )
 
     device.select(config.Global.device, config.Global.flags)
+    watchdog = client.start(config.Distributed.timeout) if world_size > 1 else None
     if device.is_cpu():
         from ppfleetx.distributed import gloo
 
-        gloo.install(world_size, config.Distributed.timeout)
-    else:
+        gloo.install(watchdog)
+    elif watchdog is not None:
+        # NCCL's groups only log that this has passed, and only under FLAGS_enable_async_trace.
         os.environ["PADDLE_PG_TIMEOUT"] = str(round(config.Distributed.timeout * 1000))
+        if watchdog.rank > 0 and not dist.is_initialized():
+            watchdog.reach_store().close()  # Paddle would sleep for seconds if it came too early.
     _notice_idle_settings(config.Distributed)
     place = _enter_layout(config)
     topology.set_current(place)

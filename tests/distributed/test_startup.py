@@ -12,6 +12,7 @@ from ppfleetx.config import resolve
 from ppfleetx.distributed import startup, topology
 from ppfleetx.distributed.apis import env
 from ppfleetx.distributed.failure import PeerError
+from ppfleetx.distributed.watchdog import client
 from ppfleetx.errors import ConfigError, ModuleError, RunError, UserError
 from tests.support.ranks import listening_addresses, run_ranks
 
@@ -104,12 +105,8 @@ def one_rank_is_late(exchange):
     time.sleep(0.5 * rank)
     dist.all_reduce(tensor)
     assert tensor.item() == 3
-    job = start()
-    from ppfleetx.distributed import gloo
-
-    gloo.peers().timeout = 0.5
-    if job.world.rank == 1:
-        gloo.peers().failed.wait()
+    if start(timeout=0.5).world.rank == 1:
+        client.current().failed.wait()
     with pytest.raises(PeerError) as raised:
         dist.recv(tensor, 1 - rank) if exchange == "recv" else dist.all_reduce(tensor)
         dist.barrier()
@@ -132,8 +129,8 @@ def start_alone(variables):
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"PADDLE_TRAINER_ID": "0"}, "rank 1: kept rank 0 waiting for 1 s"),
-        ({"PADDLE_TRAINER_ID": "1"}, "Rank 0 did not answer at 127.0.0.1:"),
+        ({"PADDLE_TRAINER_ID": "0"}, "rank 1: kept rank 0 waiting for 1 s. It never joined the job."),
+        ({"PADDLE_TRAINER_ID": "1"}, "rank 0: did not answer at 127.0.0.1:"),
         ({"PADDLE_MASTER": "nonsense"}, "PADDLE_MASTER is 'nonsense', not HOST:PORT"),
     ],
 )

@@ -15,21 +15,19 @@ from paddle.distributed import ParallelEnv, collective, parallel
 from ppfleetx.distributed.gloo import sharding, tensor_ops
 from ppfleetx.distributed.gloo.group import CpuProcessGroup, Reducer
 from ppfleetx.distributed.gloo.peers import Peers
+from ppfleetx.distributed.watchdog.client import Watchdog
 
 _peers: Peers | None = None
 
 
-def install(world_size: int, timeout: float) -> None:
-    """Join the other ranks, and fill the gaps. A later call only changes the timeout."""
+def install(watchdog: Watchdog | None) -> None:
+    """Connect to the other ranks, and fill the gaps. One process has no watchdog."""
     global _peers
     # Stands in for the device's number, which a CPU build leaves unset and `PipelineLayer` reads.
     ParallelEnv._device_id = 0
-    if world_size == 1:
+    if watchdog is None or _peers is not None:
         return
-    if _peers is not None:
-        _peers.timeout = timeout
-        return
-    _peers = Peers(timeout)
+    _peers = Peers(watchdog)
     os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
     # Stands in for Paddle's store, which listens on every interface.
     core.create_or_get_global_tcp_store = functools.cache(functools.partial(_peers.store, "global"))
@@ -37,11 +35,6 @@ def install(world_size: int, timeout: float) -> None:
     core.EagerReducer = functools.partial(Reducer, core.EagerReducer)
     tensor_ops.install()
     sharding.install()
-
-
-def peers() -> Peers | None:
-    """This rank's connections to the others, once it has joined them."""
-    return _peers
 
 
 def _replace_group_factory(peers: Peers) -> None:

@@ -38,7 +38,7 @@ class CpuProcessGroup:
         self._members = peers.members(group_id, rank, size)
         self._channels: dict[tuple[str, int], Channel] = {}
         self._batch: list[Task] | None = None
-        with _starting_patient_threads():
+        with peers.waiting_for(None), _starting_patient_threads():
             self.gloo = core.ProcessGroupGloo.create(peers.store(f"group/{group_id}"), rank, size, group_id)
 
     def name(self) -> str:
@@ -208,7 +208,8 @@ class CpuProcessGroup:
     @span("communication")
     def _run(self, collective: Callable[..., Any], *arguments: Any) -> None:
         try:
-            collective(*arguments, True).wait()
+            with self._peers.waiting_for(None):
+                collective(*arguments, True).wait()
         except Exception as error:
             # Gloo reports a rank's death as an error of its own, with an address in place of the rank.
             if "gloo/transport" in str(error):

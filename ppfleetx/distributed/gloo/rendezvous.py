@@ -21,9 +21,6 @@ _LONGEST_VALUE = 1 << 26
 NAMESPACE = "ppfleetx/namespace"
 """Setting this key puts its value before all later keys of that connection."""
 
-FAILURE = "ppfleetx/failure"
-"""This key keeps its first value."""
-
 
 def serve(listener: socket.socket, handle: Callable[[socket.socket], None]) -> None:
     """Give each connection to `handle`, on a thread of its own, for as long as the process lives."""
@@ -66,8 +63,7 @@ class Server:
         if command == _SET:
             value = _receive_value(connection)
             with self._changed:
-                if key != FAILURE.encode() or key not in self._values:
-                    self._values[key] = value
+                self._values[key] = value
                 self._changed.notify_all()
             return b""
         if command == _ADD:

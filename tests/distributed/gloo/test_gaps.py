@@ -12,6 +12,7 @@ import pytest
 from paddle.base import core
 
 from ppfleetx.distributed.gloo.peers import Peers
+from ppfleetx.distributed.watchdog.client import Watchdog
 from tests.support.ranks import RankError, run_ranks
 
 pytestmark = pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="the gaps are those of a CPU build")
@@ -27,7 +28,7 @@ def fails(action):
 
 def gaps_in_groups():
     """Paddle's own groups. They meet at our rendezvous, so that the test stays on loopback."""
-    peers = Peers(60)
+    peers = Peers(Watchdog(60))
     rank, SUM = peers.rank, core.ReduceOp.SUM
     group = core.ProcessGroupGloo.create(peers.store("first"), rank, 2, 1)
     ones, two = paddle.ones([2]), paddle.empty([4])
