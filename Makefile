@@ -3,13 +3,26 @@ PYTHON ?= python3
 # An environment is installed again when what it was built from changes.
 BUILT_FROM := pyproject.toml setup.py $(wildcard ppfleetx/ops/native/*.cc ppfleetx/ops/native/*.cpp ppfleetx/ops/native/*.h)
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: test lint wheel-check demo docs
+# Compiling only what is imported halves the install. Tests start hundreds of processes, so the result must be kept.
+PIP_INSTALL := -m pip install --quiet --no-compile --editable
+unexport PYTHONDONTWRITEBYTECODE
 
-# Tests start hundreds of processes. With PYTHONDONTWRITEBYTECODE set, each would compile the package again.
-test: lint wheel-check
-	$(BIN)/python -m compileall -q ppfleetx tests/support
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+.PHONY: test test-all checks lint standin wheel-check demo docs
+
+test: checks
+	$(PYTEST) -m "not exhaustive and not download" $(PYTEST_ARGS)
+
+test-all: checks .venv/peers-installed
+	$(PYTEST) --no-skips -rs $(PYTEST_ARGS)
+
+checks: .venv/installed
+	$(MAKE) --no-print-directory --jobs 2 --output-sync lint standin
+	$(MAKE) --no-print-directory wheel-check
+
+standin: .venv/installed
+	$(BIN)/python -m tests.standin --build
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -30,5 +43,9 @@ demo: .venv-demo/installed
 .venv-demo/installed: EXTRAS := cpu
 .venv/installed .venv-demo/installed: $(BUILT_FROM)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	$(@D)/bin/python $(PIP_INSTALL) ".[$(EXTRAS)]"
+	touch $@
+
+.venv/peers-installed: .venv/installed
+	$(BIN)/python $(PIP_INSTALL) ".[cpu,dev,peers]"
 	touch $@

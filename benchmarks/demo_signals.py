@@ -32,7 +32,13 @@ class Alarms(Callback):
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def make_demo(folder: Path, flags: list[str], stop_after: float | None = None, whole_group: bool = False) -> None:
+def logged_lines(folder: Path) -> int:
+    metrics = folder / "run/metrics.jsonl"
+    return metrics.read_text().count('"train"') if metrics.exists() else 0
+
+
+def make_demo(folder: Path, flags: list[str], stop: tuple[int, float, bool] | None = None) -> None:
+    """`stop` is a count of logged lines, the seconds to wait after those, and whether every process is signalled."""
     command = ["make", "demo", f"DEMO_ARGS={shlex.join(['--output', str(folder), *flags])}"]
     variables = os.environ | {"OMP_NUM_THREADS": "2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
     log = folder.with_suffix(".log")
@@ -40,12 +46,14 @@ def make_demo(folder: Path, flags: list[str], stop_after: float | None = None, w
         log.open("w") as output,
         subprocess.Popen(command, cwd=ROOT, env=variables, stdout=output, stderr=output, start_new_session=True) as job,
     ):
-        try:
-            job.wait(stop_after)
-        except subprocess.TimeoutExpired:
+        if stop is not None:
+            lines, seconds, whole_group = stop
+            while logged_lines(folder) < lines and job.poll() is None:
+                time.sleep(0.1)
+            time.sleep(seconds)
             # A batch queue signals every process of a job, and `kill` only the first.
             (os.killpg if whole_group else os.kill)(job.pid, signal.SIGTERM)
-    if job.returncode != (0 if stop_after is None else -signal.SIGTERM) or list(folder.glob("run/*.damaged*")):
+    if job.returncode != (0 if stop is None else -signal.SIGTERM) or list(folder.glob("run/*.damaged*")):
         raise SystemExit(f"make demo ended with {job.returncode}:\n{log.read_text()[-3000:]}")
 
 
@@ -60,14 +68,11 @@ def main() -> None:
     subprocess.run(["make", ".venv-demo/installed"], cwd=ROOT, check=True)
     alarms = ["-o", "Engine.callbacks=" + json.dumps([{"name": f"{Path(__file__).resolve()}:Alarms"}])]
     with tempfile.TemporaryDirectory() as scratch:
-        started = time.monotonic()
         make_demo(unbroken := Path(scratch, "unbroken"), [])
-        seconds = time.monotonic() - started
-        print(f"Unbroken: {seconds:.0f} s.", flush=True)
         for name, flags in (("SIGTERM", []), ("SIGTERM-and-alarms", alarms)):
             folder, steps = Path(scratch, name), []
-            for stop in range(args.stops):
-                make_demo(folder, flags, draw.uniform(0, 1.4 * seconds / args.stops), whole_group=stop % 2 == 0)
+            for lines in sorted(draw.choices(range(logged_lines(unbroken) - 3), k=args.stops)):
+                make_demo(folder, flags, (lines, draw.uniform(0.5, 8), draw.random() < 0.5))
                 steps.append(newest_step(folder / "run") if (folder / "run").is_dir() else 0)
             make_demo(folder, flags)
             require_same(folder / "run", unbroken / "run")

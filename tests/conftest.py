@@ -21,6 +21,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail an exhaustive test that skips, but for want of a GPU"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    marks = {mark.name for mark in item.iter_markers()}
+    if (
+        report.skipped
+        and item.config.getoption("no_skips")
+        and marks & {"exhaustive", "download"}
+        and "gpu" not in marks
+    ):
+        report.outcome, report.longrepr = "failed", f"It may not be skipped. {report.longrepr[-1]}"
+    return report
+
+
 @pytest.fixture(autouse=True)
 def _forget_notices():
     """A notice is given once per process, so a test would depend on those before it."""

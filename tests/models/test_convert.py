@@ -63,6 +63,7 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path, capsys):
     assert list(tmp_path.iterdir()) == [source]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["GPT", "Llama", "Qwen2", "Qwen3"])
 def test_transformers_runs_a_model_trained_from_scratch(tmp_path, name):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
