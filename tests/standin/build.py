@@ -9,14 +9,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SOURCES = Path(__file__).resolve().parent
-CACHE = SOURCES.parents[1] / "build" / "standin"
+ROOT = Path(__file__).resolve().parents[2]
+SOURCES = Path(__file__).resolve().parent / "plugin"
+CACHE = ROOT / "build" / "standin"
 LIBRARY = "libstandin.so"
-# The wrapper around Paddle's kernels reaches into its tensors and its registry, hence no access control.
-_FLAGS = ("-std=c++17", "-O1", "-fPIC", "-w", "-fno-access-control", "-DPADDLE_WITH_CUSTOM_DEVICE")
+_FLAGS = ("-std=c++17", "-O1", "-Wall", "-fPIC", "-shared", "-fno-access-control", "-DPADDLE_WITH_CUSTOM_DEVICE")
 
 
 class BuildError(Exception):
@@ -52,20 +51,16 @@ def unavailable():
     return None
 
 
-def _run(command):
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+def _compile(target):
+    paddle = _paddle_folder()
+    command = [*_compiler(), *_FLAGS, f"-isystem{paddle}/include", f"-isystem{paddle}/include/third_party"]
+    command += ["-xc++", "-", f"-L{paddle}/libs", "-l:libphi_core.so", "-l:libcommon.so", "-pthread", "-Wl,-z,defs"]
+    # Reading the headers takes most of the time, so all files are compiled as one.
+    unit = "".join(f'#include "{source}"\n' for source in sorted(SOURCES.glob("*.cc")))
+    result = subprocess.run([*command, "-o", target], input=unit, capture_output=True, text=True, check=False)
     if result.returncode:
-        raise BuildError(f"the stand-in does not compile. {shlex.join(command)} says:\n{result.stderr[-4000:]}")
-
-
-def _compile(work):
-    paddle, compiler = _paddle_folder(), _compiler()
-    flags = [*_FLAGS, f"-I{paddle}/include", f"-I{paddle}/include/third_party"]
-    objects = {source: f"{work}/{source.stem}.o" for source in sorted(SOURCES.glob("*.cc"))}
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(_run, [[*compiler, *flags, "-c", str(source), "-o", to] for source, to in objects.items()]))
-    libraries = [f"-L{paddle}/libs", "-l:libphi_core.so", "-l:libcommon.so", "-lpthread", "-Wl,-z,defs"]
-    _run([*compiler, "-shared", *objects.values(), *libraries, "-o", f"{work}/{LIBRARY}"])
+        raise BuildError(f"the stand-in does not compile against {paddle}:\n{result.stderr[-4000:]}")
+    sys.stderr.write(result.stderr)
 
 
 def build():
@@ -81,6 +76,6 @@ def build():
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (folder / LIBRARY).exists():
                 with tempfile.TemporaryDirectory(dir=CACHE) as work:
-                    _compile(work)
+                    _compile(f"{work}/{LIBRARY}")
                     os.replace(f"{work}/{LIBRARY}", folder / LIBRARY)
     return folder
