@@ -216,7 +216,7 @@ def peak_memory() -> int:
 
     if is_cpu():
         return int(paddle.base.core.host_memory_stat_peak_value("Allocated", 0))
-    return int(paddle.device.max_memory_allocated())
+    return int(paddle.device.max_memory_allocated(paddle.get_device()))  # On a custom device the default is number 0.
 
 
 def available_memory() -> int | None:
