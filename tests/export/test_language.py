@@ -16,7 +16,8 @@ from ppfleetx.errors import CheckpointError, ConfigError, DataError
 from ppfleetx.generation import Sampling
 from ppfleetx.models.loading import load_language_model
 from ppfleetx.serving import load_generator
-from tests.support.decoding import FIXTURES, fixture_model, greedy_cases, log_probabilities
+from tests.support.decoding import FIXTURES, fixture_model, log_probabilities
+from tests.support.exporting import export, inputs_for
 from tests.support.runs import run_cli, tiny_config, tiny_settings, train, write_config
 
 # A user's deployment: Paddle Inference and onnxruntime, with no flags set and nothing of ours imported.
@@ -35,16 +36,6 @@ for name, tokens in np.load(sys.argv[2]).items():
     results["onnx_" + name] = session.run(["logits"], inputs)[0]
 np.savez(sys.argv[3], **results)
 """
-
-
-def export(folder, name, **overrides):
-    config = write_config(folder / "config.yaml", tiny_settings(folder / "run", FIXTURES / name, **overrides))
-    assert main(["export", "-c", config]) == 0
-    return folder / "run/export"
-
-
-def inputs_for(tokens):
-    return [tokens, np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)]
 
 
 @pytest.fixture(scope="module")
@@ -84,17 +75,6 @@ def test_a_model_trained_in_mp2_pp2_predicts_the_same_in_a_new_process(tmp_path)
     completion = load_generator(tmp_path / "run/export").generate(["Hi"], Sampling(max_new_tokens=9, temperature=0))[0]
     ids = completion.prompt_ids + completion.token_ids
     assert log_probabilities(model, ids[:-1])[1:].argmax(-1).tolist() == completion.token_ids
-
-
-@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
-def test_an_export_gives_the_logits_and_tokens_of_transformers(tmp_path, exported, name):
-    folder = exported if name == "gpt2" else export(tmp_path, name)
-    expected, cases = load_file(FIXTURES / name / "logits.safetensors"), greedy_cases(name)
-    logits = InferenceEngine(folder).predict(inputs_for(expected["inputs"]))["logits"]
-    np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-4)
-    samplings = [Sampling(max_new_tokens=12 - index, temperature=0, ignore_eos=True) for index in range(len(cases))]
-    completions = load_generator(folder, max_batch_size=2).generate([case["prompt"] for case in cases], samplings)
-    assert [c.token_ids for c in completions] == [case["tokens"][: 12 - index] for index, case in enumerate(cases)]
 
 
 def test_gpt_converts_to_onnx_with_its_tanh_gelu(tmp_path):

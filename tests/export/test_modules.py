@@ -5,12 +5,9 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.static import InputSpec
-from safetensors.numpy import load_file
 
 from ppfleetx.core import BasicModule, EagerEngine, InferenceEngine
 from ppfleetx.errors import ConfigError, ModuleError, RunError
-from ppfleetx.models import build_module
-from tests.support.decoding import FIXTURES
 
 try:
     from paddle.jit.dy2static import parameter_recorder
@@ -101,19 +98,6 @@ def test_branches_on_tensors_and_nested_outputs_survive(tmp_path):
         outputs, expected = inference.predict({"x": x}), module(paddle.to_tensor(x))
         np.testing.assert_allclose(outputs["signed"], expected["signed"], atol=1e-5)
         assert outputs["best_0"].tolist() == expected["best"][0].tolist()
-
-
-def test_a_vit_gives_the_logits_of_transformers(tmp_path):
-    config = {
-        "Engine": {"save_load": {"output_dir": str(tmp_path)}},
-        "Model": {"module": "GeneralClsModule", "pretrained": str(FIXTURES / "vit/model")},
-    }
-    inference = InferenceEngine(EagerEngine(config, build_module(config), mode="export").export())
-    expected = load_file(FIXTURES / "vit/logits.safetensors")
-    (logits,) = inference.predict({"images": expected["inputs"]}).values()
-    np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-4)
-    halved = paddle.to_tensor(expected["inputs"]).astype("bfloat16")
-    np.testing.assert_equal(inference.predict([halved]), inference.predict([halved.astype("float32").numpy()]))
 
 
 @pytest.mark.parametrize(

@@ -5,61 +5,14 @@ import paddle
 import pytest
 
 from ppfleetx.errors import ConfigError, DataError, RunError
-from ppfleetx.generation import Generator, Sampling, batch
+from ppfleetx.generation import Generator, Sampling
 from ppfleetx.models.causal_lm import CausalLM
-from tests.support.decoding import assert_greedy, fixture_model, greedy_cases, log_probabilities
-
-
-def greedy(count, **more):
-    return Sampling(max_new_tokens=count, temperature=0, ignore_eos=True, **more)
+from tests.support.decoding import assert_greedy, fixture_model, greedy, greedy_cases, log_probabilities
 
 
 @pytest.fixture
 def generator():
     return Generator(*fixture_model("llama"))
-
-
-@pytest.mark.parametrize("name", ["gpt2", "llama", "llama3", "qwen2", "qwen3"])
-def test_a_batch_of_unequal_prompts_gives_the_tokens_of_transformers(name):
-    cases = greedy_cases(name)
-    completions = Generator(*fixture_model(name)).generate(
-        [case["prompt"] for case in cases], [greedy(len(case["tokens"])) for case in cases]
-    )
-    assert [completion.token_ids for completion in completions] == [case["tokens"] for case in cases]
-
-
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_rows_that_join_leave_and_outgrow_the_cache_match_recomputation(name, monkeypatch):
-    monkeypatch.setattr(batch, "PROMPT_CHUNK", 7)
-    monkeypatch.setattr(batch, "RESERVE", 2)
-    model, _ = fixture_model(name)
-    generator, random = Generator(model, max_batch_size=4), np.random.default_rng(0)
-    prompts = [random.integers(0, 257, length).tolist() for length in (1, 2, 30, 3, 17, 1, 40, 9, 5, 22)]
-    prompts.insert(4, prompts[4])
-    completions = [
-        generator.prepare(prompt, greedy(int(random.integers(1, 20)), logprobs=3, prompt_logprobs=2))
-        for prompt in prompts
-    ]
-    running, waiting = generator.new_batch(), list(completions)
-    abandoned = generator.prepare([1, 2, 3], greedy(50))
-    running.add(abandoned)
-    while waiting or running:
-        for _ in range(min(len(waiting), random.integers(0, 4))):
-            running.add(waiting.pop(0))
-        running.step()
-        if len(abandoned.token_ids) == 4:
-            running.drop(abandoned)
-
-    assert len(abandoned.token_ids) == 4
-    for prompt, completion in zip(prompts, completions, strict=True):
-        assert len(completion.token_ids) == completion.sampling.max_new_tokens
-        assert_greedy(model, prompt, completion.token_ids)
-        ids = prompt + completion.token_ids
-        scores = completion.prompt_logprobs + completion.logprobs
-        for token, score, row in zip(ids[1:], scores, log_probabilities(model, ids[:-1]), strict=True):
-            assert (score.token_id, score.rank) == (token, 1 + (row > row[token]).sum())
-            assert score.logprob == pytest.approx(row[token], abs=1e-4)
-            assert dict(score.top) == pytest.approx({i: row[i] for i in np.argsort(-row)[: len(score.top)]}, abs=1e-4)
 
 
 def test_the_cache_is_allocated_once_and_each_step_runs_one_token(generator, monkeypatch):
@@ -137,14 +90,6 @@ def test_a_model_in_training_generates_without_dropout_and_stays_in_training():
     model.norm.weight.set_value(np.full(model.norm.weight.shape, np.nan, np.float32))
     with pytest.raises(RunError, match="not finite"):
         Generator(model).generate([[1, 2]])
-
-
-def test_bfloat16_stays_close_to_float32():
-    model, _ = fixture_model("llama")
-    for completion in Generator(model, dtype="bfloat16").generate([[1, 2, 3], [9]], greedy(6, logprobs=0)):
-        ids = completion.prompt_ids + completion.token_ids
-        exact = log_probabilities(model, ids[:-1])[np.arange(len(ids) - 1), ids[1:]][-6:]
-        assert 0 < np.abs([score.logprob for score in completion.logprobs] - exact).max() < 0.15
 
 
 @pytest.mark.parametrize(

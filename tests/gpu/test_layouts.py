@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import devices
 from tests.support.layouts import (
+    KINDS,
     OTHERS,
     PRINCIPAL,
     TOLERANCE,
@@ -18,7 +19,6 @@ from tests.support.layouts import (
 from tests.support.on_device import EXHAUSTIVE, every_device, grid, run_on
 from tests.support.runs import FIXTURES, OPTIMIZERS, read_metrics, run_cli, tiny_settings, write_config
 
-KINDS = ["one", "dp2", "mp2+sequence", "pp2+interleaved", "stage1", "stage2", "stage3"]
 CASES = list(itertools.product(["one", *PRINCIPAL], ["gpt2", "llama"], OPTIMIZERS))
 # SGD shows a wrongly scaled gradient, and AdamW wrongly kept moments.
 SHORT = {

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 
+from ppfleetx.generation import Sampling
 from ppfleetx.models.loading import load_language_model
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
@@ -16,6 +17,10 @@ FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 def fixture_model(name):
     """The model and its tokenizer, shared by all tests: leave them unchanged."""
     return load_language_model(FIXTURES / name / "model")
+
+
+def greedy(count, **more):
+    return Sampling(max_new_tokens=count, temperature=0, ignore_eos=True, **more)
 
 
 def greedy_cases(name):

@@ -24,8 +24,10 @@ def environment(device):
     assert device in NAMES, f"{device!r} is not one of {NAMES}"
     if device.startswith("standin"):
         return standin.environment(cuda=device == "standin-cuda")
-    # TF32 rounds the factors of a matmul to 10 bits.
-    return {"NVIDIA_TF32_OVERRIDE": "0"} if device == "gpu" else {}
+    if device == "cpu":
+        return {}
+    # TF32 rounds the factors of a matmul to 10 bits, and atomic sums would differ between two runs.
+    return {"NVIDIA_TF32_OVERRIDE": "0", "FLAGS_cudnn_deterministic": "1", "FLAGS_embedding_deterministic": "1"}
 
 
 def absence(device, ranks=1):

@@ -66,6 +66,61 @@ def distill_config(output_dir, dataset, **overrides):
     return tiny_config(output_dir, **{**recipe, **overrides})
 
 
+ON_POLICY = {
+    "Model__sampled_share": 0.5,
+    "Model__divergence": "reverse_kl",
+    "Model__rollout": {"max_new_tokens": 3, "scheduler": "follow_ups", "max_turns": 2, "plot_every": 1},
+}
+
+
+def id_rows():
+    """Rows 3 and 4, a whole micro-batch, have no response. Lengths are odd, and the last batch is short."""
+    random, rows = np.random.default_rng(0), []
+    for length, answer in [(13, 5), (6, 2), (5, 0), (1, 0), (9, 8), (4, 1), (7, 0), (11, 4), (15, 6), (2, 1), (3, 1)]:
+        ids, hint = (random.integers(0, 256, size).tolist() for size in (length, length % 4))
+        labels = [-100] * (length - answer) + ids[length - answer :]
+        theirs = {"teacher_input_ids": hint + ids, "teacher_labels": [-100] * len(hint) + labels}
+        rows.append({"input_ids": ids, "labels": labels, **theirs})
+    return rows
+
+
+def datasets(folder):
+    ids = write_rows(folder / "ids.jsonl", id_rows())
+    texts = [
+        {
+            "prompt": f"{n}+{n}=",
+            "teacher_prompt": f"{'!' * n} {n}+{n}=",
+            "response": str(2 * n),
+            "follow_ups": ["Sure?"],
+        }
+        for n in range(11)
+    ]
+    return {
+        "plain": {"name": "JsonlDataset", "path": ids},
+        "packed": {"name": "JsonlDataset", "path": ids, "packing": True, "max_seq_len": 21},
+        "privileged": {"name": "DistillDataset", "path": ids},
+        "privileged packed": {"name": "DistillDataset", "path": ids, "packing": True},
+        "text": {"name": "DistillDataset", "path": write_rows(folder / "text.jsonl", texts), "packing": True},
+    }
+
+
+def expected_rows(teacher, prefix, *case, **options):
+    found = []
+    for row in id_rows():
+        ours, theirs = (
+            response_logits(model, row[f"{side}input_ids"], np.array(row[f"{side}labels"]) >= 0)
+            for model, side in ((STUDENT, ""), (teacher, prefix))
+        )
+        found.append(divergences(ours, theirs, *case, **options))
+    return found
+
+
+def assert_same(found, expected, **tolerance):
+    assert found.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], err_msg=name, **tolerance)
+
+
 @contextlib.contextmanager
 def served_teacher(max_logprobs=257, api_key=None):
     """The address of `ppfleetx serve`'s server, in a thread."""

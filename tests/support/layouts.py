@@ -63,6 +63,7 @@ def combinations():
 
 
 REFUSED = [name for name in combinations() if "pp2" in name and ("stage2" in name or "stage3" in name)]
+KINDS = ["one", "dp2", "mp2+sequence", "pp2+interleaved", "stage1", "stage2", "stage3"]
 PRINCIPAL = [
     *("dp2", "mp2", "mp2+sequence", "pp2", "pp2+interleaved", "pp4"),
     *("stage1", "stage2", "stage3", "stage2+offload", "stage3+offload"),

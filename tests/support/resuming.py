@@ -31,6 +31,16 @@ def layout(dp=1, mp=1, pp=1, sharding=1, stage=1):
     return {"dp_degree": dp, "mp_degree": mp, "pp_degree": pp, "sharding": shards}
 
 
+TWO_RANKS = {
+    "dp2": layout(dp=2),
+    "stage 1": layout(sharding=2),
+    "stage 2": layout(sharding=2, stage=2),
+    "stage 3": layout(sharding=2, stage=3),
+    "mp2": layout(mp=2),
+    "pp2": layout(pp=2),
+}
+
+
 class StopAt(Callback):
     def __init__(self, step):
         self.step = step

@@ -4,9 +4,18 @@ import json
 from pathlib import Path
 
 from ppfleetx.config import resolve
+from ppfleetx.core import Callback
 from tests.support.runs import tiny_settings
 
 PROMPTS = ["One", "Two and", "Three, four", "5", "Six: seven", "Eight", "Nine?"]
+
+
+TWO_TURNS = {"max_new_tokens": 3, "scheduler": "follow_ups", "max_turns": 3, "temperature": 0.7}
+
+
+class Keep(Callback):
+    def on_step_end(self, engine, step):
+        self.rollouts = engine.module._plots.rollouts
 
 
 def low_tokens(rollout):

@@ -5,6 +5,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
+from tests.support.on_device import every_device, grid
 from tests.support.toys import FLEET_BLOCKS, Rows, fleet_weights, toy_settings
 from tests.support.trials import Result, assert_same_training, run_cases
 
@@ -21,10 +22,9 @@ RESUMED = {
 }
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    cases = {name: (layout, EVERY_ROW | overrides) for name, (layout, overrides) in (CASES | RESUMED).items()}
-    return run_cases(tmp_path_factory.mktemp("fleet"), toy_settings, cases)
+def run(device, folder, cases):
+    cases = {name: (layout, EVERY_ROW | overrides) for name, (layout, overrides) in cases.items()}
+    return run_cases(folder, toy_settings, cases, device)
 
 
 def mean_loss(weights, rows):
@@ -58,14 +58,17 @@ def expected():
     return result
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_it_trains_and_evaluates_as_plain_paddle_does(results, expected, name):
+@grid("name", list(CASES), {"cpu": ["mp2", "pp2+interleaved"], "standin-cuda": ["pp2"]})
+def test_it_trains_and_evaluates_as_plain_paddle_does(device, tmp_path, expected, name):
+    results = run(device, tmp_path, {name: CASES[name]})
     assert_same_training(results[name], expected)
     for result in results[name]:
         assert result.evaluation["loss"] == pytest.approx(expected.evaluation["loss"], rel=1e-5)
         assert [row["index"] for row in result.predictions] == list(range(7))
 
 
-def test_its_checkpoint_resumes_in_another_layout(results, expected):
+@every_device()
+def test_its_checkpoint_resumes_in_another_layout(device, tmp_path, expected):
+    results = run(device, tmp_path, RESUMED)
     last_step = Result(loss=expected.loss[2:], grad_norm=expected.grad_norm[2:], weights=expected.weights)
     assert_same_training(results["third step"], last_step)

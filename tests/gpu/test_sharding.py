@@ -9,7 +9,9 @@ from ppfleetx.core import Callback, EagerEngine
 from ppfleetx.distributed import topology
 from ppfleetx.models import build_module
 from ppfleetx.models.loading import load_language_model
-from tests.support.ranks import run_ranks
+from tests.support.layouts import delayed
+from tests.support.on_device import every_device, grid, run_on
+from tests.support.regression import Record
 from tests.support.runs import FIXTURES, tiny_config, train
 
 OVERLAP = {"reduce_overlap": True, "broadcast_overlap": True}
@@ -35,38 +37,66 @@ def both_stages(model, optimizer, overrides=None, **options):
 
 # The clipping threshold binds at every step of the SGD figures, and four micro-batches make each update.
 CASES = {
-    2: [
-        *both_stages("gpt2", "sgd"),
-        *both_stages("gpt2", "sgd", {"Global__micro_batch_size": 4}),
-        *both_stages("gpt2", "adamw", {"Global__micro_batch_size": 2}, sharding={"sharding_offload": True}),
-        *both_stages("gpt2", "adamw", {"Global__micro_batch_size": 2, "Model__use_recompute": True}, sharding=OVERLAP),
-        *both_stages("llama", "adamw", {"Global__micro_batch_size": 4}),
-    ],
-    4: [
-        *both_stages("gpt2", "adamw", {"Global__micro_batch_size": 2}),
-        *both_stages("gpt2", "sgd", {"Global__micro_batch_size": 4}, mp_degree=2),
-        *both_stages("gpt2", "adamw", {"Global__micro_batch_size": 4}, mp_degree=2, sequence_parallel=True),
-    ],
+    "plain": (2, both_stages("gpt2", "sgd")),
+    "one micro-batch": (2, both_stages("gpt2", "sgd", {"Global__micro_batch_size": 4})),
+    "offload": (2, both_stages("gpt2", "adamw", {"Global__micro_batch_size": 2}, sharding={"sharding_offload": True})),
+    "overlap": (
+        2,
+        both_stages("gpt2", "adamw", {"Global__micro_batch_size": 2, "Model__use_recompute": True}, sharding=OVERLAP),
+    ),
+    "llama": (2, both_stages("llama", "adamw", {"Global__micro_batch_size": 4})),
+    "dp2": (4, both_stages("gpt2", "adamw", {"Global__micro_batch_size": 2})),
+    "mp2": (4, both_stages("gpt2", "sgd", {"Global__micro_batch_size": 4}, mp_degree=2)),
+    "sequence": (4, both_stages("gpt2", "adamw", {"Global__micro_batch_size": 4}, mp_degree=2, sequence_parallel=True)),
 }
 
 
-@pytest.mark.parametrize("ranks", CASES)
-def test_losses_and_norms_are_those_of_transformers(ranks, tmp_path):
-    for case, run in zip(
-        CASES[ranks], run_ranks(train_each, ranks, tmp_path, CASES[ranks], timeout=270)[0], strict=True
-    ):
+@grid("name", list(CASES), {"standin-cuda": ["overlap"]})
+def test_losses_and_norms_are_those_of_transformers(device, name, tmp_path):
+    ranks, cases = CASES[name]
+    # Only the stand-in heeds the delay. Without it, a collective that overlaps is over before anyone could miss it.
+    runs = run_on(device, train_each, ranks, tmp_path, cases, timeout=270, variables=delayed(1000))[0]
+    for case, run in zip(cases, runs, strict=True):
         expected = json.loads((FIXTURES / case[0] / "expected.json").read_text())[case[1]]
         for column in ("loss", "grad_norm"):
             np.testing.assert_allclose(run.column(column), expected[column], atol=1e-4, rtol=0, err_msg=str(case))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_precision_is_that_of_data_parallelism(dtype, tmp_path):
+def places_of_moments(folder, stage, offload):
+    """After a first run and after its resumption: whether each moment is on the host. And the losses."""
+    on_host, losses = [], []
+    for steps in (1, 3):
+        distributed = layout(stage, sharding={"sharding_offload": offload})
+        settings = {"Engine__max_steps": steps, "Global__micro_batch_size": 4, "Distributed": distributed}
+        config, record = tiny_config(folder, optimizer="adamw", **settings), Record()
+        engine = EagerEngine(config, build_module(config), callbacks=[record])
+        engine.fit()
+        slots = engine.learner.optimizer._accumulators
+        on_host.append(
+            {moment.place.is_cpu_place() for slot in ("moment1", "moment2") for moment in slots[slot].values()}
+        )
+        losses += [step.loss for step in record.steps]
+    return on_host, losses
+
+
+@grid("stage, offload", [(1, True), (2, True), (3, True), (2, False)], {"standin-cuda": [(2, True)]})
+def test_offload_keeps_the_moments_on_the_host_across_a_resume(device, tmp_path, stage, offload):
+    expected = json.loads((FIXTURES / "gpt2" / "expected.json").read_text())["adamw"]["loss"][:3]
+    for on_host, losses in run_on(device, places_of_moments, 2, tmp_path, stage, offload):
+        assert on_host == [{offload or device == "cpu"}] * 2
+        assert losses == pytest.approx(expected, abs=1e-4)
+
+
+@grid("dtype", ["bfloat16", "float16"], {})
+def test_half_precision_is_that_of_data_parallelism(device, dtype, tmp_path):
     """The loss scale starts so high that the first updates overflow and are skipped."""
     precision = {"enable": True, "dtype": dtype, **({"scale_loss": 2.0**20} if dtype == "float16" else {})}
     overrides = {"Engine__mix_precision": precision, "Engine__max_steps": 2, "Global__micro_batch_size": 4}
+    if device != "cpu":
+        # The norm's last bit depends on the layout. Through clipping, it would tip the next step's half roundings.
+        overrides["Optimizer__grad_clip"] = None
     cases = [("gpt2", "sgd", {}, overrides), *both_stages("gpt2", "sgd", overrides)]
-    plain, *sharded = run_ranks(train_each, 2, tmp_path, cases, timeout=270)[0]
+    plain, *sharded = run_on(device, train_each, 2, tmp_path, cases, timeout=270)[0]
     assert (plain.column("samples")[-1] > 16) == (dtype == "float16")
     for run in sharded:
         assert run.column("samples") == plain.column("samples")
@@ -114,9 +144,10 @@ def save_resume_and_evaluate(folder):
     return unbroken, first.column("loss") + second.column("loss"), second.weights, losses, (count.at_rest, count.most)
 
 
-def test_stage_3_saves_resumes_and_evaluates_without_becoming_whole(tmp_path):
-    unbroken, losses, weights, evaluations, (at_rest, most) = run_ranks(
-        save_resume_and_evaluate, 2, tmp_path, timeout=270
+@every_device("cpu")
+def test_stage_3_saves_resumes_and_evaluates_without_becoming_whole(device, tmp_path):
+    unbroken, losses, weights, evaluations, (at_rest, most) = run_on(
+        device, save_resume_and_evaluate, 2, tmp_path, timeout=270
     )[0]
     assert losses == unbroken.column("loss")
     loaded = load_language_model(tmp_path / "broken")[0].state_dict()

@@ -9,7 +9,7 @@ from ppfleetx.core import Learner, loops
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ModuleError
 from ppfleetx.optims import build_optimizer
-from tests.support.ranks import run_ranks
+from tests.support.on_device import grid, run_on
 from tests.support.regression import (
     START,
     Points,
@@ -94,11 +94,10 @@ def script(folder, layouts):
     return results, exchange(), evaluate_with_statistics(folder)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "exchanged"), [(1, (1, [1, 2], [1], [1, 2], [])), (2, (3, [3, 6], [1, 2], [1, 2, 2, 4], ["a"]))]
-)
-def test_a_loop_of_ones_own_follows_the_formula(tmp_path, ranks, exchanged):
-    results, found, losses = script(tmp_path, [{}]) if ranks == 1 else run_ranks(script, 2, tmp_path, LAYOUTS)[1]
+@grid("ranks", [1, 2], {"cpu": [1, 2], "standin-cuda": [2]})
+def test_a_loop_of_ones_own_follows_the_formula(device, tmp_path, ranks):
+    exchanged = {1: (1, [1, 2], [1], [1, 2], []), 2: (3, [3, 6], [1, 2], [1, 2, 2, 4], ["a"])}[ranks]
+    results, found, losses = run_on(device, script, ranks, tmp_path, [{}] if ranks == 1 else LAYOUTS)[-1]
     assert found == exchanged
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     batches, rates = in_batches(Points(11), 4), [0.1, 0.05, 0.025]

@@ -1,17 +1,20 @@
 """Packing and LoRA."""
 
+import itertools
 import json
+from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
 
+from ppfleetx import log
 from ppfleetx.checkpoint import open_checkpoint
 from ppfleetx.core import EagerEngine, InferenceEngine
 from ppfleetx.errors import CheckpointError
 from ppfleetx.models import build_module
 from ppfleetx.models.loading import load_language_model
-from tests.support.ranks import run_ranks
+from tests.support.on_device import every_device, grid, on_device, run_on
 from tests.support.rewards import rl_config
 from tests.support.runs import FIXTURES, tiny_config, train
 
@@ -34,6 +37,8 @@ def chats(folder):
 
 def tuned(folder, path, model="llama", steps=2, packing=True, **overrides):
     data = {"Train": {"dataset": {"name": "JsonlDataset", "path": path, "max_seq_len": 64, "packing": packing}}}
+    if model == "llama3":  # It comes without one.
+        overrides["Model__tokenizer"] = str(FIXTURES / "llama" / "model")
     options = {"Data": data, "Engine__max_steps": steps, "Global__micro_batch_size": 4, **overrides}
     return tiny_config(folder, FIXTURES / model, **options)
 
@@ -45,19 +50,37 @@ def assert_same_run(found, expected, atol):
         np.testing.assert_allclose(found.weights[name], weight, atol=atol, rtol=0, err_msg=name)
 
 
-@pytest.mark.parametrize("model", ["gpt2", "llama"])
-def test_packed_chats_give_the_same_updates(tmp_path, model):
+@grid("model", ["gpt2", "llama", "llama3"], {"cpu": ["gpt2", "llama"], "standin-cuda": ["gpt2"]})
+@on_device
+def test_packed_chats_give_the_same_updates(device, tmp_path, model):
     runs = [train(tuned(tmp_path / str(packing), chats(tmp_path), model, packing=packing)) for packing in (True, False)]
     assert_same_run(*runs, atol=1e-5)
 
 
-@pytest.mark.parametrize("model", ["gpt2", "llama"])
-def test_lora_trains_only_its_factors_and_merges_into_a_plain_model(tmp_path, model, notices):
+@grid(
+    "model, dtype",
+    list(itertools.product(["gpt2", "llama", "llama3"], ["bfloat16", "float16"])),
+    {"standin-cuda": [("llama3", "bfloat16")]},
+)
+@on_device
+def test_packed_chats_in_half_precision_follow_single_ones_in_float32(device, tmp_path, model, dtype):
+    precision = {"enable": True, "dtype": dtype, "scale_loss": 1024}
+    packed = train(tuned(tmp_path / "packed", chats(tmp_path), model, 1, Engine__mix_precision=precision))
+    single = train(tuned(tmp_path / "single", chats(tmp_path), model, 1, packing=False))
+    assert single.column("loss") != packed.column("loss") == pytest.approx(single.column("loss"), rel=5e-3)
+    # Clipping makes the update 0.5 long. Chats that saw each other would turn it by far more than rounding does.
+    assert np.sqrt(sum(np.square(packed.weights[name] - w).sum() for name, w in single.weights.items())) < 0.05 * 0.5
+
+
+@grid("model", ["gpt2", "llama"], {"cpu": ["gpt2"], "standin-cuda": ["llama"]})
+@on_device
+def test_lora_trains_only_its_factors_and_merges_into_a_plain_model(device, tmp_path, model):
     config = tiny_config(tmp_path, FIXTURES / model, Engine__max_steps=3, Global__micro_batch_size=8, Model__lora=LORA)
-    run = train(config)
+    with mock.patch.object(log.logger, "warning") as warning:
+        run = train(config)
     expected = json.loads((FIXTURES / model / "expected.json").read_text())["sgd"]["loss"][0]
     assert run.column("loss")[0] == pytest.approx(expected, rel=1e-5) and run.column("loss")[2] < expected
-    assert not notices
+    warning.assert_not_called()
 
     start, plain = (load_language_model(source)[0] for source in (FIXTURES / model / "model", tmp_path))
     for name, weight in start.named_parameters():
@@ -94,9 +117,10 @@ def in_layouts(folder, path):
     return runs, train(rl_config(folder / "rl", Model__lora=LORA, Distributed={"mp_degree": 2})).column("logprob_gap")
 
 
-def test_lora_on_packed_chats_resumes_exactly_and_agrees_in_every_layout(tmp_path):
+@every_device("cpu")
+@on_device
+def test_lora_on_packed_chats_resumes_exactly(device, tmp_path):
     path = chats(tmp_path)
-    rl_config(tmp_path / "unused")
     unbroken = train(tuned(tmp_path / "unbroken", path, **ADAPTED))
     train(tuned(tmp_path / "resumed", path, steps=1, **ADAPTED))
     assert_same_run(train(tuned(tmp_path / "resumed", path, **ADAPTED)), unbroken, atol=0)
@@ -104,7 +128,13 @@ def test_lora_on_packed_chats_resumes_exactly_and_agrees_in_every_layout(tmp_pat
     with pytest.raises(CheckpointError, match="lora"):
         train(tuned(tmp_path / "resumed", path, **{**ADAPTED, "Model__lora": {"rank": 3}}))
 
-    runs, rollout_gaps = run_ranks(in_layouts, 2, tmp_path, path, timeout=270)[0]
+
+@every_device()
+def test_lora_on_packed_chats_agrees_in_every_layout(device, tmp_path):
+    path = chats(tmp_path)
+    rl_config(tmp_path / "unused")
+    unbroken = train(tuned(tmp_path / "unbroken", path, **ADAPTED))
+    runs, rollout_gaps = run_on(device, in_layouts, 2, tmp_path, path, timeout=270)[0]
     for run in runs:
         assert_same_run(run, unbroken, atol=2e-5)
     assert max(rollout_gaps) < 1e-4

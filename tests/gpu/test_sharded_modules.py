@@ -15,7 +15,8 @@ from ppfleetx.core.learner import Learner
 from ppfleetx.core.loss import Loss
 from ppfleetx.distributed import startup
 from ppfleetx.errors import FleetXError
-from tests.support.ranks import run_ranks
+from tests.support.on_device import every_device, grid, run_on
+from tests.support.runs import default_device
 
 WIDTH, SAMPLES, STEPS = 5, 6, 3
 
@@ -192,7 +193,7 @@ def plain_paddle(module):
 
 def fit(folder, module, stage, optimizer=adamw, **sharding):
     config = {
-        "Global": {"device": "cpu", "global_batch_size": SAMPLES, "micro_batch_size": 1},
+        "Global": {"device": default_device(), "global_batch_size": SAMPLES, "micro_batch_size": 1},
         "Engine": {"max_steps": STEPS, "save_load": {"output_dir": str(folder)}},
         "Distributed": {"sharding": {"sharding_degree": 3, "sharding_stage": stage, **sharding}},
     }
@@ -207,9 +208,9 @@ def fit_each(folder, stage):
     return [fit(folder / kind.__name__, Regression(kind), stage).learner.whole_weights() for kind in MODELS]
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_any_module_trains_as_in_plain_paddle(stage, tmp_path):
-    for kind, weights in zip(MODELS, run_ranks(fit_each, 3, tmp_path, stage, timeout=270)[0], strict=True):
+@grid("stage", [2, 3], {})
+def test_any_module_trains_as_in_plain_paddle(device, stage, tmp_path):
+    for kind, weights in zip(MODELS, run_on(device, fit_each, 3, tmp_path, stage, timeout=270)[0], strict=True):
         expected = plain_paddle(Regression(kind))
         for name, weight in weights.items():
             np.testing.assert_allclose(weight, expected[name], atol=2e-5, err_msg=f"{kind.__name__} {name}")
@@ -230,16 +231,22 @@ class Distilled(Regression):
 
 
 def distil(folder):
-    config = resolve({"Distributed": {"sharding": {"sharding_degree": 3, "sharding_stage": 3}}})
+    config = resolve(
+        {
+            "Global": {"device": default_device()},
+            "Distributed": {"sharding": {"sharding_degree": 3, "sharding_stage": 3}},
+        }
+    )
     startup.start(config)
     teacher = Learner(Regression(Routed), config)
     return fit(folder, Distilled(teacher.predicting), 3).learner.whole_weights()
 
 
-def test_two_models_at_stage_3_keep_their_weights_apart(tmp_path):
+@every_device()
+def test_two_models_at_stage_3_keep_their_weights_apart(device, tmp_path):
     teacher = Regression(Routed).model
     expected = plain_paddle(Distilled(lambda: without_gradients(teacher)))
-    for name, weight in run_ranks(distil, 3, tmp_path, timeout=270)[0].items():
+    for name, weight in run_on(device, distil, 3, tmp_path, timeout=270)[0].items():
         np.testing.assert_allclose(weight, expected[name], atol=2e-5, err_msg=name)
 
 
@@ -293,8 +300,9 @@ class Swapped(Unused):
         return self.layers[1 + paddle.distributed.get_rank() % 2](x)
 
 
-def test_what_cannot_be_sharded_is_refused_and_a_layers_own_writes_are_kept(tmp_path):
-    messages, calls = run_ranks(refusals, 3, tmp_path)[0]
+@every_device("cpu")
+def test_what_cannot_be_sharded_is_refused_and_a_layers_own_writes_are_kept(device, tmp_path):
+    messages, calls = run_on(device, refusals, 3, tmp_path)[0]
     expected = ["Lamb looks at", "sparse=False", "sparse=False", "whole_weights()", "broadcast_overlap needs"]
     for message, part in zip(messages, expected, strict=True):
         assert part in message
@@ -323,6 +331,8 @@ class Deep(nn.Layer):
 
 
 def allocated():
+    if default_device() != "cpu":
+        return paddle.device.memory_allocated()
     return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
 
 
@@ -330,5 +340,6 @@ def held_after_the_blocks_backward_pass(folder):
     return fit(folder, Regression(Deep), 3).module.model.held
 
 
-def test_stage_3_keeps_no_activation_after_its_backward_pass(tmp_path):
-    assert 0 < max(run_ranks(held_after_the_blocks_backward_pass, 3, tmp_path)[0]) < Deep.INNER_BYTES
+@every_device()
+def test_stage_3_keeps_no_activation_after_its_backward_pass(device, tmp_path):
+    assert 0 < max(run_on(device, held_after_the_blocks_backward_pass, 3, tmp_path)[0]) < Deep.INNER_BYTES

@@ -7,7 +7,7 @@ from paddle import nn
 
 from ppfleetx.core import BasicModule, EagerEngine, Loss
 from ppfleetx.distributed import topology
-from tests.support.ranks import run_ranks
+from tests.support.on_device import params, run_on
 from tests.support.regression import Points, Record, loader, settings
 
 LAYOUTS = {
@@ -70,9 +70,9 @@ def run_layouts(folder):
     }
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    return run_ranks(run_layouts, 2, tmp_path_factory.mktemp("layouts"))
+@pytest.fixture(scope="module", params=params(["cpu", "standin-cuda"]))
+def ranks(request, tmp_path_factory):
+    return run_on(request.param, run_layouts, 2, tmp_path_factory.mktemp("layouts"))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
