@@ -55,7 +55,8 @@ class PlainChunks:
     def backward(self, log_sums: paddle.Tensor, weights: paddle.Tensor, train_weight: bool) -> paddle.Tensor:
         """The last chunk's gradient for its hidden states. That for the weight is added to `weight_gradient`."""
         gradient = paddle.exp(self.logits - log_sums.unsqueeze(1))
-        gradient = paddle.put_along_axis(gradient, self.columns, -self.mine, 1, reduce="add", broadcast=False)
+        # There is nothing to broadcast, but `broadcast=False` would download the columns to check them.
+        gradient = paddle.put_along_axis(gradient, self.columns, -self.mine, 1, reduce="add")
         # The weights come in after the products, so that a loss scale is not needed inside.
         gradient, weights = self._operand(gradient), weights.unsqueeze(1)
         if train_weight:

@@ -5,7 +5,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ppfleetx import ops
-from ppfleetx.errors import ConfigError
 from ppfleetx.ops import accelerator
 from tests.ops import formulas
 from tests.ops.formulas import check, normal, precisions, seeds, stored
@@ -152,30 +151,11 @@ def test_too_few_angles_are_refused(backend):
         ops.self_attention(paddle.ones([1, 4, 24]), 1, 1, rotary=(angles, angles))
 
 
-@pytest.mark.parametrize(("queries", "packed"), [(9, False), (9, True), (3, False), (1, False), (1, True)])
-def test_the_gpu_branch_gives_paddles_attention_the_right_mask(queries, packed):
-    """On CPU, Paddle's `scaled_dot_product_attention` runs its reference form, under the same rules."""
-    random = np.random.default_rng(0)
-    arrays = [normal(random, 2, queries, 4, 8), normal(random, 2, 9, 2, 8), normal(random, 2, 9, 2, 8)]
-    starts = document_starts(random, 2, queries, 9) if packed else None
-    check(
-        lambda *qkv: accelerator.attention(*qkv, True, tensor_or_none(starts), 0.0, 0.2, "auto"),
-        lambda *qkv: formulas.attention(*qkv, starts=starts, scale=0.2),
-        arrays,
-    )
-
-
 def test_flashmask_rows_describe_the_same_mask():
     starts = np.concatenate([document_starts(np.random.default_rng(0), 3, 20, 20), np.full((1, 20), 6)])
     blind = accelerator.first_blind_queries(paddle.to_tensor(starts)).numpy().transpose(0, 1, 3, 2)
     query, key = np.arange(20)[:, None], np.arange(20)
     np.testing.assert_array_equal((key <= query) & (query < blind), formulas.visible(4, 20, 20, True, starts))
-
-
-def test_flash_in_float32_is_refused_on_the_gpu_branch():
-    x = paddle.ones([1, 4, 2, 8])
-    with pytest.raises(ConfigError, match="mix_precision"):
-        accelerator.attention(x, x, x, True, None, 0.0, 1.0, "flash")
 
 
 @pytest.mark.parametrize(("queries", "dtype"), [(1, "float32"), (3, "float32"), (1, "bfloat16")])

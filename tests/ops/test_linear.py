@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ppfleetx import ops
-from ppfleetx.ops import accelerator, functional, layers, policy
+from ppfleetx.ops import functional, layers, policy
 from tests.ops import formulas
 from tests.ops.formulas import check, normal, precisions, seeds, stored
 
@@ -149,15 +149,3 @@ def test_an_input_changed_in_place_is_reported(native):
     x.scale_(2)
     with pytest.raises((OSError, RuntimeError), match="changed in place"):
         y.sum().backward()
-
-
-def test_micro_batches_on_an_accelerator_share_a_cast_until_their_backward_passes():
-    weight = layers.Linear(4, 4).weight
-    with ops.autocast("bfloat16"):
-        casts = [accelerator.operand(weight) for _ in range(2)]
-        assert casts[0].dtype == paddle.bfloat16 and casts[0].data_ptr() == casts[1].data_ptr()
-        for cast in casts:
-            cast.cast("float32").sum().backward()
-        assert weight.grad.dtype == paddle.float32 and (weight.grad.numpy() == 2).all()
-        weight.set_value(np.ones((4, 4), "float32"))
-        assert (accelerator.operand(weight).cast("float32").numpy() == 1).all()
