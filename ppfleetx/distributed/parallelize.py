@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ppfleetx.distributed import topology
+from ppfleetx.distributed import placement, topology
 from ppfleetx.distributed.executor import Executor
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.distributed.reduction import MakeOptimizer, needs_whole_weights
@@ -25,6 +25,9 @@ def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | 
             f"{type(executor.optimizer).__name__} looks at each weight as a whole, and tensor parallelism gives it "
             "slices. Set Distributed.mp_degree to 1, or use another optimizer."
         )
+    placement.move_module(module)  # Only now, when this rank has dropped what it need not hold.
+    if executor.optimizer is not None:
+        placement.move_optimizer(executor.optimizer, config.Distributed.sharding.sharding_offload)
     state.release_source()
     return executor
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import paddle
-import paddle.distributed as dist
 from paddle import nn
 from paddle.base.framework import EagerParamBase
 
 from ppfleetx import device
-from ppfleetx.distributed import fleet_models, topology
+from ppfleetx.distributed import fleet_models, placement, topology
 from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.slices import ArraySource, Shape, Slicing, TensorSource
 from ppfleetx.distributed.streams import derive_seed
@@ -122,10 +121,12 @@ class ModelState:
             return
         tensor, original = entry.tensor, entry.original
         if tensor is not original or not tensor._is_initialized() or entry.name in self._in_source:
-            tensor.get_tensor().set(self.values(entry), paddle.framework._current_expected_place())
+            if tensor._is_initialized() and not tensor.is_contiguous():
+                placement.give_memory(tensor, self.values(entry))
+            else:
+                tensor.get_tensor().set(self.values(entry), paddle.framework._current_expected_place())
             original._init_func = None  # As Paddle's own `initialize` leaves it.
-        elif tensor.place.is_cpu_place() != device.is_cpu():  # It was built before the device was chosen.
-            tensor.get_tensor().set(tensor.numpy(), paddle.framework._current_expected_place())
+        placement.move(tensor)
         if tensor is not original:
             original._clear_data()
         entry.filled = True
@@ -177,9 +178,7 @@ class ModelState:
                 continue
             axes = [job.data, *([] if entry.split else [job.mp]), *([] if staged else [job.pp])]
             for axis in axes:
-                if axis.size > 1:
-                    with paddle.no_grad():
-                        dist.broadcast(entry.original, src=axis.group.ranks[0], group=axis.group)
+                placement.broadcast(entry.original, axis)
 
 
 def _was_given_values(tensor: paddle.Tensor) -> bool:

@@ -17,7 +17,7 @@ from paddle.distributed.fleet.utils.log_util import set_log_level
 
 from ppfleetx import device
 from ppfleetx.config import AttrDict
-from ppfleetx.distributed import topology
+from ppfleetx.distributed import streams, topology
 from ppfleetx.distributed.topology import Axis, Topology
 from ppfleetx.distributed.watchdog import client
 from ppfleetx.errors import ConfigError
@@ -25,6 +25,7 @@ from ppfleetx.log import notice
 
 # Groups are never freed, so a layout that comes back takes its old ones.
 _layouts: dict[tuple[int, ...], tuple[Any, Topology]] = {}
+_job_device: str | None = None
 
 
 def start(config: AttrDict) -> Topology:
@@ -42,7 +43,7 @@ def start(config: AttrDict) -> Topology:
             f"{kind}, and choose the devices with a variable such as CUDA_VISIBLE_DEVICES."
         )
 
-    device.select(config.Global.device, config.Global.flags)
+    _select_device(config, world_size)
     watchdog = client.start(config.Distributed.timeout) if world_size > 1 else None
     if device.is_cpu():
         from ppfleetx.distributed import gloo
@@ -74,6 +75,21 @@ def strategy(config: AttrDict) -> fleet.DistributedStrategy:
     if device.is_cpu():
         result.hybrid_configs["sharding_configs"].use_reduce_avg = False  # Fleet would warn, and turn it off itself.
     return result
+
+
+def _select_device(config: AttrDict, world_size: int) -> None:
+    global _job_device
+    streams.follow_device()
+    kind = device.select(config.Global.device, config.Global.flags)
+    if world_size > 1:
+        _job_device = _job_device or kind
+        if kind != _job_device:
+            device.select(_job_device)
+            raise ConfigError(
+                f"Global.device asks for {kind}, but these ranks have joined on {_job_device}, and their groups "
+                f"cannot change. Set it to {_job_device}, or start another job."
+            )
+    streams.follow_device()
 
 
 def _notice_idle_settings(layout: AttrDict) -> None:

@@ -19,6 +19,9 @@ SPLIT_STREAM = "local_seed"
 # The stream under which fleet's own tensor-parallel layers draw their weights.
 _FLEET_STREAM = "model_parallel_rng"
 
+# The device whose generators hold the tracker's streams.
+_tracked_device: str | None = None
+
 
 def derive_seed(*keys: int | str) -> int:
     """A positive 31-bit seed that is the same in every process and release."""
@@ -29,6 +32,7 @@ def derive_seed(*keys: int | str) -> int:
 def seed_streams(*keys: int | str) -> None:
     """Seed Python, NumPy, Paddle and fleet's tracker. Only `local_seed` differs within a tensor-parallel group."""
     mp_rank = topology.current().mp.rank
+    follow_device()
     tracker = get_rng_state_tracker()
     for stream, rank in ((REPLICATED_STREAM, 0), (SPLIT_STREAM, mp_rank), (_FLEET_STREAM, mp_rank)):
         if stream not in tracker.states_:  # Paddle never frees a stream's state, so each is added only once.
@@ -41,16 +45,39 @@ def seed_streams(*keys: int | str) -> None:
     paddle.seed(seed)
 
 
+def follow_device() -> None:
+    """Fleet's tracker knows its streams by their numbers within one kind of device. On another, start them anew."""
+    global _tracked_device
+    before, now = _tracked_device, paddle.get_device()
+    _tracked_device, tracker = now, get_rng_state_tracker()
+    if before is None or before.partition(":")[0] == now.partition(":")[0]:
+        return
+    paddle.set_device(before)
+    try:
+        seeds = {stream: states[0].current_seed() for stream, states in tracker.get_states_tracker().items()}
+    finally:
+        paddle.set_device(now)
+    tracker.states_ = {}
+    with preserved_streams():
+        for stream, seed in seeds.items():
+            tracker.add(stream, derive_seed(stream, len(tracker.seeds_)))  # It refuses a seed that it has seen.
+            with tracker.rng_state(stream):
+                paddle.seed(seed)
+
+
 @contextlib.contextmanager
 def preserved_streams() -> Iterator[None]:
     """Leave the global generators as they were, for the user's code outside a step."""
-    python_state, numpy_state, paddle_state = random.getstate(), np.random.get_state(), paddle.get_rng_state()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    # `paddle.seed` seeds the CPU's generator beside the device's.
+    paddle_states = {name: paddle.get_rng_state(name) for name in {"cpu", paddle.get_device()}}
     try:
         yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        paddle.set_rng_state(paddle_state)
+        for name, state in paddle_states.items():
+            paddle.set_rng_state(state, name)
 
 
 def split_stream() -> AbstractContextManager[None]:
