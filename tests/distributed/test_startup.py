@@ -107,9 +107,9 @@ def one_rank_is_late(exchange):
     assert tensor.item() == 3
     if start(timeout=0.5).world.rank == 1:
         client.current().failed.wait()
+        return str(client.current().failure)
     with pytest.raises(PeerError) as raised:
-        dist.recv(tensor, 1 - rank) if exchange == "recv" else dist.all_reduce(tensor)
-        dist.barrier()
+        dist.recv(tensor, 1) if exchange == "recv" else dist.all_reduce(tensor)
     return str(raised.value)
 
 

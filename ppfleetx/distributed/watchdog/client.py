@@ -39,8 +39,7 @@ def start(timeout: float) -> Watchdog:
     global _current
     if _current is None:
         _current = Watchdog(timeout)
-    _current.timeout = timeout
-    _current.sampler.follow()
+    _current.configure(timeout)
     return _current
 
 
@@ -77,6 +76,12 @@ class Watchdog:
             raise
         atexit.register(self._leave)
         os.register_at_fork(after_in_child=self._forget)
+
+    def configure(self, timeout: float) -> None:
+        """Watch the calling thread and the current device."""
+        self.timeout = timeout
+        self.sampler.follow()
+        self._link.send("settings", timeout=timeout, on_accelerator=self.sampler.place is not None)
 
     def check(self) -> None:
         if self.failure is not None:
@@ -155,8 +160,7 @@ class Watchdog:
             except Exception as error:  # The device has failed, or has no events.
                 notice(f"The watchdog cannot question the device, so any pause counts as a wait: {error}")
                 sample = Sample(moved=False, waiting=True)
-            accelerator = self.sampler.place is not None
-            self._link.send("sample", **sample._asdict(), accelerator=accelerator, timeout=self.timeout)
+            self._link.send("sample", **sample._asdict())
         elif message["kind"] == "failure":
             self.failure = Failure(**message["failure"])
         else:

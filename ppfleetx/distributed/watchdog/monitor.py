@@ -33,7 +33,8 @@ class Monitor:
 
         self._is_alive, self._has_ended, self._is_asked, self._alerted = True, False, False, False
         self._answered = self._moved = 0.0
-        self._sample: dict[str, Any] = {"waiting": False, "peer": None, "accelerator": False}
+        self._sample: dict[str, Any] = {"waiting": False, "peer": None}
+        self._on_accelerator = False
 
         self._links: dict[Link, int | None] = {}
         self._heard: dict[int, tuple[Status, float]] = {}
@@ -98,7 +99,7 @@ class Monitor:
         if _is_suspended(self._pid):
             return Status("suspended")
         if silence > self._patience:
-            return Status("blocked", silence) if self._sample["accelerator"] else Status("working")
+            return Status("blocked", silence) if self._on_accelerator else Status("working")
         if self._sample["waiting"]:
             return Status("waiting", self._answered - self._moved, self._sample["peer"])
         return Status("working")
@@ -127,10 +128,11 @@ class Monitor:
             self._lose_own_rank()
         for message in messages or ():
             if message["kind"] == "sample":
-                self._sample, self._timeout = message, message["timeout"]
-                self._answered, self._is_asked = self._now, False
+                self._sample, self._answered, self._is_asked = message, self._now, False
                 if message["moved"]:
                     self._moved = self._now
+            elif message["kind"] == "settings":
+                self._timeout, self._on_accelerator = message["timeout"], message["on_accelerator"]
             elif message["kind"] == "end":
                 self._has_ended = True
                 self._report()

@@ -66,9 +66,12 @@ def judge(ranks: Mapping[int, Status], timeout: float) -> Failure | None:
         suspects = next(filter(None, ([rank for rank in among(state) if rank != waiter] for state in _SUSPECTS)), [])
     else:
         suspects = [last]
-    if not suspects or len(among("blocked")) == len(ranks):
+    is_all_blocked = len(among("blocked")) == len(ranks)
+    if is_all_blocked or not suspects:
         cause = "The ranks called different collectives, or a device or the network has hung."
-        return Failure(waiter, f"waited for {timeout:g} s, and no rank is late. {cause} {_ADVICE}", witnessed=True)
+        if is_all_blocked:
+            cause = "Each is inside a call that holds the GIL, so any of them may be the cause."
+        return Failure(waiter, f"waited for {timeout:g} s, and its peers wait too. {cause} {_ADVICE}", witnessed=True)
     culprit, *others = suspects
     also = f" So may have rank{'s' * (len(others) > 1)} {', '.join(map(str, others))}." if others else ""
     detail = _SUSPECTS[ranks[culprit].state]
