@@ -18,7 +18,7 @@ from tests import standin
 from tests.standin import cuda
 from tests.support import devices
 from tests.support.ranks import run_ranks
-from tests.support.runs import FIXTURES, read_metrics, run_cli, tiny_config, train
+from tests.support.runs import FIXTURES, read_metrics, run_cli, tiny_config, tiny_settings, train, write_config
 
 VARIABLE = "PPFLEETX_DISABLE_FUSED"
 EVERYWHERE = {"linear", "layer_norm", "cross_entropy"}
@@ -143,3 +143,12 @@ def test_the_self_test_runs_on_two_accelerators(device):
     result = run_cli("doctor", variables=devices.environment(device), timeout=400)
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"passed: two {devices.paddle_name(device).upper()} ranks" in result.stdout
+
+
+@pytest.mark.exhaustive
+def test_the_switch_reaches_the_ranks_of_a_launch(tmp_path):
+    devices.require("standin-cuda")
+    settings = tiny_settings(tmp_path, FIXTURES / "llama", Global__device=standin.NAME, Engine__max_steps=1)
+    variables = {**devices.environment("standin-cuda"), VARIABLE: "rotary"}
+    result = run_cli("train", "-c", write_config(tmp_path / "config.yaml", settings), "--nproc", 2, variables=variables)
+    assert result.returncode == 0 and f"{VARIABLE} switches off: rotary" in result.stderr, result.stderr

@@ -64,9 +64,9 @@ def share_a_cast():
     x.stop_gradient = False
     with ops.autocast("float16"):
         outputs = [layer(x)]
-        before = paddle.device.memory_allocated()
+        before = paddle.device.memory_allocated(paddle.get_device())
         outputs.append(layer(x))
-        assert paddle.device.memory_allocated() - before < 256 * 256 * 2
+        assert paddle.device.memory_allocated(paddle.get_device()) - before < 256 * 256 * 2
     for output in outputs:
         output.cast("float32").sum().backward()
     assert layer.weight.grad.dtype == paddle.float32 and (layer.weight.grad.numpy() == 2).all()

@@ -9,6 +9,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle import nn
+from safetensors.numpy import load_file
 
 from ppfleetx import log, ops
 from ppfleetx.errors import ConfigError
@@ -19,8 +20,10 @@ from tests import standin
 from tests.ops import formulas
 from tests.ops.formulas import check, normal
 from tests.standin import cuda
+from tests.support import devices
+from tests.support.exporting import export, inputs_for
 from tests.support.ranks import run_ranks
-from tests.support.runs import FIXTURES, tiny_config, train
+from tests.support.runs import FIXTURES, run_cli, tiny_config, tiny_settings, train, write_config
 
 needs_3_3 = pytest.mark.skipif(not hasattr(F, "rms_norm"), reason="needs Paddle 3.3")
 V100, A10, H100 = (7, 0), (8, 6), (9, 0)
@@ -169,6 +172,19 @@ def test_a_traced_program_has_no_operator_that_only_cuda_has(tmp_path):
     assert not (exported | own) & {"linear_v2", "flash_attn", "memory_efficient_attention"}
 
 
+def export_gpt_to_onnx(folder):
+    return export(folder, "gpt2_square", Export__onnx=True, Global__device=standin.NAME)
+
+
+def test_gpt_converts_to_onnx(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("paddle2onnx")
+    session = onnxruntime.InferenceSession(on_cuda(export_gpt_to_onnx, tmp_path) / "model.onnx")
+    expected = load_file(FIXTURES / "gpt2_square/logits.safetensors")
+    logits = session.run(None, dict(zip(["tokens", "ids"], inputs_for(expected["inputs"]), strict=True)))[0]
+    np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-4)
+
+
 def ask_a_v100_for_bfloat16(folder):
     from ppfleetx.core import EagerEngine
     from ppfleetx.models import build_module
@@ -190,3 +206,19 @@ def ask_a_v100_for_bfloat16(folder):
 
 def test_a_precision_that_the_device_lacks_is_refused_at_the_start(tmp_path):
     on_cuda(ask_a_v100_for_bfloat16, tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("command", ["train", "generate", "serve"])
+def test_each_command_refuses_bfloat16_on_a_device_that_paddle_does_not_know(command, tmp_path):
+    devices.require("standin")
+    precision = {"enable": True, "dtype": "bfloat16"}
+    settings = tiny_settings(tmp_path, Global__device="standin", Engine__mix_precision=precision)
+    arguments = {
+        "train": ["-c", write_config(tmp_path / "config.yaml", settings), "--nproc", 2],
+        "generate": [FIXTURES / "gpt2/model", "--dtype", "bfloat16", "--prompt", "Hi"],
+        "serve": [FIXTURES / "gpt2/model", "--dtype", "bfloat16", "--port", 0],
+    }
+    result = run_cli(command, *arguments[command], variables=standin.environment(name="standin"))
+    assert result.returncode == 2 and result.stderr.count("cannot compute in bfloat16") == 1, result.stderr
+    assert "Traceback" not in result.stderr and "bfloat16 O2" not in result.stderr
