@@ -11,10 +11,12 @@ import argparse
 import math
 import os
 import sys
+import types
 from pathlib import Path
 
-if not __package__:  # It was run by its path, from a user's own folder.
-    sys.path[0] = str(Path(__file__).resolve().parents[2])
+if not __package__:  # It was run by its path, from a user's own folder, which may have a `tests` package too.
+    sys.modules["tests"] = types.ModuleType("tests")
+    sys.modules["tests"].__path__ = [str(Path(__file__).resolve().parents[1])]
 
 from tests.standin import NAME, environment
 from tests.standin.build import BuildError, build, unavailable

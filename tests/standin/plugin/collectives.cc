@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <random>
 
 #include "standin.h"
@@ -68,11 +69,17 @@ auto reducer_of(C_DataType type) {
   }
 }
 
+struct Work {
+  std::vector<Transfer> transfers;
+  Job afterwards;
+};
+
 // The link's time starts when the peers have arrived, and the stream is busy until it is over.
-C_Status launch(C_Stream stream, Link::Traffic traffic, Job move) {
+C_Status launch(C_Stream stream, Link::Traffic traffic, Work work) {
   enqueue(stream, [=, link = Link(), delay = setting("STANDIN_DELAY_US")] {
     if (delay) usleep(delay);
-    move();
+    exchange(work.transfers);
+    if (work.afterwards) work.afterwards();
     link.carry(traffic);
   });
   return C_SUCCESS;
@@ -95,7 +102,7 @@ Link::Traffic along_ring(C_CCLComm group, size_t first, uint64_t bytes) {
 }
 
 // Rank r is sent the part at `from + r * stride`, and what it sends lands in part r of `to`.
-void gather(C_CCLComm group, Header header, char* from, size_t stride, char* to, size_t root = kEveryRank) {
+Work gather(C_CCLComm group, Header header, char* from, size_t stride, char* to, size_t root = kEveryRank) {
   std::vector<Transfer> transfers;
   for (size_t peer = 0; peer < group->size; peer++) {
     if (peer == group->rank) continue;
@@ -104,19 +111,20 @@ void gather(C_CCLComm group, Header header, char* from, size_t stride, char* to,
       transfers.push_back({group, peer, false, to + peer * header.bytes, header});
     }
   }
-  exchange(transfers);
-  memmove(to + group->rank * header.bytes, from + group->rank * stride, header.bytes);
+  return {transfers, [=] { memmove(to + group->rank * header.bytes, from + group->rank * stride, header.bytes); }};
 }
 
-Job reduction(C_CCLComm group, Header header, void* from, size_t stride, void* to, C_CCLReduceOp op, size_t root) {
+Work reduction(C_CCLComm group, Header header, void* from, size_t stride, void* to, C_CCLReduceOp op, size_t root) {
   auto type = static_cast<C_DataType>(header.type);
   bool keeps = root == kEveryRank || root == group->rank;
   char *input = buffer(from, header.bytes), *output = keeps ? buffer(to, header.bytes) : nullptr;
-  return [=, reducer = reducer_of(type)] {
-    std::vector<char> parts(header.bytes * group->size);
-    gather(group, header, input, stride, parts.data(), root);
-    if (keeps) reducer(parts.data(), group->size, header.bytes / width_of(type), op, output);
+  std::shared_ptr<char[]> parts(new char[header.bytes * group->size]);
+  Work gathering = gather(group, header, input, stride, parts.get(), root);
+  Job reduce_parts = [=, add_own_part = gathering.afterwards, reducer = reducer_of(type)] {
+    add_own_part();
+    if (keeps) reducer(parts.get(), group->size, header.bytes / width_of(type), op, output);
   };
+  return {gathering.transfers, reduce_parts};
 }
 
 C_Status all_reduce(void* from, void* to, size_t count, C_DataType type, C_CCLReduceOp op, C_CCLComm group,
@@ -147,7 +155,7 @@ C_Status all_gather(void* from, void* to, size_t count, C_DataType type, C_CCLCo
   Header header = header_of("all_gather", count, type);
   tally_and_tell(header.collective, header.bytes * group->size);
   char *input = buffer(from, count), *output = buffer(to, count);
-  return launch(stream, both_ways(header.bytes * (group->size - 1)), [=] { gather(group, header, input, 0, output); });
+  return launch(stream, both_ways(header.bytes * (group->size - 1)), gather(group, header, input, 0, output));
 }
 
 C_Status broadcast(void* data, size_t count, C_DataType type, size_t root, C_CCLComm group, C_Stream stream) {
@@ -158,7 +166,7 @@ C_Status broadcast(void* data, size_t count, C_DataType type, size_t root, C_CCL
   for (size_t peer = 0; peer < group->size; peer++) {
     if (is_root ? peer != root : peer == root) transfers.push_back({group, peer, is_root, buffer(data, count), header});
   }
-  return launch(stream, along_ring(group, root, header.bytes), [=] { exchange(transfers); });
+  return launch(stream, along_ring(group, root, header.bytes), {transfers});
 }
 
 C_Status all_to_all(const void** from, const size_t* send_counts, const C_DataType* send_types, void** to,
@@ -177,10 +185,7 @@ C_Status all_to_all(const void** from, const size_t* send_counts, const C_DataTy
   if (memcmp(&kept.header, &landing.header, sizeof(Header))) die("all_to_all: a rank's two parts for itself differ");
   Link::Traffic traffic = traffic_of(transfers);
   tally_and_tell("all_to_all", traffic.sent + kept.header.bytes);
-  return launch(stream, traffic, [=] {
-    exchange(transfers);
-    std::copy_n(kept.data, kept.header.bytes, landing.data);
-  });
+  return launch(stream, traffic, {transfers, [=] { std::copy_n(kept.data, kept.header.bytes, landing.data); }});
 }
 
 // Sends and receives between group_start and group_end proceed together, so their order cannot deadlock.
@@ -189,9 +194,7 @@ thread_local std::map<C_Stream, std::vector<Transfer>> batched;
 
 C_Status launch_batch() {
   if (batch_depth) return C_SUCCESS;
-  for (auto& [stream, transfers] : batched) {
-    launch(stream, traffic_of(transfers), [all = transfers] { exchange(all); });
-  }
+  for (auto& [stream, transfers] : batched) launch(stream, traffic_of(transfers), {transfers});
   batched.clear();
   return C_SUCCESS;
 }

@@ -16,11 +16,11 @@ namespace {
 
 std::string rank_name(size_t peer) { return "rank " + std::to_string(peer) + " of the group"; }
 
-[[noreturn]] void give_up_on(const C_CCLComm_st& communicator, size_t peer, bool has_gone) {
-  if (has_gone && !communicator.hangs) die(rank_name(peer) + " has gone");
+[[noreturn]] void give_up_on(size_t peer, bool has_gone, Timeout timeout) {
+  if (has_gone && !timeout.hangs) die(rank_name(peer) + " has gone");
   if (has_gone) {
-    while (!communicator.timeout) pause();
-    std::this_thread::sleep_for(std::chrono::duration<double>(communicator.timeout));
+    while (!timeout.seconds) pause();
+    std::this_thread::sleep_for(std::chrono::duration<double>(timeout.seconds));
   }
   die("timed out waiting for " + rank_name(peer));
 }
@@ -38,6 +38,12 @@ bool move_bytes(int socket, void* data, size_t bytes, bool writes) {
   return true;
 }
 
+int with_timeout(int socket, double seconds) {
+  timeval limit{static_cast<time_t>(seconds), static_cast<suseconds_t>(std::fmod(seconds, 1) * 1e6)};
+  for (int option : {SO_RCVTIMEO, SO_SNDTIMEO}) setsockopt(socket, SOL_SOCKET, option, &limit, sizeof limit);
+  return socket;
+}
+
 int socket_of(const Transfer& transfer) {
   return (transfer.sends ? transfer.communicator->outgoing : transfer.communicator->incoming)[transfer.peer];
 }
@@ -49,9 +55,10 @@ std::string describe(const Header& header) {
 
 // The receiver speaks first, so no send ends before its receive is posted, however small it is.
 void perform(const Transfer& transfer) {
+  int socket = with_timeout(socket_of(transfer), transfer.timeout.seconds);
   auto move = [&](void* data, size_t bytes, bool writes) {
-    if (move_bytes(socket_of(transfer), data, bytes, writes)) return;
-    give_up_on(*transfer.communicator, transfer.peer, errno != EAGAIN);
+    if (move_bytes(socket, data, bytes, writes)) return;
+    give_up_on(transfer.peer, errno != EAGAIN, transfer.timeout);
   };
   Header receivers = transfer.header;
   move(&receivers, sizeof receivers, !transfer.sends);
@@ -62,12 +69,6 @@ void perform(const Transfer& transfer) {
   move(transfer.data, transfer.header.bytes, transfer.sends);
 }
 
-int with_timeout(int socket, double seconds) {
-  timeval limit{static_cast<time_t>(seconds), static_cast<suseconds_t>(std::fmod(seconds, 1) * 1e6)};
-  for (int option : {SO_RCVTIMEO, SO_SNDTIMEO}) setsockopt(socket, SOL_SOCKET, option, &limit, sizeof limit);
-  return socket;
-}
-
 int new_socket(double timeout) { return with_timeout(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), timeout); }
 
 sockaddr_un address_of(const std::string& id, size_t rank) {
@@ -76,22 +77,22 @@ sockaddr_un address_of(const std::string& id, size_t rank) {
   return address;
 }
 
-void call(C_CCLComm_st& communicator, const std::string& id, size_t peer) {
-  int socket = communicator.outgoing[peer] = new_socket(communicator.timeout);
+void call(C_CCLComm_st& communicator, const std::string& id, size_t peer, Timeout timeout) {
+  int socket = communicator.outgoing[peer] = new_socket(timeout.seconds);
   sockaddr_un address = address_of(id, peer);
   for (uint64_t start = now_ns(); connect(socket, reinterpret_cast<sockaddr*>(&address), sizeof address);) {
-    if (communicator.timeout && now_ns() - start > 1e9 * communicator.timeout) give_up_on(communicator, peer, false);
+    if (timeout.seconds && now_ns() - start > 1e9 * timeout.seconds) give_up_on(peer, false, timeout);
     usleep(2000);
   }
-  if (!move_bytes(socket, &communicator.rank, sizeof communicator.rank, true)) give_up_on(communicator, peer, true);
+  if (!move_bytes(socket, &communicator.rank, sizeof communicator.rank, true)) give_up_on(peer, true, timeout);
 }
 
-void answer(C_CCLComm_st& communicator, int listener) {
+void answer(C_CCLComm_st& communicator, int listener, Timeout timeout) {
   int socket;
   do socket = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC);
   while (socket < 0 && errno == EINTR);
   size_t peer;
-  if (socket < 0 || !move_bytes(with_timeout(socket, communicator.timeout), &peer, sizeof peer, false)) {
+  if (socket < 0 || !move_bytes(with_timeout(socket, timeout.seconds), &peer, sizeof peer, false)) {
     die("a rank never joined the group");
   }
   communicator.incoming.at(peer) = socket;
@@ -101,17 +102,17 @@ void answer(C_CCLComm_st& communicator, int listener) {
 
 C_CCLComm connect_ranks(const std::string& id, size_t rank, size_t size) {
   std::vector<int> none(size, -1);
-  auto communicator =
-      new C_CCLComm_st{rank, size, none, none, setting("STANDIN_TIMEOUT", 90), setting("STANDIN_HANG") != 0};
-  int listener = new_socket(communicator->timeout);
+  auto communicator = new C_CCLComm_st{rank, size, none, none};
+  Timeout timeout;
+  int listener = new_socket(timeout.seconds);
   sockaddr_un address = address_of(id, rank);
   if (bind(listener, reinterpret_cast<sockaddr*>(&address), sizeof address) || listen(listener, SOMAXCONN)) {
     die(std::string("cannot listen on a Unix socket: ") + strerror(errno));
   }
   for (size_t peer = 0; peer < size; peer++) {
-    if (peer != rank) call(*communicator, id, peer);
+    if (peer != rank) call(*communicator, id, peer, timeout);
   }
-  for (size_t answered = 1; answered < size; answered++) answer(*communicator, listener);
+  for (size_t answered = 1; answered < size; answered++) answer(*communicator, listener, timeout);
   close(listener);
   return communicator;
 }

@@ -75,12 +75,17 @@ struct Header {
   char collective[16];
   uint64_t type, bytes;
 };
+struct Timeout {
+  double seconds = setting("STANDIN_TIMEOUT", 90);  // 0 is never.
+  bool hangs = setting("STANDIN_HANG");             // Whether a peer that has gone looks like one that is late.
+};
 struct Transfer {
   C_CCLComm communicator;
   size_t peer;
   bool sends;
   char* data;
   Header header;
+  Timeout timeout;
 };
 constexpr size_t kIdBytes = 32;
 C_CCLComm connect_ranks(const std::string& id, size_t rank, size_t size);
@@ -127,6 +132,4 @@ struct BFloat16 {
 struct C_CCLComm_st {
   size_t rank, size;
   std::vector<int> outgoing, incoming;  // A socket for each peer and direction.
-  double timeout;                       // In seconds; 0 is none.
-  bool hangs;                           // Whether a peer that has gone looks like one that is late.
 };
