@@ -109,8 +109,21 @@ def _map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
     return change(batch)
 
 
+def _to_device(leaf: Any) -> Any:
+    """Datasets make their tensors on the CPU. A collator may have put them into an object of its own."""
+    if isinstance(leaf, paddle.Tensor):
+        place = paddle.framework._current_expected_place()
+        return leaf if str(leaf.place) == str(place) else paddle.to_tensor(leaf, None, place, leaf.stop_gradient)
+    fields = getattr(leaf, "__dict__", {})
+    if device.is_cpu() or not any(isinstance(part, paddle.Tensor) for part in _leaves(fields)):
+        return leaf
+    moved = copy.copy(leaf)
+    vars(moved).update(_map_leaves(fields, lambda part: _to_device(part) if isinstance(part, paddle.Tensor) else part))
+    return moved
+
+
 def _to_tensor(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
-        return leaf
+        return _to_device(leaf)
     # Paddle reads uint16 as bfloat16, and has few kernels for wider unsigned types.
     return device.to_tensor(leaf.astype(np.int64) if leaf.dtype.kind == "u" and leaf.itemsize > 1 else leaf)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 
 import paddle
 
+from ppfleetx import device
 from ppfleetx.data.randomness import generators_restored, seed_generators
 from ppfleetx.errors import DataError, FleetXError
 
@@ -46,9 +46,11 @@ class Reader:
         return not all(getattr(function, "pure", False) for function in (self.dataset.__getitem__, self.collate))
 
     def read(self, requests: Sequence[Request]) -> list[Any]:
-        draws = self.draws
-        with generators_restored() if draws else contextlib.nullcontext():
-            return [self._read(request, draws) for request in requests]
+        if not self.draws:  # This may be a thread, which must leave the generators and the device alone.
+            return [self._read(request, False) for request in requests]
+        # On the CPU, as in a worker: that is the generator that a sample's seed is given to.
+        with generators_restored(), device.on_cpu():
+            return [self._read(request, True) for request in requests]
 
     def _read(self, request: Request, draws: bool) -> Any:
         if request.epoch != self._epoch:

@@ -10,7 +10,7 @@ from typing import Any
 
 import paddle
 
-from ppfleetx import log
+from ppfleetx import device, log
 from ppfleetx.data.batches import count_samples, has_other_lengths, take_rows
 from ppfleetx.data.loader import group
 from ppfleetx.data.randomness import PrivateGenerators
@@ -104,7 +104,13 @@ class SampleStream(Stream):
     def items(self, epoch: int, skip: int) -> Iterator[Item]:
         set_epoch(self.source, epoch)
         # Skipped batches are joined too, since a collator may draw random numbers.
-        yield from self._after(skip, self._joined())
+        batches = self._after(skip, self._joined())
+        while True:
+            with device.on_cpu():  # Only the CPU's generator follows the stream's position.
+                item = next(batches, None)
+            if item is None:
+                return
+            yield item
 
     def _joined(self) -> Iterator[Item]:
         for samples in group(self.source, self._unsized, drop_last=False):

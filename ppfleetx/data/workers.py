@@ -18,13 +18,20 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+import paddle
 from paddle.base import core
 
+from ppfleetx import device
 from ppfleetx.data.reader import Reader, Request, blame
 from ppfleetx.errors import DataError
 
 Pending = Callable[[], list[Any]]
 """Waits for the batches that were asked for. Call these in the order in which they were handed out."""
+
+_NO_ACCELERATOR = (
+    "A data worker cannot use the accelerator. Keep the dataset's values in NumPy arrays or in tensors on the CPU, "
+    "or set num_workers to 0."
+)
 
 
 @dataclass(frozen=True)
@@ -149,6 +156,8 @@ def _serve(connection: Connection, reader: Reader, prefetch: Prefetch, number: i
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, signal.SIG_IGN)
         core.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+        left_accelerator = not device.is_cpu()
+        paddle.set_device("cpu")  # Nor does an accelerator.
         # With a thread for each direction, neither side ever blocks on a full pipe, and a dead rank is noticed.
         for relay in ((connection.recv, inbox.put), (outbox.get, connection.send_bytes)):
             threading.Thread(target=_relay, args=relay, daemon=True).start()
@@ -161,7 +170,10 @@ def _serve(connection: Connection, reader: Reader, prefetch: Prefetch, number: i
                     initialise = None
                 outbox.put(pickle.dumps(reader.read(requests), pickle.HIGHEST_PROTOCOL))
             except Exception as error:
-                outbox.put(pickle.dumps(blame(f"A data worker failed on {_describe(reader, requests)}", error)))
+                failure = blame(f"A data worker failed on {_describe(reader, requests)}", error)
+                if left_accelerator and "(External)" in str(failure):  # Paddle's mark on a driver's error.
+                    failure = DataError(f"{failure}\n{_NO_ACCELERATOR}")
+                outbox.put(pickle.dumps(failure))
     finally:
         os._exit(1)
 

@@ -1,0 +1,100 @@
+"""Datasets, transforms and collators that make tensors of their own."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+import pytest
+
+from ppfleetx.config import resolve
+from ppfleetx.data.collate import pure
+from ppfleetx.data.feed import Feed
+from ppfleetx.distributed import startup
+from ppfleetx.errors import DataError
+from tests.support import devices
+from tests.support.on_device import on_device, params
+from tests.support.regression import settings
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (4, 2, 2, 3), dtype="uint8")
+SCALED = IMAGES.transpose(0, 3, 1, 2) / 255
+accelerators = pytest.mark.parametrize("device", params(["standin"])[1:])
+
+
+class Images(paddle.io.Dataset):
+    def __len__(self):
+        return len(IMAGES)
+
+    def __getitem__(self, index):
+        return paddle.vision.transforms.ToTensor()(IMAGES[index]), paddle.rand([2])
+
+
+class ImageStream(paddle.io.IterableDataset):
+    def __iter__(self):
+        return map(Images().__getitem__, range(len(IMAGES)))
+
+
+class PureImages(Images):
+    @pure
+    def __getitem__(self, index):
+        return paddle.to_tensor(SCALED[index], "float32")
+
+
+@dataclass
+class Batch:
+    images: paddle.Tensor
+    noise: list
+
+
+def into_an_object(samples):
+    images, noise = zip(*samples, strict=True)
+    return Batch(paddle.stack(images), list(noise))
+
+
+def start(folder, device):
+    config = settings(folder)
+    config["Global"]["device"] = device
+    startup.start(config := resolve(config))
+    paddle.ones([1]).numpy()  # A model would have used the device before the workers start.
+    return config
+
+
+def first_batch(config, dataset, **options):
+    feed = Feed(paddle.io.DataLoader(dataset, batch_size=4, **options), config, training=True)
+    try:
+        return next(feed.batches(feed.start, epochs=1)).micro_batches[0].batch
+    finally:
+        feed.close()
+
+
+@accelerators
+@on_device
+def test_a_datasets_tensors_reach_the_device_with_the_values_that_a_cpu_run_has(device, tmp_path):
+    name = devices.paddle_name(device) + (":0" if device == "gpu" else ":1")
+    config = start(tmp_path, name)
+    paddle.set_device("cpu")
+    cpus_noise, cpus_stream = (first_batch(config, dataset)[1].numpy() for dataset in (Images(), ImageStream()))
+    paddle.set_device(name)
+
+    def read(tensor):
+        assert str(tensor.place) == f"Place({name})" and paddle.get_device() == name
+        return tensor.numpy()
+
+    for workers in (2, 0):
+        images, noise = first_batch(config, Images(), num_workers=workers)
+        batch = first_batch(config, Images(), num_workers=workers, collate_fn=into_an_object)
+        threaded = first_batch(config, PureImages(), num_workers=workers, collate_fn=pure(lambda x: paddle.stack(x)))
+        for tensor in (images, batch.images, threaded):
+            np.testing.assert_allclose(read(tensor), SCALED, rtol=1e-6)
+        np.testing.assert_array_equal(read(noise), cpus_noise)
+        np.testing.assert_array_equal([read(row) for row in batch.noise], cpus_noise)
+    np.testing.assert_array_equal(read(first_batch(config, ImageStream())[1]), cpus_stream)
+
+
+@accelerators
+@on_device
+def test_a_dataset_that_lives_on_the_device_needs_no_workers(device, tmp_path):
+    config = start(tmp_path, devices.paddle_name(device))
+    dataset = paddle.io.TensorDataset([paddle.to_tensor(SCALED)])
+    np.testing.assert_array_equal(first_batch(config, dataset)[0].numpy(), SCALED)
+    with pytest.raises(DataError, match=r"(?s)TensorDataset.*cannot use the accelerator.*num_workers to 0"):
+        first_batch(config, dataset, num_workers=1)
