@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from ppfleetx import device
+from ppfleetx.distributed.failure import PeerError
+from ppfleetx.errors import DataError, OutOfMemory
 
 _LARGE_SHARE = 0.15
+# Paddle turns what a backward function raises into an OSError, and keeps only its text.
+_NO_MEMORY = re.compile(r"\bMemoryError\b|ResourceExhausted")
+# A plugin has one status for any resource that is exhausted, which Paddle gives as an OSError.
+_PLUGIN_EXHAUSTED = re.compile(r"CustomDevice error, the error code is : 2\b")
 
 
 def shares(seconds: dict[str, float], total: float) -> dict[str, float]:
@@ -24,13 +33,34 @@ def advice(shares: dict[str, float], config: Any) -> str:
     return words
 
 
-def memory_advice(config: Any) -> str:
-    """The next setting to try for a run that does not fit, from the cheapest in time."""
+@contextlib.contextmanager
+def advising_on_memory(config: Any, *, building: bool = False) -> Iterator[None]:
+    """Raise `OutOfMemory`, with a setting to try, in whichever form Paddle says that memory has run out."""
+    try:
+        yield
+    except (OutOfMemory, PeerError, DataError):  # A dataset's memory is the host's, and its error names the sample.
+        raise
+    except Exception as error:
+        text, when = f"{error} {error.__cause__}", " while the weights and optimizer state are set up" * building
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
+            cause = f"The device is out of memory{when}."
+        elif _PLUGIN_EXHAUSTED.search(text):
+            cause = f"The device reports an exhausted resource{when}, so it is probably out of memory."
+        else:
+            raise
+        raise OutOfMemory(f"{cause} {memory_advice(config, building=building)}") from error
+
+
+def memory_advice(config: Any, *, building: bool = False) -> str:
+    """The next setting to try for a run that does not fit, from the cheapest in time.
+
+    While `building` there are no activations yet, so the settings that shrink them are left out.
+    """
     layout, sharding = config.Distributed, config.Distributed.sharding
-    if config.Global.micro_batch_size > 1:
+    if config.Global.micro_batch_size > 1 and not building:
         size = config.Global.micro_batch_size
         setting = f"Global.micro_batch_size={next(part for part in range(size // 2, 0, -1) if size % part == 0)}"
-    elif not config.Model.get("use_recompute"):
+    elif not config.Model.get("use_recompute") and not building:
         setting = "Model.use_recompute=true"
     elif layout.dp_degree > 1:
         degree = layout.dp_degree * sharding.sharding_degree
@@ -38,7 +68,7 @@ def memory_advice(config: Any) -> str:
     elif sharding.sharding_degree > 1 and sharding.sharding_stage < 3 and layout.pp_degree == 1:
         setting = f"Distributed.sharding.sharding_stage={sharding.sharding_stage + 1}"
     else:
-        setting = "more devices, or shorter sequences"
+        setting = "more devices, or a smaller model" if building else "more devices, or shorter sequences"
     return f"Try {setting}. `ppfleetx plan` lists the layouts that fit."
 
 

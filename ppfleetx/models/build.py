@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 
 from ppfleetx.config import load_named, resolve
+from ppfleetx.core.advice import advising_on_memory
 from ppfleetx.core.first_use import fill_on_first_use
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.distributed import startup
@@ -38,7 +39,8 @@ def build_module(config: Mapping[str, Any]) -> BasicModule:
         name = f"ppfleetx.{_PLACES[name]}:{name}"
     factory = load_named(name, {}, "Model.module")
     seed_streams(resolved.Global.seed, "build")
-    with paddle.LazyGuard() if getattr(factory, "lazy_init", False) else contextlib.nullcontext():
+    laziness = paddle.LazyGuard() if getattr(factory, "lazy_init", False) else contextlib.nullcontext()
+    with advising_on_memory(resolved, building=True), laziness:
         module = factory(resolved) if callable(factory) else factory
     if not isinstance(module, BasicModule):
         raise ModuleError(

@@ -16,7 +16,7 @@ from ppfleetx import device
 from ppfleetx.config import resolve
 from ppfleetx.config.derived import is_derived
 from ppfleetx.core import construction, passes
-from ppfleetx.core.advice import memory_advice
+from ppfleetx.core.advice import advising_on_memory
 from ppfleetx.core.callbacks.base import Callback, Step, Task
 from ppfleetx.core.callbacks.dashboard import Dashboard
 from ppfleetx.core.callbacks.policy import Periodic, SkipGuard
@@ -35,7 +35,7 @@ from ppfleetx.core.requests import Requests
 from ppfleetx.data import build_dataloader
 from ppfleetx.data.feed import Feed
 from ppfleetx.distributed import spans, startup, topology
-from ppfleetx.errors import CheckpointError, ConfigError, DataError, FleetXError, OutOfMemory, Stopped
+from ppfleetx.errors import CheckpointError, ConfigError, DataError, FleetXError, Stopped
 from ppfleetx.export import InferenceEngine, export_model
 from ppfleetx.log import logger, notice
 
@@ -79,15 +79,16 @@ class EagerEngine(BasicEngine):
             *([Profiling(config.Profiler)] if config.Profiler and config.Profiler.enable else []),
         ]
         pretrained = not self.persistence.replaces_pretrained
-        if mode == "train":
-            optimizer, schedule = construction.choose_optimizer(module, config, optimizer, lr)
-            self.learner = Learner(module, config, optimizer, schedule=schedule, pretrained=pretrained)
-        elif mode != "inference":
-            self.learner = Learner(module, config, pretrained=pretrained)
-        self.learners = {} if mode == "inference" else {"main": self.learner}
-        """All that checkpoints hold, by name."""
-        if mode != "inference":
-            module.setup(self)
+        with advising_on_memory(config, building=True):
+            if mode == "train":
+                optimizer, schedule = construction.choose_optimizer(module, config, optimizer, lr)
+                self.learner = Learner(module, config, optimizer, schedule=schedule, pretrained=pretrained)
+            elif mode != "inference":
+                self.learner = Learner(module, config, pretrained=pretrained)
+            self.learners = {} if mode == "inference" else {"main": self.learner}
+            """All that checkpoints hold, by name."""
+            if mode != "inference":
+                module.setup(self)
 
     def fit(self, epoch: int | None = None, train_data_loader: Any = None, valid_data_loader: Any = None) -> None:
         """Train, from the newest checkpoint if there is one, and end with a checkpoint.
@@ -105,7 +106,8 @@ class EagerEngine(BasicEngine):
                 if self._validation is None:
                     notice("Engine.eval_freq is set, but there is no evaluation data. Add Data.Eval.")
             length = self._prepare_schedules(epoch, feed)
-            stack.enter_context(self.persistence.training(feed.dataset))
+            with advising_on_memory(self.configs, building=True):
+                stack.enter_context(self.persistence.training(feed.dataset))
             stack.callback(setattr, self, "_failure", None)
             stack.enter_context(self._running("fit"))
             if length.reached(self.progress):
@@ -152,7 +154,9 @@ class EagerEngine(BasicEngine):
 
     def load(self) -> dict[str, Any]:
         """Load `ckpt_dir`, or the newest checkpoint in `output_dir`. Returns the `state` that it was saved with."""
-        if not self.persistence.load() and not self.learner.pretrained:
+        with advising_on_memory(self.configs, building=True):
+            loaded = self.persistence.load()
+        if not loaded and not self.learner.pretrained:
             missing = f"Engine.save_load.ckpt_dir is not set, and {self.store.path} holds no checkpoint"
             if self.mode != "train":
                 raise CheckpointError(f"There are no weights: {missing}. Train first, or set Model.pretrained.")
@@ -162,7 +166,8 @@ class EagerEngine(BasicEngine):
     def export(self) -> Path:
         if topology.current().world.size > 1:
             raise ConfigError("Export runs in one process, from a checkpoint of any layout: use `ppfleetx export`.")
-        self.persistence.before_using_weights()
+        with advising_on_memory(self.configs, building=True):
+            self.persistence.before_using_weights()
         self._inference = None  # It would go on answering from the earlier export.
         with self.learner.evaluating(), self.module.exporting():
             return export_model(self.module, self.configs)
@@ -301,7 +306,8 @@ class EagerEngine(BasicEngine):
         if self._task is not None:  # A callback evaluates in the course of `fit`.
             yield
             return
-        self.persistence.before_using_weights()
+        with advising_on_memory(self.configs, building=True):
+            self.persistence.before_using_weights()
         logger.info("%s", self._describe())
         with self.requests.listening(), contextlib.ExitStack() as stack:
             self._task = task
@@ -309,10 +315,8 @@ class EagerEngine(BasicEngine):
             for callback in self.callbacks:
                 callback.on_start(self, task)
                 stack.callback(callback.on_end, self, task)
-            try:
+            with advising_on_memory(self.configs):
                 yield
-            except MemoryError as error:
-                raise OutOfMemory(f"The device is out of memory. {memory_advice(self.configs)}") from error
 
     def _describe(self) -> str:
         job, sharding = topology.current(), self.configs.Distributed.sharding
