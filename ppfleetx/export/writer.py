@@ -11,6 +11,7 @@ import paddle
 from paddle.base.data_feeder import convert_dtype
 from paddle.static import InputSpec
 
+from ppfleetx import device
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError, RunError
 from ppfleetx.export.checking import Example, compare, compare_decoding, run_examples
@@ -33,7 +34,8 @@ def export_model(module: Any, config: Mapping[str, Any]) -> Path:
     inputs = _inputs_of(module)
     language = _language_of(module.model)
     destination = destination_of(config)
-    with publishing(destination) as folder, evaluating(module):
+    # TF32 alone moves logits by more than the comparison allows.
+    with publishing(destination) as folder, evaluating(module), device.full_float32():
         examples = run_examples(module, inputs, language)
         outputs = list(examples[0].outputs)
         manifest = Manifest(

@@ -12,6 +12,7 @@ from paddle import nn
 from ppfleetx import device
 from ppfleetx.config import AttrDict
 from ppfleetx.core import EagerEngine
+from ppfleetx.core.advice import advising_on_memory
 from ppfleetx.core.learner import Gradients
 from ppfleetx.core.weights import each_whole, primary_slices
 from ppfleetx.distributed import topology
@@ -42,6 +43,8 @@ class Trial(EagerEngine):
     def outcomes(self) -> Generator[Outcome, None, None]:
         """One for each update. The data repeats for as long as they are taken."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(device.full_float32())  # With TF32, layouts differ by more than the tolerance.
+            stack.enter_context(advising_on_memory(self.configs))
             feed = self._open(stack, None, "Train")
             self._prepare_schedules(None, feed)
             self.module.train()
