@@ -33,7 +33,7 @@ from ppfleetx.distributed.parameters import Entry
 from ppfleetx.distributed.slices import LocalTensor, TensorSource
 from ppfleetx.distributed.spans import span
 from ppfleetx.distributed.streams import preserved_streams
-from ppfleetx.errors import CheckpointError, ConfigError, ModuleError
+from ppfleetx.errors import CheckpointError, ConfigError, DataError, ModuleError
 from ppfleetx.log import notice
 from ppfleetx.optims import binding, state
 from ppfleetx.optims.offload import keep_state_on_host
@@ -75,13 +75,13 @@ class Learner:
         self.module = check_module(module)
         self.config = config = resolve(config)
         self.optimizer = optimizer = None if optimizer is None else binding.unwrap(optimizer)
-        self.precision = Precision(config.Engine.mix_precision)
         self._seed = config.Global.seed
         self._pending: list[BatchWork] = []
         self.trained: frozenset[str] = frozenset()
         """The names of the weights that the optimizer updates, on any rank."""
         self._offloaded = self._has_updated = False
         job, sharding = startup.start(config), config.Distributed.sharding
+        self.precision = Precision(config.Engine.mix_precision)
         if optimizer is not None:
             binding.check_optimizer(optimizer)
             sliced = job.mp.size > 1 or (job.sharding.size > 1 and sharding.sharding_stage == 3)
@@ -142,6 +142,9 @@ class Learner:
                 gradients = self.executor.reduce_gradients()
             with span("optimizer"):
                 update = self._apply(gradients)
+        except DataError:  # An accelerator reports an id out of range only now.
+            self._statistics.restore()
+            raise
         finally:
             self.forget_gradients()
         if update.skipped:
