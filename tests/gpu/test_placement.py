@@ -86,14 +86,17 @@ def momentum(module, *loose):
     return paddle.optimizer.Momentum(RATE, MOMENTUM, parameters=[*module.parameters(), *loose])
 
 
-def fit(module, optimizer, name, folder, layout=None):
-    """Two steps."""
+def build(module, optimizer, name, folder, layout=None):
     config = {
         "Global": {"device": name, "global_batch_size": 4, "micro_batch_size": 1},
         "Engine": {"max_steps": 2, "num_train_epochs": 2, "save_load": {"output_dir": str(folder)}},
         "Distributed": layout or {},
     }
-    engine = EagerEngine(config, module, optimizer)
+    return EagerEngine(config, module, optimizer)
+
+
+def fit(engine):
+    """Two steps."""
     data = topology.current().data
     engine.fit(train_data_loader=[(X[data.rank :: data.size], Y[data.rank :: data.size])])
     return engine
@@ -119,7 +122,7 @@ def train_on_the_second_device(name, built_on, folder):
     optimizer = momentum(module, loose)
     module.loss_fn(module(paddle.to_tensor(X)), paddle.to_tensor(Y)).backward()
     optimizer.step()
-    check(fit(module, optimizer, f"{name}:1", folder), steps=3)
+    check(fit(build(module, optimizer, f"{name}:1", folder)), steps=3)
     assert str(loose.place) == f"Place({name}:1)"
 
 
@@ -144,7 +147,7 @@ def train_what_was_built_elsewhere(name, built_on, layout, folder):
     paddle.set_device(built_on)
     module = Module(dist.get_rank())
     with mock.patch.object(dist, "broadcast", broadcast_as_nccl):
-        check(fit(module, momentum(module), name, folder, LAYOUTS[layout]), steps=2)
+        check(fit(build(module, momentum(module), name, folder, LAYOUTS[layout])), steps=2)
 
 
 CASES = [(layout, built_on) for layout in LAYOUTS for built_on in ("host", "first device")]
@@ -160,7 +163,7 @@ def test_ranks_agree_on_buffers_of_any_type_stride_and_place(device, layout, bui
 def test_pretrained_values_fill_a_strided_buffer_in_their_own_order(tmp_path):
     module, values = Module(), np.arange(6, dtype="float32").reshape(3, 2) * 10
     module.pretrained_weights = lambda: ArraySource({"0.strided": values})
-    fit(module, momentum(module), "cpu", tmp_path)
+    fit(build(module, momentum(module), "cpu", tmp_path))
     np.testing.assert_array_equal(module.model[0].strided, values)
 
 
@@ -170,7 +173,7 @@ def change_devices(names, folder):
     optimizer, draws = momentum(module), {}
     tracker.add("the script's", 5)
     for number, name in enumerate(names):
-        check(fit(module, optimizer, name, folder / str(number)), steps=2 * number + 2)
+        check(fit(build(module, optimizer, name, folder / str(number))), steps=2 * number + 2)
         with tracker.rng_state("the script's"):
             draws[name] = paddle.rand([3]).tolist()
         with streams.preserved_streams():
@@ -183,6 +186,19 @@ def change_devices(names, folder):
 def test_engines_on_the_cpu_and_the_accelerator_take_turns_in_one_process(device, first, tmp_path):
     names = ["cpu", devices.paddle_name(device)] * 2
     run_ranks(change_devices, 1, names[:3] if first == "cpu" else names[1:], tmp_path, device=device)
+
+
+def build_both_and_then_fit(names, folder):
+    modules = {name: Module() for name in names}
+    engines = {name: build(module, momentum(module), name, folder / name) for name, module in modules.items()}
+    for name, engine in engines.items():
+        check(fit(engine), steps=2)
+        assert paddle.get_device().startswith(name)
+
+
+@pytest.mark.parametrize("device", ACCELERATORS)
+def test_an_engine_keeps_its_device_when_a_later_one_takes_another(device, tmp_path):
+    run_ranks(build_both_and_then_fit, 1, ["cpu", devices.paddle_name(device)], tmp_path, device=device)
 
 
 def draw_on_both(name):
@@ -204,7 +220,7 @@ def draw_around_and_within_steps(name, folder):
         paddle.seed(seed)
         unbroken = draw_on_both(name)
         paddle.seed(seed)
-        fit(module, momentum(module), name, folder / str(seed))
+        fit(build(module, momentum(module), name, folder / str(seed)))
         outside.append((draw_on_both(name), unbroken))
     return outside, within
 

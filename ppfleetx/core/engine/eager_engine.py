@@ -10,6 +10,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import paddle
 from paddle import nn
 
 from ppfleetx import device
@@ -67,6 +68,7 @@ class EagerEngine(BasicEngine):
         self._failure: Exception | None = None
         self._inference: InferenceEngine | None = None
         startup.start(config)
+        self._device = paddle.get_device()
         self.persistence = Persistence(self)
         self.store = self.persistence.store
         self.callbacks = [
@@ -306,6 +308,7 @@ class EagerEngine(BasicEngine):
         if self._task is not None:  # A callback evaluates in the course of `fit`.
             yield
             return
+        paddle.set_device(self._device)  # An engine that was built later may have chosen another.
         with advising_on_memory(self.configs, building=True):
             self.persistence.before_using_weights()
         logger.info("%s", self._describe())
