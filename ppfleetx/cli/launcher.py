@@ -72,7 +72,7 @@ def _rank_variables(nproc: int, device: str) -> list[dict[str, str]]:
     environment, arguments = dict(os.environ), sys.argv
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGABRT)}
     try:
-        require_paddle()
+        require_paddle(warn=False)  # The first rank will.
         signal.signal(signal.SIGTERM, handlers[signal.SIGTERM])
         from paddle.distributed.launch.context import Context, args_envs
         from paddle.distributed.launch.context.device import Device, DeviceType

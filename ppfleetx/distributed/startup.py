@@ -16,6 +16,7 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.distributed.fleet.utils.log_util import set_log_level
 
 from ppfleetx import device
+from ppfleetx.backend import require_paddle
 from ppfleetx.config import AttrDict
 from ppfleetx.distributed import streams, topology
 from ppfleetx.distributed.topology import Axis, Topology
@@ -30,6 +31,7 @@ _job_device: str | None = None
 
 def start(config: AttrDict) -> Topology:
     """Take this process's place in the layout of a resolved config. Every rank calls it, any number of times."""
+    require_paddle()
     degrees = _degrees(config)
     world_size = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
     wanted = degrees["dp_degree"] * degrees["mp_degree"] * degrees["pp_degree"] * degrees["sharding_degree"]
