@@ -16,6 +16,7 @@ import pytest
 from ppfleetx.cli import launcher
 from ppfleetx.cli.launcher import reserved_port
 from ppfleetx.cli.main import main
+from tests.support import devices
 from tests.support.ranks import listening_addresses
 from tests.support.runs import FIXTURES, read_metrics, tiny_settings, write_config
 
@@ -175,6 +176,7 @@ def test_restarts_follow_a_death_but_not_bad_input(tmp_path):
     assert losses(tmp_path)[:4] == pytest.approx(EXPECTED[:4], abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_failure_ends_a_busy_rank_too_and_is_the_last_thing_shown(tmp_path):
     write_job(tmp_path, {"rank0step1": "hang", "rank1step1": "raise"})
     with nproc(tmp_path, "--nproc", 2) as job:
@@ -192,6 +194,7 @@ def test_ranks_do_not_outlive_a_killed_launcher(tmp_path):
     wait_for(lambda: not any(map(is_running, rank_pids(tmp_path))))
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_again_gives_up_on_a_stuck_rank(tmp_path):
     write_job(tmp_path, {"rank0step1": "hang"})
     with nproc(tmp_path, "--max-restarts", 1) as job:
@@ -218,6 +221,79 @@ def test_two_nodes_under_paddles_launcher_and_the_first_hears_why_the_second_fai
         log = (tmp_path / f"log{node}" / "workerlog.0").read_text()
         assert log.strip().splitlines()[-1] == "error: rank 1: row 7 is wrong"
     assert losses(tmp_path)[:5] == pytest.approx(EXPECTED[:5], abs=1e-4)
+
+
+OWN_SCRIPT = """
+import sys
+from paddle.distributed import fleet
+from ppfleetx.config import get_config
+from ppfleetx.core import EagerEngine
+from ppfleetx.distributed.apis import env
+from ppfleetx.models import build_module
+
+if "fleet first" in sys.argv:
+    fleet.init(is_collective=True)
+config, impatient = get_config("job.yaml"), get_config("job.yaml", ["Distributed.timeout=10"])
+engine = EagerEngine(impatient if "alone" in sys.argv else config, build_module(config))
+env.init_dist_env(impatient)  # Only now, as nodes may start far apart on a busy machine.
+engine.fit()
+"""
+
+
+def run_nodes(folder, device, numbers, *arguments):
+    """Each node's exit status and last line. With --ips, Paddle's launcher starts a node's ranks without waiting."""
+    (folder / "script.py").write_text(OWN_SCRIPT)
+    hosts, variables = ["127.0.0.2", "127.0.0.3"], {**devices.environment(device), "STANDIN_HANG": "1"}
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+        nodes = []
+        for node in numbers:
+            flags = ["--ips", ",".join(hosts), "--host", hosts[node], "--start_port", port, "--log_dir", f"log{node}"]
+            flags += ["--nproc_per_node", 1, *([] if device == "cpu" else ["--devices", node])]
+            command = ["-m", "paddle.distributed.launch", *flags, "script.py", *arguments]
+            nodes.append(stack.enter_context(started(folder, *command, name=f"node{node}", **variables)))
+        statuses = [node.wait(240) for node in nodes]
+    logs = [(folder / f"log{node}" / "workerlog.0").read_text() for node in numbers]
+    return statuses, [log.strip().rpartition("\n")[2] for log in logs]
+
+
+two_addresses = pytest.mark.skipif(sys.platform != "linux", reason="needs further loopback addresses")
+
+
+@two_addresses
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("device", "culprit", "fault", "arguments", "message"),
+    [
+        devices.param("cpu", 1, "hang", [], "kept rank 0 waiting for 10 s"),
+        devices.param("standin", 1, "hang", [], "kept rank 0 waiting for 10 s"),
+        devices.param("standin", 0, "hang", ["fleet first"], "kept rank 1 waiting for 10 s"),
+        devices.param("standin", 0, "die", [], "was killed, crashed or lost its connection"),
+        devices.param("standin", 1, "raise", [], "ZeroDivisionError: the saboteur struck"),
+    ],
+)
+def test_a_users_script_ends_on_both_nodes_of_a_pipeline(device, culprit, fault, arguments, message, tmp_path):
+    layout = {"Global__device": devices.paddle_name(device), "Distributed__pp_degree": 2}
+    write_job(tmp_path, {f"rank{culprit}step2": fault}, **layout)
+    statuses, lines = run_nodes(tmp_path, device, [0, 1], *arguments)
+    assert all(statuses)
+    assert f"rank {culprit}: {message}" in lines[1 - culprit]
+    assert not any(map(is_running, rank_pids(tmp_path)))
+
+
+@two_addresses
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("device", "node", "message"),
+    [
+        devices.param("cpu", 1, "rank 0: did not answer at 127.0.0.2"),
+        devices.param("standin", 0, "rank 1: kept rank 0 waiting for 10 s. It never joined the job."),
+    ],
+)
+def test_a_node_whose_peer_never_starts_ends_at_the_timeout(device, node, message, tmp_path):
+    write_job(tmp_path, Global__device=devices.paddle_name(device))
+    (status,), (line,) = run_nodes(tmp_path, device, [node], "alone")
+    assert status == 1
+    assert message in line
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import ipaddress
 import os
+import socket
 import time
 
 import paddle
@@ -117,6 +118,27 @@ def one_rank_is_late(exchange):
 def test_only_the_timeout_ends_a_wait_and_every_rank_learns_who_was_late(exchange):
     message = "rank 1: kept rank 0 waiting for 0.5 s. If so long a wait is expected, raise Distributed.timeout."
     assert run_ranks(one_rank_is_late, 2, exchange) == [message, message]
+
+
+def join_after_strangers():
+    answers = []
+    if os.environ["PADDLE_TRAINER_ID"] == "1":
+        host, _, port = os.environ["PADDLE_MASTER"].partition(":")
+        wrong_rank = b'{"kind": "status", "rank": 7, "status": ["working"]}\n'
+        for greeting in (b"GET / HTTP/1.1\r\n\r\n", b'{"kind": "failure"}\n', wrong_rank):
+            while (stranger := socket.socket()).connect_ex((host, int(port))):
+                stranger.close()
+                time.sleep(0.02)
+            with stranger, stranger.makefile() as answer:
+                stranger.sendall(greeting)
+                answers.append(answer.read())
+    return start().world.gather(answers)[1]
+
+
+def test_strangers_at_the_port_do_not_disturb_a_job_that_is_forming():
+    *others, wrong_rank = run_ranks(join_after_strangers, 2)[0]
+    assert others == ["", ""]
+    assert "is not expected by the job at this address" in wrong_rank
 
 
 def start_alone(variables):

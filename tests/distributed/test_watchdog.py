@@ -1,11 +1,13 @@
 """A rank is dead, stuck or never comes: every other rank ends and names it. A healthy job is left alone."""
 
+import atexit
 import ctypes
 import functools
 import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -145,6 +147,9 @@ def check_faults(device, cases):
     for (fault, culprit, wait), ends in jobs.items():
         story = f"rank {culprit} {fault}, {wait}: {ends}"
         assert ends[culprit].status is not None, story
+        if (device, fault, wait) == ("standin", "holds_the_gil", "holding_the_gil"):  # Then all look alike.
+            assert all("any of them may be the cause" in end.last_line for end in ends), story
+            continue
         for end in ends[:culprit] + ends[culprit + 1 :]:
             assert end.status in (1, -signal.SIGKILL), story
             assert re.search(f"rank {culprit}: {MESSAGES[globals()[fault]]}", end.last_line), story
@@ -169,6 +174,25 @@ def test_every_rank_ends_and_names_the_one_at_fault(device):
 def test_each_fault_of_the_first_and_the_last_rank_under_each_wait(device, fault):
     waits = [all_reduce] if fault is never_starts else [all_reduce, chain, holding_the_gil, barrier]
     check_faults(device, [(fault, culprit, wait) for culprit in (0, SIZE - 1) for wait in waits])
+
+
+def all_wait_in_a_ring(rank):
+    join()
+    tensor = paddle.ones([2])
+    dist.recv(tensor, (rank + 1) % SIZE)
+    tensor.numpy()
+
+
+def run_ring(device):
+    return run_jobs({"ring": all_wait_in_a_ring}, SIZE, device)["ring"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_deadlock_ends_without_a_scapegoat(device):
+    for end in run_ranks(run_ring, 1, device, device=device, variables=HANGING)[0]:
+        assert end.status == 1
+        assert f"waited for {TIMEOUT} s, and its peers wait too" in end.last_line
 
 
 def all_take_long(rank):
@@ -200,6 +224,26 @@ def others_end_first(rank):
         time.sleep(1.4 * TIMEOUT)
 
 
+def one_leaves_without_a_word_when_its_work_is_done(rank):
+    join()
+    all_reduce(0)
+    if rank == 1:
+        os._exit(0)
+    time.sleep(TIMEOUT / 3)
+
+
+def a_fork_of_a_rank_exits(rank):
+    """A data worker is one."""
+    join()
+    if not (pid := os.fork()):
+        sys.last_value = ValueError("only the fork has failed")
+        atexit._run_exitfuncs()
+        os._exit(1)
+    os.waitpid(pid, 0)
+    time.sleep(TIMEOUT / 3)
+    all_reduce(0)
+
+
 def the_whole_job_is_suspended_in_a_wait(rank):
     join()
     subprocess.Popen(
@@ -216,6 +260,8 @@ HEALTHY = [
     all_are_in_one_long_native_call,
     one_is_late_again_and_again,
     others_end_first,
+    one_leaves_without_a_word_when_its_work_is_done,
+    a_fork_of_a_rank_exits,
     the_whole_job_is_suspended_in_a_wait,
 ]
 
@@ -224,7 +270,7 @@ def run_healthy(device):
     return run_jobs({script.__name__: script for script in HEALTHY}, SIZE, device)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", [devices.param("cpu", marks=[pytest.mark.exhaustive]), devices.param("standin")])
 def test_a_healthy_job_is_left_alone(device):
     (jobs,) = run_ranks(run_healthy, 1, device, device=device, variables=HANGING)
     assert {name: [end.status for end in ends] for name, ends in jobs.items()} == {name: [0] * SIZE for name in jobs}, (

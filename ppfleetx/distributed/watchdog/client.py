@@ -25,7 +25,6 @@ from ppfleetx.distributed.watchdog.sampling import Sample, Sampler
 from ppfleetx.errors import RunError, UserError
 from ppfleetx.log import notice
 
-_LOOPBACK = "127.0.0.1"
 _PORT_KEY = "ppfleetx/watchdog"
 _POLL_SECONDS = 0.02
 # How long a rank that is about to exit waits for its news to arrive.
@@ -110,7 +109,7 @@ class Watchdog:
         store = core.create_or_get_global_tcp_store() if dist.is_initialized() else None
         if self.rank == 0:
             # Paddle's store listens on every interface, so on an accelerator `host` need not be one of this node's.
-            is_exact = self.sampler.place is None or host == _LOOPBACK
+            is_exact = self.sampler.place is None or host.startswith("127.")
             listener = listen(host if is_exact else "", 0 if store else port)
             if store:
                 store.add(_PORT_KEY, listener.getsockname()[1])
@@ -212,4 +211,4 @@ def _master_address() -> tuple[str, int]:
             f"PADDLE_TRAINERS_NUM asks for several ranks, but PADDLE_MASTER is {address!r}, not HOST:PORT. "
             "Start the job with --nproc or `python -m paddle.distributed.launch`."
         )
-    return _LOOPBACK if environment.get("PADDLE_NNODES") == "1" else host, int(port)
+    return "127.0.0.1" if environment.get("PADDLE_NNODES") == "1" else host, int(port)

@@ -60,7 +60,7 @@ class Monitor:
     def run(self, grace: float) -> None:
         ticked = time.monotonic()
         # Rank 0's monitor outlives its rank, to judge the others.
-        while self._failure is None and (self._is_alive or (self._rank == 0 and self._links)):
+        while self._failure is None and (self._is_alive or (self._rank == 0 and any(self._links.values()))):
             for key, _ in self._selector.select(ticked + self._tick_seconds - time.monotonic()):
                 key.data(key.fileobj)
             if (elapsed := time.monotonic() - ticked) >= self._tick_seconds:
