@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import itertools
 import os
 import pickle
@@ -158,6 +159,7 @@ def _serve(connection: Connection, reader: Reader, prefetch: Prefetch, number: i
         core.set_num_threads(1)  # OpenMP's threads do not survive a fork.
         left_accelerator = not device.is_cpu()
         paddle.set_device("cpu")  # Nor does an accelerator.
+        copyreg.pickle(paddle.Tensor, _reduce_tensor)  # Paddle 3.2 cannot pickle one.
         # With a thread for each direction, neither side ever blocks on a full pipe, and a dead rank is noticed.
         for relay in ((connection.recv, inbox.put), (outbox.get, connection.send_bytes)):
             threading.Thread(target=_relay, args=relay, daemon=True).start()
@@ -176,6 +178,10 @@ def _serve(connection: Connection, reader: Reader, prefetch: Prefetch, number: i
                 outbox.put(pickle.dumps(failure))
     finally:
         os._exit(1)
+
+
+def _reduce_tensor(tensor: paddle.Tensor) -> tuple[Any, ...]:
+    return paddle.to_tensor, (tensor.numpy(), None, "cpu", tensor.stop_gradient)
 
 
 def _relay(take: Callable[[], Any], give: Callable[[Any], None]) -> NoReturn:

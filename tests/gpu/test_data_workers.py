@@ -43,11 +43,12 @@ class PureImages(Images):
 class Batch:
     images: paddle.Tensor
     noise: list
+    half: paddle.Tensor
 
 
 def into_an_object(samples):
     images, noise = zip(*samples, strict=True)
-    return Batch(paddle.stack(images), list(noise))
+    return Batch(paddle.stack(images), list(noise), paddle.full([], 1.5, "bfloat16"))
 
 
 def start(folder, device):
@@ -85,6 +86,7 @@ def test_a_datasets_tensors_reach_the_device_with_the_values_that_a_cpu_run_has(
         threaded = first_batch(config, PureImages(), num_workers=workers, collate_fn=pure(lambda x: paddle.stack(x)))
         for tensor in (images, batch.images, threaded):
             np.testing.assert_allclose(read(tensor), SCALED, rtol=1e-6)
+        assert batch.half.dtype == paddle.bfloat16 and read(batch.half.cast("float32")).tolist() == 1.5
         np.testing.assert_array_equal(read(noise), cpus_noise)
         np.testing.assert_array_equal([read(row) for row in batch.noise], cpus_noise)
     np.testing.assert_array_equal(read(first_batch(config, ImageStream())[1]), cpus_stream)
