@@ -35,7 +35,7 @@ def gaps_in_groups():
 
     def sums_wrongly(dtype, op=SUM, expected=24):
         tensor = paddle.full([2], 12.0).astype(dtype)
-        return fails(lambda: group.all_reduce(tensor, op, True)) or tensor.astype("float32")[0] != expected
+        return fails(lambda: group.all_reduce(tensor, op, True)) or tensor.astype("float32")[0].item() != expected
 
     large = paddle.ones([1 << 18])
     group.reduce(large, 0, SUM, True)
@@ -138,5 +138,5 @@ def serve_paddles_store():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
 def test_paddles_store_still_listens_on_every_interface():
-    with pytest.raises(RankError, match=r"died with code|in use"):
+    with pytest.raises(RankError, match=r"died with code|in use|Bind network on IP_ANY"):
         run_ranks(serve_paddles_store, 1)
