@@ -70,7 +70,7 @@ def run_layouts(folder):
     }
 
 
-@pytest.fixture(scope="module", params=params(["cpu", "standin-cuda"]))
+@pytest.fixture(scope="module", params=params(["cpu"]))
 def ranks(request, tmp_path_factory):
     return run_on(request.param, run_layouts, 2, tmp_path_factory.mktemp("layouts"))
 

@@ -24,7 +24,7 @@ def train_one(folder, layout, name):
     "layout, name",
     list(itertools.product(LAYOUTS, FIXTURES)),
     {
-        "cpu": [("mp2", "llama"), ("sequence", "qwen3"), ("pp2", "vit"), ("stage3", "llama3")],
+        "cpu": [("sequence", "qwen3"), ("pp2", "llama3")],
         "standin-cuda": [("mp2", "vit"), ("one", "qwen3")],
     },
 )

@@ -72,7 +72,7 @@ def test_packed_chats_in_half_precision_follow_single_ones_in_float32(device, tm
     assert np.sqrt(sum(np.square(packed.weights[name] - w).sum() for name, w in single.weights.items())) < 0.05 * 0.5
 
 
-@grid("model", ["gpt2", "llama"], {"cpu": ["gpt2"], "standin-cuda": ["llama"]})
+@grid("model", ["gpt2", "llama"], {"cpu": ["llama"], "standin-cuda": ["llama"]})
 @on_device
 def test_lora_trains_only_its_factors_and_merges_into_a_plain_model(device, tmp_path, model):
     config = tiny_config(tmp_path, FIXTURES / model, Engine__max_steps=3, Global__micro_batch_size=8, Model__lora=LORA)

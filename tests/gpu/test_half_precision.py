@@ -99,8 +99,8 @@ def counting_matmuls(dtype):
     paddle.set_flags({"FLAGS_low_precision_op_list": 1})
     try:
         yield counted
-        calls = paddle.base.core.get_low_precision_op_list()
-        counted.append(sum(int(calls[name].split(",")[column]) for name in ("matmul", "linear_v2") if name in calls))
+        calls, names = paddle.base.core.get_low_precision_op_list(), ("matmul", "matmul_v2", "linear_v2")
+        counted.append(sum(int(calls[name].split(",")[column]) for name in names if name in calls))
     finally:
         paddle.set_flags({"FLAGS_low_precision_op_list": 0})
 
@@ -167,13 +167,13 @@ def test_half_precision_with_recomputation_follows_transformers(device, tmp_path
 
 
 def with_dropout(folder, layout, dtype):
-    def run(name, rate, **overrides):
-        keys = {"Model.hidden_dropout_prob": rate, "Model.attention_probs_dropout_prob": rate, **layout_keys(layout)}
+    def run(name, **overrides):
+        keys = {"Model.hidden_dropout_prob": 0.2, "Model.attention_probs_dropout_prob": 0.2, **layout_keys(layout)}
         if dtype != "float32":
             keys["Engine.mix_precision"] = half(dtype, scale_loss=1024)
         return train(tiny_config(folder / name, Engine__max_steps=1, Global__micro_batch_size=4, **keys, **overrides))
 
-    return run("kept", 0.2), run("recomputed", 0.2, Model__use_recompute=True), run("reseeded", 0.2, Global__seed=7)
+    return run("kept"), run("recomputed", Model__use_recompute=True), run("reseeded", Global__seed=7)
 
 
 @grid(

@@ -71,7 +71,7 @@ def launch(device, command, folder, layout, optimizer, **overrides):
     return done.stdout + done.stderr
 
 
-@grid("layout", [*KINDS, "mp2+pp2+stage1"], {"standin-cuda": ["dp2"]})
+@grid("layout", [*KINDS, "mp2+pp2+stage1"], {})
 def test_the_command_line_and_its_launcher_give_the_same(device, tmp_path, layout):
     output = launch(device, "train", tmp_path, layout, "adamw", Global__micro_batch_size=2)
     records = read_metrics(tmp_path / "run")

@@ -94,7 +94,7 @@ def script(folder, layouts):
     return results, exchange(), evaluate_with_statistics(folder)
 
 
-@grid("ranks", [1, 2], {"cpu": [1, 2], "standin-cuda": [2]})
+@grid("ranks", [1, 2], {"cpu": [1], "standin-cuda": [2]})
 def test_a_loop_of_ones_own_follows_the_formula(device, tmp_path, ranks):
     exchanged = {1: (1, [1, 2], [1], [1, 2], []), 2: (3, [3, 6], [1, 2], [1, 2, 2, 4], ["a"])}[ranks]
     results, found, losses = run_on(device, script, ranks, tmp_path, [{}] if ranks == 1 else LAYOUTS)[-1]

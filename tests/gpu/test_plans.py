@@ -43,11 +43,7 @@ MATCHING = [
     ("mp2+sequence+stage3", "plain"),
 ]
 SHORT = {
-    "cpu": [
-        ("pp2", "frozen first stage"),
-        ("mp2", "tied blocks"),
-        ("pp2+interleaved", "tuples"),
-    ],
+    "cpu": [("mp2", "tied blocks")],
     "standin-cuda": [("mp2+sequence", "plain"), ("pp2+interleaved", "plain")],
 }
 

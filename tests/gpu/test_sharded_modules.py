@@ -300,7 +300,7 @@ class Swapped(Unused):
         return self.layers[1 + paddle.distributed.get_rank() % 2](x)
 
 
-@every_device("cpu")
+@every_device()
 def test_what_cannot_be_sharded_is_refused_and_a_layers_own_writes_are_kept(device, tmp_path):
     messages, calls = run_on(device, refusals, 3, tmp_path)[0]
     expected = ["Lamb looks at", "sparse=False", "sparse=False", "whole_weights()", "broadcast_overlap needs"]
