@@ -68,16 +68,17 @@ def follow_device() -> None:
 @contextlib.contextmanager
 def preserved_streams() -> Iterator[None]:
     """Leave the global generators as they were, for the user's code outside a step."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    # `paddle.seed` seeds the CPU's generator beside the device's.
-    paddle_states = {name: paddle.get_rng_state(name) for name in {"cpu", paddle.get_device()}}
+    python_state, numpy_state, paddle_state = random.getstate(), np.random.get_state(), paddle.get_rng_state()
+    # `paddle.seed` seeds this one beside the device's. Paddle 3.2's `set_rng_state` cannot be told a device.
+    host = paddle.base.core.default_cpu_generator()
+    host_state = host.get_state()
     try:
         yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        for name, state in paddle_states.items():
-            paddle.set_rng_state(state, name)
+        paddle.set_rng_state(paddle_state)
+        host.set_state(host_state)
 
 
 def split_stream() -> AbstractContextManager[None]:
