@@ -18,6 +18,8 @@ from ppfleetx.distributed.failure import Failure
 from ppfleetx.distributed.watchdog.link import Link
 from ppfleetx.distributed.watchdog.verdict import Status, judge
 
+# How long an answer may take before that means something. It is several of the slowest ticks, whatever the timeout.
+_PATIENCE_SECONDS = 2.5
 # How long after its grace a rank is killed. One that can has ended itself by then, with the right exit status.
 _KILL_SECONDS = 2.0
 
@@ -52,11 +54,6 @@ class Monitor:
     def _tick_seconds(self) -> float:
         return min(0.5, self._timeout / 20)
 
-    @property
-    def _patience(self) -> float:
-        """How long an answer may take before that means something."""
-        return min(2.5, self._timeout / 2)
-
     def run(self, grace: float) -> None:
         ticked = time.monotonic()
         # Rank 0's monitor outlives its rank, to judge the others.
@@ -65,7 +62,7 @@ class Monitor:
                 key.data(key.fileobj)
             if (elapsed := time.monotonic() - ticked) >= self._tick_seconds:
                 ticked += elapsed
-                self._tick(min(elapsed, self._patience / 2))
+                self._tick(min(elapsed, 4 * self._tick_seconds))
         if self._failure is not None:
             for link in (*self._links, self._own):
                 link.send("failure", failure=asdict(self._failure))
@@ -98,7 +95,7 @@ class Monitor:
             return Status("lost", silence)
         if _is_suspended(self._pid):
             return Status("suspended")
-        if silence > self._patience:
+        if silence > _PATIENCE_SECONDS:
             return Status("blocked", silence) if self._on_accelerator else Status("working")
         if self._sample["waiting"]:
             return Status("waiting", self._answered - self._moved, self._sample["peer"])
@@ -109,7 +106,7 @@ class Monitor:
         for rank, (status, when) in self._heard.items():
             if status.state == "lost":
                 status = Status("lost", status.seconds + self._now - when)
-            elif status.state != "ended" and self._now - when > self._patience:
+            elif status.state != "ended" and self._now - when > _PATIENCE_SECONDS:
                 status = Status("silent", self._now - when)
             ranks[rank] = status
         if self._rank != 0 and self._links and ranks[0].state != "silent":
