@@ -121,10 +121,7 @@ class ModelState:
             return
         tensor, original = entry.tensor, entry.original
         if tensor is not original or not tensor._is_initialized() or entry.name in self._in_source:
-            if tensor._is_initialized() and not tensor.is_contiguous():
-                placement.give_memory(tensor, self.values(entry))
-            else:
-                tensor.get_tensor().set(self.values(entry), paddle.framework._current_expected_place())
+            tensor.get_tensor().set(self.values(entry), paddle.framework._current_expected_place())
             original._init_func = None  # As Paddle's own `initialize` leaves it.
         placement.move(tensor)
         if tensor is not original:

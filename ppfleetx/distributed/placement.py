@@ -21,7 +21,7 @@ _SENT_AS_THEY_ARE = (paddle.float32, paddle.float64, paddle.int32, paddle.int64)
 def move(tensor: paddle.Tensor) -> None:
     """Put the values on the current device. The tensor stays the same object, so whatever refers to it follows."""
     if tensor.is_dense() and tensor._is_initialized() and not _is_here(tensor):
-        give_memory(tensor, tensor.numpy())
+        _give_memory(tensor, tensor.numpy())
 
 
 def move_module(module: nn.Layer) -> None:
@@ -39,12 +39,6 @@ def move_optimizer(optimizer: Optimizer, offloaded: bool) -> None:
                 move(tensor)
     for tensor in _tensors_in(vars(optimizer), {id(optimizer._accumulators)}):
         move(tensor)
-
-
-def give_memory(tensor: paddle.Tensor, values: np.ndarray, place: Any = None) -> None:
-    """Replace the tensor's memory by a contiguous copy of `values`, by default on the current device."""
-    fresh = paddle.to_tensor(np.asarray(values, order="C"), place=place)
-    tensor.get_tensor()._share_data_with(fresh.get_tensor())
 
 
 @paddle.no_grad()
@@ -67,7 +61,13 @@ def broadcast(tensor: paddle.Tensor, axis: Axis) -> None:
         if _is_here(tensor):
             device.assign(tensor, values)
         else:
-            give_memory(tensor, values, tensor.place)
+            _give_memory(tensor, values, tensor.place)
+
+
+def _give_memory(tensor: paddle.Tensor, values: np.ndarray, place: Any = None) -> None:
+    """Replace the tensor's memory by a contiguous copy of `values`, by default on the current device."""
+    fresh = paddle.to_tensor(np.asarray(values, order="C"), place=place)
+    tensor.get_tensor()._share_data_with(fresh.get_tensor())
 
 
 def _is_here(tensor: paddle.Tensor) -> bool:

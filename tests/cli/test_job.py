@@ -234,7 +234,8 @@ from ppfleetx.models import build_module
 if "fleet first" in sys.argv:
     fleet.init(is_collective=True)
 config, impatient = get_config("job.yaml"), get_config("job.yaml", ["Distributed.timeout=10"])
-engine = EagerEngine(impatient if "alone" in sys.argv else config, build_module(config))
+config = impatient if "alone" in sys.argv else config
+engine = EagerEngine(config, build_module(config))
 env.init_dist_env(impatient)  # Only now, as nodes may start far apart on a busy machine.
 engine.fit()
 """
