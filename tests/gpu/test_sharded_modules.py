@@ -1,6 +1,7 @@
 """Modules that break the assumptions of fleet's own hooks, against plain Paddle on the whole batch."""
 
 import contextlib
+import functools
 
 import numpy as np
 import paddle
@@ -276,14 +277,13 @@ class Counting(nn.Layer):
         return self.linear(x)
 
 
-def refusals(folder):
+def refusals(folder, sparse):
     def lamb(module):
         return paddle.optimizer.Lamb(parameters=module.parameters())
 
     attempts = [
         lambda: fit(folder / "lamb", Regression(Unused), 3, lamb),
-        lambda: fit(folder / "sparse2", Regression(Sparse), 2),
-        lambda: fit(folder / "sparse3", Regression(Sparse), 3),
+        *(functools.partial(fit, folder / f"sparse{stage}", Regression(Sparse), stage) for stage in sparse),
         lambda: fit(folder / "state", Regression(Unused), 3).module.model.state_dict(),
         lambda: fit(folder / "paths", Regression(Swapped), 3, broadcast_overlap=True),
     ]
@@ -302,8 +302,9 @@ class Swapped(Unused):
 
 @every_device()
 def test_what_cannot_be_sharded_is_refused_and_a_layers_own_writes_are_kept(device, tmp_path):
-    messages, calls = run_on(device, refusals, 3, tmp_path)[0]
-    expected = ["Lamb looks at", "sparse=False", "sparse=False", "whole_weights()", "broadcast_overlap needs"]
+    sparse = [] if device.startswith("standin") else [2, 3]  # The stand-in has no sparse kernels.
+    messages, calls = run_on(device, refusals, 3, tmp_path, sparse)[0]
+    expected = ["Lamb looks at", *["sparse=False"] * len(sparse), "whole_weights()", "broadcast_overlap needs"]
     for message, part in zip(messages, expected, strict=True):
         assert part in message
     np.testing.assert_array_equal(calls, np.full([2, 2], STEPS * 2))
