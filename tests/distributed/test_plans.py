@@ -54,29 +54,6 @@ def test_a_plan_that_cannot_work_is_one_clear_error_on_every_rank(results, name)
             raise result.error or AssertionError("it trained")
 
 
-@pytest.mark.parametrize("case", ["pp2 plain", "mp2+pp2 lazy"])
-def test_no_rank_holds_another_stages_weights(results, case):
-    layers = [{name.rsplit(".", 2)[0] for name in result.with_memory} for result in results[case]]
-    assert layers[0] == {"embed", "blocks.0", "blocks.1", "blocks.2"}
-    assert layers[-1] == {"blocks.3", "blocks.4", "head"}
-
-
-def test_a_step_hook_that_a_pipeline_bypasses_is_noticed(results):
-    assert any(
-        "PaddleTransformer.training_step" in text
-        for text in results["mp2+sequence+pp2 paddle's transformer"][0].notices
-    )
-    assert not results["mp2+sequence+pp2 tuples"][0].notices
-
-
-def test_each_rank_holds_its_share_and_padding_stays_zero(results):
-    last = results["mp4+sequence plain"][-1].held
-    assert last["blocks.0.up.weight"].shape == (16, 6)
-    assert last["blocks.0.down.weight"].shape == (3, 16)
-    assert last["embed.weight"].shape == (6, 16)
-    assert not last["embed.weight"][5].any() and not last["head.weight"][:, 5].any()
-
-
 @pytest.mark.parametrize(
     ("units", "blocks", "count", "expected"),
     [

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.on_device import grid
+from tests.support.on_device import every_device, grid
 from tests.support.toys import toy_settings
 from tests.support.trials import assert_same_training, run_cases
 
@@ -48,10 +48,15 @@ SHORT = {
 }
 
 
+def run(device, folder, layout, variant):
+    name = f"{layout} {variant}"
+    return run_cases(folder, toy_settings, {name: (layout, VARIANTS[variant])}, device)[name]
+
+
 @grid("layout, variant", MATCHING, SHORT)
 def test_training_evaluation_and_predictions_equal_one_process(device, tmp_path, layout, variant):
-    results = run_cases(tmp_path, toy_settings, {"split": (layout, VARIANTS[variant])}, device)["split"]
-    (alone,) = run_cases(tmp_path, toy_settings, {"alone": ("", VARIANTS[variant])})["alone"]
+    results = run(device, tmp_path, layout, variant)
+    (alone,) = run("cpu", tmp_path, "", variant)
     assert_same_training(results, alone)
     for result in results if variant == "plain" else []:
         assert result.evaluation["samples"] == 7
@@ -60,3 +65,30 @@ def test_training_evaluation_and_predictions_equal_one_process(device, tmp_path,
         outputs, expected = ([row["output"] for row in side.predictions] for side in (result, alone))
         assert np.shape(outputs) == (7, 23)
         np.testing.assert_allclose(outputs, expected, atol=1e-4)
+
+
+@grid("layout, variant", [("pp2", "plain"), ("mp2+pp2", "lazy")], {"cpu": [("pp2", "plain")]})
+def test_no_rank_holds_another_stages_weights(device, tmp_path, layout, variant):
+    layers = [
+        {name.rsplit(".", 2)[0] for name in result.with_memory} for result in run(device, tmp_path, layout, variant)
+    ]
+    assert layers[0] == {"embed", "blocks.0", "blocks.1", "blocks.2"}
+    assert layers[-1] == {"blocks.3", "blocks.4", "head"}
+
+
+@every_device()
+def test_a_step_hook_that_a_pipeline_bypasses_is_noticed(device, tmp_path):
+    assert any(
+        "PaddleTransformer.training_step" in text
+        for text in run(device, tmp_path, "mp2+sequence+pp2", "paddle's transformer")[0].notices
+    )
+    assert not run(device, tmp_path, "mp2+sequence+pp2", "tuples")[0].notices
+
+
+@every_device()
+def test_each_rank_holds_its_share_and_padding_stays_zero(device, tmp_path):
+    last = run(device, tmp_path, "mp4+sequence", "plain")[-1].held
+    assert last["blocks.0.up.weight"].shape == (16, 6)
+    assert last["blocks.0.down.weight"].shape == (3, 16)
+    assert last["embed.weight"].shape == (6, 16)
+    assert not last["embed.weight"][5].any() and not last["head.weight"][:, 5].any()
