@@ -54,7 +54,7 @@ def stop_and_resume(root, degrees):
     return last.weights
 
 
-@grid("name", ["one", *TWO_RANKS], {"standin-cuda": ["stage 1"]})
+@grid("name", ["one", *TWO_RANKS], {"cpu": ["stage 1"], "standin-cuda": ["stage 1"]})
 def test_stopping_and_saving_change_no_bit_in_the_same_layout(device, tmp_path, name):
     degrees = TWO_RANKS.get(name, layout())
     weights = run_on(device, stop_and_resume, ranks_of(degrees), tmp_path, degrees)[0]

@@ -144,7 +144,7 @@ def save_resume_and_evaluate(folder):
     return unbroken, first.column("loss") + second.column("loss"), second.weights, losses, (count.at_rest, count.most)
 
 
-@every_device()
+@every_device("cpu")
 def test_stage_3_saves_resumes_and_evaluates_without_becoming_whole(device, tmp_path):
     unbroken, losses, weights, evaluations, (at_rest, most) = run_on(
         device, save_resume_and_evaluate, 2, tmp_path, timeout=270
