@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from ppfleetx import log
+from tests.support.device_coverage import measuring
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -39,6 +40,12 @@ def pytest_runtest_makereport(item):
     ):
         report.outcome, report.longrepr = "failed", f"It may not be skipped. {report.longrepr[-1]}"
     return report
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _coverage():
+    with measuring("cpu"):
+        yield
 
 
 @pytest.fixture(autouse=True)

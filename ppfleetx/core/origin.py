@@ -34,7 +34,7 @@ def for_training(store: Store, settings: Any, module: BasicModule, trained: Trai
     """The same command continues its own run; no command overwrites another's."""
     newest = store.latest(trained)
     if newest is None:
-        return named(settings, module, settings.weights_only)
+        return named(settings, module, settings.weights_only, trained)
     saved_settings = newest.config.get("Engine", {}).get("save_load", {})
     if settings.ckpt_dir and not settings.weights_only and _same_path(settings.ckpt_dir, newest.path, store.path):
         return newest
@@ -81,7 +81,9 @@ def refuse_to_displace(store: Store, name: str, training: bool) -> None:
         )
 
 
-def named(settings: Any, module: BasicModule, weights_only: bool) -> Checkpoint | Weights | None:
+def named(
+    settings: Any, module: BasicModule, weights_only: bool, trained: Trained | None = None
+) -> Checkpoint | Weights | None:
     """What `ckpt_dir` names."""
     if not settings.ckpt_dir:
         return None
@@ -93,7 +95,7 @@ def named(settings: Any, module: BasicModule, weights_only: bool) -> Checkpoint 
         return checkpoint
     for change in architecture_changes(checkpoint, module.architecture()):
         notice(f"{change}. The weights of {checkpoint.path} were not trained for that.")
-    return Weights(checkpoint.weights(), checkpoint.path)
+    return Weights(checkpoint.weights("main", (trained or {}).get("main", ())), checkpoint.path)
 
 
 def _same_path(path: str | Path, *others: str | Path | None) -> bool:

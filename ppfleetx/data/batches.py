@@ -114,11 +114,16 @@ def _to_device(leaf: Any) -> Any:
     if isinstance(leaf, paddle.Tensor):
         place = paddle.framework._current_expected_place()
         return leaf if str(leaf.place) == str(place) else paddle.to_tensor(leaf, None, place, leaf.stop_gradient)
-    fields = getattr(leaf, "__dict__", {})
-    if device.is_cpu() or not any(isinstance(part, paddle.Tensor) for part in _leaves(fields)):
+    if device.is_cpu():
+        return leaf
+    slots = [name for name in getattr(leaf, "__slots__", ()) if not name.startswith("__") and hasattr(leaf, name)]
+    fields = {**getattr(leaf, "__dict__", {}), **{name: getattr(leaf, name) for name in slots}}
+    if not any(isinstance(part, paddle.Tensor) for part in _leaves(fields)):
         return leaf
     moved = copy.copy(leaf)
-    vars(moved).update(_map_leaves(fields, lambda part: _to_device(part) if isinstance(part, paddle.Tensor) else part))
+    fields = _map_leaves(fields, lambda part: _to_device(part) if isinstance(part, paddle.Tensor) else part)
+    for name, value in fields.items():
+        object.__setattr__(moved, name, value)
     return moved
 
 

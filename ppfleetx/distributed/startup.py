@@ -54,6 +54,8 @@ def start(config: AttrDict) -> Topology:
     elif watchdog is not None:
         # NCCL's groups only log that this has passed, and only under FLAGS_enable_async_trace.
         os.environ["PADDLE_PG_TIMEOUT"] = str(round(config.Distributed.timeout * 1000))
+        # Given only MASTER_ADDR, Paddle's store would listen elsewhere than the watchdog looks.
+        os.environ.setdefault("PADDLE_MASTER", "{}:{}".format(*watchdog.master))
         if watchdog.rank > 0 and not dist.is_initialized():
             watchdog.reach_store().close()  # Paddle would sleep for seconds if it came too early.
     _notice_idle_settings(config.Distributed)

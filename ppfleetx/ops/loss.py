@@ -242,7 +242,7 @@ def cross_entropy(
         weights = weights * cast(token_weights, paddle.float32).flatten()
     counted = weights != 0 if weights.stop_gradient else labels >= 0
     bounds.checked(
-        labels * counted.cast("int64"),
+        labels * (counted & (labels >= 0)).cast("int64"),
         total,
         lambda _, highest: f"Label {highest} is beyond the vocabulary of {total} tokens. Check the data's tokenizer.",
     )

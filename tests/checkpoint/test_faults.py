@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 BENCHMARK = Path(__file__).parents[2] / "benchmarks/faults.py"
 
 
+@pytest.mark.exhaustive
 def test_a_job_killed_at_random_moments_ends_as_the_unbroken_one():
     command = [sys.executable, BENCHMARK, "--kills", "6", "--ranks", "1", "2", "--seed", "1"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=280)

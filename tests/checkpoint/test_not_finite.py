@@ -94,9 +94,11 @@ def test_without_moments_the_resuming_model_says_what_is_trained(tmp_path):
     unbroken = train(config)
     spoil(spoilt := tmp_path / "run/epoch_1_step_2", snapshots.WEIGHTS_FILE, "norm.weight")
 
-    branch = tiny_config(tmp_path / "branch", Engine__save_load__ckpt_dir=str(spoilt))
-    with pytest.raises(CheckpointError, match=r"norm\.weight holds values that are not finite\. Name an earlier"):
-        EagerEngine(branch, build_module(branch)).load()
+    for weights_only in (False, True):
+        saving = {"output_dir": str(tmp_path / "branch"), "ckpt_dir": str(spoilt), "weights_only": weights_only}
+        branch = tiny_config(tmp_path, Engine__save_load=saving)
+        with pytest.raises(CheckpointError, match=r"norm\.weight holds values that are not finite\. Name an earlier"):
+            EagerEngine(branch, build_module(branch)).load()
     assert train(config).column("loss") == unbroken.column("loss")[1:]
     assert spoilt.with_suffix(".damaged").is_dir()
 

@@ -163,6 +163,7 @@ def test_a_variable_that_names_no_real_gpu_leaves_cpu_ranks(visible, monkeypatch
     assert [variables["PADDLE_DISTRI_BACKEND"] for variables in launcher._rank_variables(2, "auto")] == ["gloo"] * 2
 
 
+@pytest.mark.exhaustive
 def test_restarts_follow_a_death_but_not_bad_input(tmp_path):
     plan = {"rank1step3": "die", "rank1step5": "bad input"}
     write_job(tmp_path, plan, Engine__save_load__save_steps=1, Engine__save_load__async_save=False)

@@ -32,6 +32,7 @@ def test_a_plan_that_forgets_one_small_weight_is_caught_and_the_weight_named(tmp
     assert re.search(r"step 1\..* first parameter that departs is blocks.3.gain.weight", done.stderr.splitlines()[-1])
 
 
+@pytest.mark.exhaustive
 def test_a_module_of_fleets_layers_is_compared_from_the_layouts_first_weights(tmp_path):
     settings = toy_settings(tmp_path / "run", "FleetToy", Model__from_scratch=True, **layout_keys("mp2"))
     done = verify(tmp_path, settings, "--steps", 1)

@@ -16,6 +16,8 @@ from tests.support.layouts import layout_keys
 from tests.support.ranks import run_ranks
 from tests.support.toys import INNER, Rows, pad, toy_settings
 
+pytestmark = pytest.mark.exhaustive  # Most need four ranks.
+
 PIPELINES = [("pp2", 5), ("pp2+interleaved", 2), ("pp2+interleaved", 6), ("pp4", 2), ("pp4", 6)]
 PIPELINES += [("pp4+interleaved", 4), ("pp4+interleaved", 12)]
 

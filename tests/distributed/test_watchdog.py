@@ -229,7 +229,7 @@ def one_leaves_without_a_word_when_its_work_is_done(rank):
     all_reduce(0)
     if rank == 1:
         os._exit(0)
-    time.sleep(TIMEOUT / 3)
+    time.sleep(1.4 * TIMEOUT)
 
 
 def a_fork_of_a_rank_exits(rank):

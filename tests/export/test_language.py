@@ -49,6 +49,7 @@ def engine(exported):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.exhaustive
 def test_a_model_trained_in_mp2_pp2_predicts_the_same_in_a_new_process(tmp_path):
     pytest.importorskip("paddle2onnx")
     settings = tiny_settings(

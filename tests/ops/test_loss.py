@@ -83,3 +83,8 @@ def test_wrong_labels_are_refused(backend):
         head(paddle.ones([2, 4]), paddle.to_tensor([0]))
     with pytest.raises(ValueError, match="does not fit"):
         head(paddle.ones([2, 3]), paddle.to_tensor([0, 1]))
+
+
+def test_a_weight_of_nan_at_an_ignored_label_is_no_data_error(backend):
+    value = layers.OutputHead(16, 2)(paddle.ones([2, 2]), paddle.to_tensor([-100, 3]), paddle.full([2], float("nan")))
+    assert np.isnan(value.item())

@@ -145,6 +145,7 @@ def test_running_out_of_memory_suggests_the_next_setting(tmp_path):
         fit(settings(tmp_path), loader(Points(4)), module)
 
 
+@pytest.mark.exhaustive
 def test_the_doctor_reports_fast_paths_and_trains_on_two_ranks(capsys):
     assert main(["doctor"]) == 0
     facts = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())

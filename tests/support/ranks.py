@@ -29,6 +29,7 @@ from unittest import mock
 from ppfleetx.cli.launcher import reserved_port
 from ppfleetx.cli.rank import die_with_parent
 from tests.support import devices
+from tests.support.device_coverage import measuring
 from tests.support.runs import DEVICE_VARIABLE
 
 _PRELOADED = ["ppfleetx.device", "ppfleetx.core", "ppfleetx.models", "pytest", "visualdl"]
@@ -196,7 +197,8 @@ def _be_rank(call, device, environment, log, pipe):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
         _take(device)
-        outcome = pickle.dumps((True, call()))
+        with measuring(device):
+            outcome = pickle.dumps((True, call()))
     except BaseException:
         outcome = pickle.dumps((False, traceback.format_exc()))
     sys.stdout.flush()

@@ -50,7 +50,7 @@ def judge(ranks: Mapping[int, Status], timeout: float) -> Failure | None:
         return max((ranks[rank].seconds for rank in among(*states)), default=0.0)
 
     waited = longest("waiting", "blocked")
-    if among("lost") and (waited > min(timeout, _SECONDS_AFTER_A_LOSS) or longest("lost") > timeout):
+    if among("lost") and waited > min(timeout, _SECONDS_AFTER_A_LOSS):
         first = max(among("lost"), key=lambda rank: ranks[rank].seconds)
         return Failure(first, "was killed, crashed or lost its connection.", witnessed=True)
     if waited <= timeout:
