@@ -20,8 +20,8 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from ppfleetx.data.corpus import CorpusWriter
-from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.data.formats.corpus import CorpusWriter
+from ppfleetx.data.text.tokenizer import Tokenizer
 
 ROW_CHARACTERS = 2000
 VOCAB_SIZE = 8192
@@ -60,7 +60,7 @@ def read(dataset: dict[str, object], batch: int, first_step: int, steps: int) ->
     """Start as the engine does, and read batches."""
     from ppfleetx.config import resolve
     from ppfleetx.data import build_dataloader
-    from ppfleetx.data.feed import Feed
+    from ppfleetx.data.loading.feed import Feed
 
     sizes = {"global_batch_size": batch, "micro_batch_size": 8}
     config = resolve({"Global": sizes, "Engine": {"max_steps": 500_000}, "Data": {"Train": {"dataset": dataset}}})

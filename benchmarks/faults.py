@@ -24,9 +24,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ppfleetx.checkpoint import open_checkpoint
-from ppfleetx.cli.launcher import reserved_port
+from ppfleetx.cli.launch.launcher import reserved_port
+from ppfleetx.cli.launch.rank import die_with_parent
 from ppfleetx.cli.main import main as ppfleetx_main
-from ppfleetx.cli.rank import die_with_parent
 from ppfleetx.distributed.slices import Box
 
 TIMEOUT_SECONDS = 120
@@ -39,7 +39,7 @@ MODELS = {
 }
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["ppfleetx.core", "ppfleetx.models", "ppfleetx.data.jsonl_dataset", "visualdl"])
+_context.set_forkserver_preload(["ppfleetx.core", "ppfleetx.models", "ppfleetx.data.datasets.jsonl", "visualdl"])
 
 
 class Fault(Exception):

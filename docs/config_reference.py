@@ -11,9 +11,10 @@ import yaml
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from ppfleetx.config import data_keys, model_keys, modules, optimizer_keys, serving_keys
-from ppfleetx.config.checking import inner_schema
+from ppfleetx.config import modules
+from ppfleetx.config.messages import inner_schema
 from ppfleetx.config.resolving import FIXED_SECTIONS, SECTIONS
+from ppfleetx.config.schema import data, model, optimizer, serving
 
 PAGE = Path(__file__).with_name("config.md")
 MARKER = "<!-- `make docs` writes everything below from the schemas in ppfleetx/config. -->\n"
@@ -28,21 +29,21 @@ def page() -> str:
 def section(name: str) -> Iterator[str]:
     yield f"## {name}"
     if name == "Model":
-        yield from choices("Model.module", modules.MODULES, model_keys.ModelKeys)
+        yield from choices("Model.module", modules.MODULES, model.ModelKeys)
     elif name == "Data":
         yield "`Train`, `Eval` and `Test` each hold a `dataset`, and may hold a `sampler` and a `loader`."
-        yield from choices("dataset.name", data_keys.DATASETS)
-        for part, schema in (("sampler", data_keys.SamplerKeys), ("loader", data_keys.LoaderKeys)):
+        yield from choices("dataset.name", data.DATASETS)
+        for part, schema in (("sampler", data.SamplerKeys), ("loader", data.LoaderKeys)):
             yield f"### `{part}`"
             yield table(schema)
     elif name == "Optimizer":
         yield "Without this section, the module's `configure_optimizers` or the engine's argument gives the optimizer."
-        yield from choices("Optimizer.name", optimizer_keys.OPTIMIZERS, optimizer_keys.OptimizerKeys)
+        yield from choices("Optimizer.name", optimizer.OPTIMIZERS, optimizer.OptimizerKeys)
         yield "## Optimizer.lr"
-        schedules = {"null": optimizer_keys.ConstantKeys, **optimizer_keys.SCHEDULES}
-        yield from choices("Optimizer.lr.name", schedules, optimizer_keys.ScheduleKeys)
+        schedules = {"null": optimizer.ConstantKeys, **optimizer.SCHEDULES}
+        yield from choices("Optimizer.lr.name", schedules, optimizer.ScheduleKeys)
     else:
-        schema = {**FIXED_SECTIONS, "Offline_Eval": serving_keys.OfflineEvalKeys}[name]
+        schema = {**FIXED_SECTIONS, "Offline_Eval": serving.OfflineEvalKeys}[name]
         yield from summary(schema)
         yield table(schema)
 
@@ -82,7 +83,7 @@ def rows(schema: type[BaseModel], prefix: str, leave_out: Any = ()) -> Iterator[
         if inner := inner_schema(field.annotation):
             if meaning := field.description or "".join(summary(inner)):
                 yield f"`{prefix}{name}`", "mapping", "", meaning
-            if not issubclass(inner, model_keys.ModelKeys):  # A further model has the keys that are listed above.
+            if not issubclass(inner, model.ModelKeys):  # A further model has the keys that are listed above.
                 yield from rows(inner, f"{prefix}{name}.")
         else:
             yield f"`{prefix}{name}`", type_name(field.annotation), default(field), field.description or ""

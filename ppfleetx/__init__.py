@@ -1,8 +1,13 @@
 """A training engine for PaddlePaddle. Importing this package does not import Paddle."""
 
+import sys
 import warnings
 
+from ppfleetx import _moved
+
 __version__ = "0.1.0"
+
+sys.meta_path.insert(0, _moved.Finder())
 
 # Paddle warns on import about a compiler cache that only its own extension builder uses.
 warnings.filterwarnings("ignore", message="No ccache found")

@@ -1,6 +1,9 @@
-"""Errors that the command line shows as one message, without a traceback."""
+"""Errors that the command line shows as one message, without a traceback, and suggestions for their texts."""
 
 from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
 
 
 class FleetXError(Exception):
@@ -50,3 +53,17 @@ class Stopped(SystemExit):
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(128 + signal_number)
+
+
+def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lowercase = {str(candidate).lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=cutoff)
+    return by_lowercase[matches[0]] if matches else None
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or all of them if none is near."""
+    names = sorted(map(str, known))
+    if match := nearest(name, names):
+        return f"Did you mean {match}?"
+    return f"The choices are {', '.join(names)}." if names else "Remove it."

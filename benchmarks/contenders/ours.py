@@ -70,7 +70,7 @@ def main(job: Job) -> None:
     device.prepare_process()
     from ppfleetx.core import Callback, EagerEngine
     from ppfleetx.models import build_module
-    from ppfleetx.ops.rate import matrix_rate
+    from ppfleetx.ops.peak_flops import matrix_rate
 
     class Report(Callback):
         def on_start(self, engine: Any, task: str) -> None:

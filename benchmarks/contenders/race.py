@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from contenders.job import REPORT_MARK, Job
-from ppfleetx.cli.launcher import reserved_port
+from ppfleetx.cli.launch.launcher import reserved_port
 
 WARM_UP = 2
 BENCHMARKS = Path(__file__).resolve().parents[1]

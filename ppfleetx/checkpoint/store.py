@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ppfleetx.checkpoint import folder, writer
-from ppfleetx.checkpoint.buffer import Buffer
 from ppfleetx.checkpoint.files import Damaged
 from ppfleetx.checkpoint.lock import FolderLock, sees_lock
 from ppfleetx.checkpoint.reader import Checkpoint, Trained, nothing_whole, open_checkpoint, open_found
 from ppfleetx.checkpoint.retention import Retention
 from ppfleetx.checkpoint.snapshot import LearnerState, Share, Snapshot
+from ppfleetx.checkpoint.writer import Buffer
 from ppfleetx.distributed import topology
 from ppfleetx.errors import CheckpointError, ConfigError, FleetXError
 from ppfleetx.log import logger, notice

@@ -1,1 +1,1 @@
-"""The command line. A command is a file with a docstring, `add_arguments(parser)` and `run(args)`."""
+"""The command line."""

@@ -12,8 +12,7 @@ from typing import NoReturn
 
 from ppfleetx import __version__
 from ppfleetx.backend import require_paddle
-from ppfleetx.config.suggest import suggestion
-from ppfleetx.errors import FleetXError, UserError
+from ppfleetx.errors import FleetXError, UserError, suggestion
 from ppfleetx.log import logger
 
 # Only the chosen command's file is imported, which keeps the answer to `--help` quick.
@@ -68,7 +67,7 @@ def _run(argv: list[str]) -> int:
     if name not in COMMANDS:
         raise UserError(f"There is no command {name!r}. {suggestion(name, COMMANDS)}")
 
-    command = importlib.import_module(f"ppfleetx.cli.{name}")
+    command = importlib.import_module(f"ppfleetx.cli.commands.{name}")
     parser = _Parser(
         prog=f"ppfleetx {name}", description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ppfleetx.config.attrdict import AttrDict, plain
-from ppfleetx.config.checking import as_mapping
+from ppfleetx.config.messages import as_mapping
 
 DERIVED = "_derived_"
 

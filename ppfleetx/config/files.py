@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ppfleetx.config.suggest import nearest
-from ppfleetx.config.yaml_text import MAX_DEPTH, KeyPath, key_paths, parse_yaml
-from ppfleetx.errors import ConfigError, DataError
-from ppfleetx.textfile import read_text
+from ppfleetx.config.yaml_io import MAX_DEPTH, KeyPath, key_paths, parse_yaml
+from ppfleetx.errors import ConfigError, DataError, nearest
+from ppfleetx.fileio import read_text
 
 MAX_CHARACTERS = 1_000_000
 MAX_BASES = 32

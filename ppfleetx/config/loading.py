@@ -8,13 +8,12 @@ from typing import Any
 
 from ppfleetx import log
 from ppfleetx.config.attrdict import AttrDict
-from ppfleetx.config.checking import usual_place
 from ppfleetx.config.derived import DERIVED, listing_derived, pin_global_batch
 from ppfleetx.config.files import WrittenConfig, dotted, read_config
+from ppfleetx.config.messages import usual_place
 from ppfleetx.config.resolving import Resolver
-from ppfleetx.config.suggest import nearest
-from ppfleetx.config.yaml_text import format_yaml
-from ppfleetx.errors import ConfigError
+from ppfleetx.config.yaml_io import format_yaml
+from ppfleetx.errors import ConfigError, nearest
 
 _DERIVED_COMMENT = "# These follow from other keys and the ranks. Each is worked out anew unless you change it above.\n"
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ppfleetx.config.distill_keys import DistillKeys
-from ppfleetx.config.model_keys import ClassifierKeys, LanguageKeys
 from ppfleetx.config.naming import is_users_own
-from ppfleetx.config.rollout_keys import GRPOKeys, PPOKeys
+from ppfleetx.config.schema.model import ClassifierKeys, LanguageKeys
+from ppfleetx.config.schema.posttrain import DistillKeys, GRPOKeys, PPOKeys
 
 MODULES: dict[str, type[BaseModel]] = {
     "CausalLMModule": LanguageKeys,

@@ -13,8 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from ppfleetx.config.suggest import suggestion
-from ppfleetx.errors import ConfigError
+from ppfleetx.errors import ConfigError, suggestion
 
 T = TypeVar("T")
 

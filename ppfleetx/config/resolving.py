@@ -9,10 +9,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ppfleetx import log
-from ppfleetx.config.arithmetic import derive_batch_sizes, derive_degrees
 from ppfleetx.config.attrdict import AttrDict
-from ppfleetx.config.checking import as_mapping, check, schema_named, unknown_key, usual_place
-from ppfleetx.config.data_keys import DATASETS, MODES, LoaderKeys, SamplerKeys
+from ppfleetx.config.degrees import check_layout, derive_batch_sizes, derive_degrees
 from ppfleetx.config.derived import (
     DERIVED,
     derive_if_unset,
@@ -23,12 +21,13 @@ from ppfleetx.config.derived import (
     set_derived,
     value_at,
 )
-from ppfleetx.config.engine_keys import DistributedKeys, EngineKeys, GlobalKeys, ProfilerKeys
-from ppfleetx.config.idle import notice_idle_keys
-from ppfleetx.config.layouts import check_layout
+from ppfleetx.config.ineffective import notice_idle_keys, notice_shared_documents
+from ppfleetx.config.messages import as_mapping, check, schema_named, unknown_key, usual_place
 from ppfleetx.config.modules import MODULES, REFUSED_MODULES, has_own_module
 from ppfleetx.config.naming import is_users_own
-from ppfleetx.config.optimizer_keys import (
+from ppfleetx.config.schema.data import DATASETS, MODES, LoaderKeys, SamplerKeys
+from ppfleetx.config.schema.engine import DistributedKeys, EngineKeys, GlobalKeys, ProfilerKeys
+from ppfleetx.config.schema.optimizer import (
     OPTIMIZERS,
     SCHEDULES,
     ConstantKeys,
@@ -36,11 +35,9 @@ from ppfleetx.config.optimizer_keys import (
     OwnScheduleKeys,
     ScheduleKeys,
 )
-from ppfleetx.config.section import Section
-from ppfleetx.config.serving_keys import ExportKeys, GenerationKeys, InferenceKeys, OfflineEvalKeys
-from ppfleetx.config.splits import notice_shared_documents
-from ppfleetx.config.suggest import nearest
-from ppfleetx.errors import ConfigError
+from ppfleetx.config.schema.section import Section
+from ppfleetx.config.schema.serving import ExportKeys, GenerationKeys, InferenceKeys, OfflineEvalKeys
+from ppfleetx.errors import ConfigError, nearest
 
 DEFAULT_MAX_STEPS = 500_000
 FIXED_SECTIONS: dict[str, type[BaseModel]] = {

@@ -3,8 +3,8 @@
 from ppfleetx.core.callbacks import Callback, Step
 from ppfleetx.core.engine import BasicEngine, EagerEngine, InferenceEngine, TensorRTConfig
 from ppfleetx.core.learner import Learner
-from ppfleetx.core.loss import Loss
 from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.types import Loss
 from ppfleetx.distributed.plan import Plan
 
 __all__ = [

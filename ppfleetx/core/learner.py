@@ -18,27 +18,26 @@ from paddle.optimizer import Optimizer
 from ppfleetx import device, ops
 from ppfleetx.checkpoint import Checkpoint, LearnerState
 from ppfleetx.config import resolve
-from ppfleetx.core import first_use, weights
-from ppfleetx.core.module.basic_module import BasicModule
-from ppfleetx.core.module.checking import check_module
-from ppfleetx.core.recompute import recomputed_blocks, recomputing
-from ppfleetx.core.statistics import RunningStatistics
-from ppfleetx.core.totals import Totals
-from ppfleetx.core.work import BatchWork, Hook
-from ppfleetx.data.feed import GlobalBatch
+from ppfleetx.core import weights
+from ppfleetx.core.batch_norm import RunningStatistics
+from ppfleetx.core.micro_batches import BatchWork, Hook
+from ppfleetx.core.module.basic_module import BasicModule, check_module
+from ppfleetx.core.module.recompute import recomputed_blocks, recomputing
+from ppfleetx.core.types import Totals
+from ppfleetx.data.loading.feed import GlobalBatch
 from ppfleetx.distributed import startup, topology
 from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.parallelize import parallelize
 from ppfleetx.distributed.parameters import Entry
+from ppfleetx.distributed.rng import preserved_streams
 from ppfleetx.distributed.slices import LocalTensor, TensorSource
-from ppfleetx.distributed.spans import span
-from ppfleetx.distributed.streams import preserved_streams
+from ppfleetx.distributed.timers import span
 from ppfleetx.errors import CheckpointError, ConfigError, DataError, ModuleError
 from ppfleetx.log import notice
 from ppfleetx.optims import binding, state
-from ppfleetx.optims.offload import keep_state_on_host
+from ppfleetx.optims.lr_scheduler import Rate
 from ppfleetx.optims.precision import Precision
-from ppfleetx.optims.rate import Rate
+from ppfleetx.optims.state import keep_state_on_host
 
 Gradients = list[tuple[Held, paddle.Tensor]]
 
@@ -86,7 +85,7 @@ class Learner:
             binding.check_optimizer(optimizer)
             sliced = job.mp.size > 1 or (job.sharding.size > 1 and sharding.sharding_stage == 3)
             self._clip_norm = binding.lift_clipping(optimizer, weights_are_split=sliced)
-        first_use.cancel(module)
+        weights.cancel(module)
         with preserved_streams():
             self.state, self.pretrained = weights.describe(module, self._seed, optimizer, pretrained)
             self._statistics = RunningStatistics(module, self.state)

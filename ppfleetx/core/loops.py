@@ -16,10 +16,10 @@ import paddle
 from ppfleetx.checkpoint import Checkpoint, Snapshot, Store, check_resume, open_on_all_ranks
 from ppfleetx.config import resolve
 from ppfleetx.core.learner import Learner
-from ppfleetx.data.batches import GlobalBatch, MicroBatch, count_samples, round_up, to_tensors
-from ppfleetx.data.feed import Feed
+from ppfleetx.data.loading.batches import GlobalBatch, MicroBatch, count_samples, round_up, to_tensors
+from ppfleetx.data.loading.feed import Feed
 from ppfleetx.distributed import startup, topology
-from ppfleetx.distributed.streams import derive_seed
+from ppfleetx.distributed.rng import derive_seed
 from ppfleetx.errors import ConfigError, DataError
 
 __all__ = ["batches", "gather", "load", "local_batch", "reduce", "save"]

@@ -1,18 +1,21 @@
-"""Moving weights between a running model and whole tensors by structural name."""
+"""Moving weights between a running model and whole tensors by structural name, also on a lazy module's first use."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle.optimizer import Optimizer
 
 from ppfleetx import device, ops
+from ppfleetx.core import weights
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Executor
 from ppfleetx.distributed.parameters import ModelState
+from ppfleetx.distributed.rng import preserved_streams
 from ppfleetx.distributed.slices import LocalTensor, Shape, TensorSource
 from ppfleetx.errors import CheckpointError, ModuleError
 from ppfleetx.log import notice
@@ -112,3 +115,28 @@ def _check_shapes(wanted: Mapping[str, Shape], found: Mapping[str, Shape], origi
 def _some(names: Collection[str]) -> str:
     shown = ", ".join(list(names)[:4])
     return shown if len(names) <= 4 else f"{shown} and {len(names) - 4} more"
+
+
+def fill_on_first_use(module: BasicModule, seed: int) -> None:
+    """A use is a call of any layer, or `state_dict`. The values are those that an engine would give."""
+
+    def fill(*_: Any) -> None:
+        if "_engine_layout" in vars(module):
+            return
+        if topology.current().world.size > 1:
+            raise ModuleError(f"{type(module).__name__} has no weights yet. On several ranks, build the engine first.")
+        with preserved_streams():
+            state, pretrained = weights.describe(module, seed, None, pretrained=True)
+            state.materialise_all()
+        weights.keep(module, pretrained)
+
+    layers = module.sublayers(include_self=True)
+    hooks = [layer.register_forward_pre_hook(fill) for layer in layers]
+    if topology.current().world.size == 1:
+        hooks += [layer.register_state_dict_hook(fill) for layer in layers]
+    module.__dict__["_first_use"] = hooks
+
+
+def cancel(module: BasicModule) -> None:
+    for hook in module.__dict__.pop("_first_use", ()):
+        hook.remove()

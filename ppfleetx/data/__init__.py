@@ -7,30 +7,30 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ppfleetx.data.build import build_dataloader as build_dataloader
-    from ppfleetx.data.collate import gpt_collate_fn as gpt_collate_fn
-    from ppfleetx.data.distill_dataset import DistillDataset as DistillDataset
-    from ppfleetx.data.gpt_dataset import GPTDataset as GPTDataset
-    from ppfleetx.data.images import GeneralClsDataset as GeneralClsDataset
-    from ppfleetx.data.images import ImageFolder as ImageFolder
-    from ppfleetx.data.jsonl_dataset import JsonlDataset as JsonlDataset
-    from ppfleetx.data.loader import Loader as Loader
-    from ppfleetx.data.prompt_dataset import PromptDataset as PromptDataset
-    from ppfleetx.data.sampler import GPTBatchSampler as GPTBatchSampler
-    from ppfleetx.data.tokenizer import Tokenizer as Tokenizer
+    from ppfleetx.data.datasets.collate import gpt_collate_fn as gpt_collate_fn
+    from ppfleetx.data.datasets.distill import DistillDataset as DistillDataset
+    from ppfleetx.data.datasets.gpt import GPTDataset as GPTDataset
+    from ppfleetx.data.datasets.images import GeneralClsDataset as GeneralClsDataset
+    from ppfleetx.data.datasets.images import ImageFolder as ImageFolder
+    from ppfleetx.data.datasets.jsonl import JsonlDataset as JsonlDataset
+    from ppfleetx.data.datasets.prompts import PromptDataset as PromptDataset
+    from ppfleetx.data.loading.loader import Loader as Loader
+    from ppfleetx.data.loading.sampler import GPTBatchSampler as GPTBatchSampler
+    from ppfleetx.data.text.tokenizer import Tokenizer as Tokenizer
 
 # Imported on first use: tokenizing needs no Paddle, and text needs no Pillow.
 _HOMES = {
-    "DistillDataset": "distill_dataset",
-    "GPTBatchSampler": "sampler",
-    "GPTDataset": "gpt_dataset",
-    "GeneralClsDataset": "images",
-    "ImageFolder": "images",
-    "JsonlDataset": "jsonl_dataset",
-    "Loader": "loader",
-    "PromptDataset": "prompt_dataset",
-    "Tokenizer": "tokenizer",
+    "DistillDataset": "datasets.distill",
+    "GPTBatchSampler": "loading.sampler",
+    "GPTDataset": "datasets.gpt",
+    "GeneralClsDataset": "datasets.images",
+    "ImageFolder": "datasets.images",
+    "JsonlDataset": "datasets.jsonl",
+    "Loader": "loading.loader",
+    "PromptDataset": "datasets.prompts",
+    "Tokenizer": "text.tokenizer",
     "build_dataloader": "build",
-    "gpt_collate_fn": "collate",
+    "gpt_collate_fn": "datasets.collate",
 }
 __all__ = list(_HOMES)
 

@@ -9,14 +9,13 @@ from typing import Any
 from paddle.io.dataloader.collate import default_collate_fn
 
 from ppfleetx import data, log
-from ppfleetx.config.data_keys import DATASETS, MODES
 from ppfleetx.config.naming import construct, load_named
-from ppfleetx.data.collate import gpt_collate_fn
-from ppfleetx.data.loader import Loader, is_endless, is_stream
-from ppfleetx.data.randomness import PrivateGenerators
-from ppfleetx.data.reader import blame
-from ppfleetx.data.sampler import Sampler
-from ppfleetx.data.workers import Prefetch
+from ppfleetx.config.schema.data import DATASETS, MODES
+from ppfleetx.data.datasets.collate import gpt_collate_fn
+from ppfleetx.data.loading.fetcher import PrivateGenerators, blame
+from ppfleetx.data.loading.loader import Loader, is_endless, is_stream
+from ppfleetx.data.loading.sampler import Sampler
+from ppfleetx.data.loading.workers import Prefetch
 from ppfleetx.errors import ConfigError, FleetXError
 
 _COLLATORS = {"gpt_collate_fn": gpt_collate_fn, "default_collate_fn": default_collate_fn}

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ppfleetx.distributed import placement, topology
+from ppfleetx.distributed.data_parallel import MakeOptimizer, ReplicatedExecutor, needs_whole_weights
 from ppfleetx.distributed.executor import Executor
 from ppfleetx.distributed.parameters import ModelState
-from ppfleetx.distributed.reduction import MakeOptimizer, needs_whole_weights
-from ppfleetx.distributed.replicated import ReplicatedExecutor
 from ppfleetx.errors import ModuleError
 
 
@@ -16,7 +15,7 @@ def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | 
     """Apply the module's plan, give this rank its weights, and bind the optimizer to them."""
     job = topology.current()
     if job.mp.size > 1:
-        from ppfleetx.distributed.tensor import apply_plan
+        from ppfleetx.distributed.tensor_parallel.splitting import apply_plan
 
         apply_plan(module.model, module.parallel_plan(), state, config)
     executor = _executor_class(job, config.Distributed.sharding.sharding_stage)(module, state, make_optimizer, config)
@@ -34,7 +33,7 @@ def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | 
 
 def _executor_class(job: topology.Topology, stage: int) -> Any:
     if job.pp.size > 1:
-        from ppfleetx.distributed.pipeline import PipelineExecutor
+        from ppfleetx.distributed.pipeline.executor import PipelineExecutor
 
         return PipelineExecutor
     if job.sharding.size > 1 and stage > 1:

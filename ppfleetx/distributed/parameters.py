@@ -11,10 +11,10 @@ from paddle import nn
 from paddle.base.framework import EagerParamBase
 
 from ppfleetx import device
-from ppfleetx.distributed import fleet_models, placement, topology
+from ppfleetx.distributed import fleet_pipeline_layer, placement, topology
 from ppfleetx.distributed.executor import Held
+from ppfleetx.distributed.rng import derive_seed
 from ppfleetx.distributed.slices import ArraySource, Shape, Slicing, TensorSource
-from ppfleetx.distributed.streams import derive_seed
 from ppfleetx.errors import ModuleError
 
 _Place = tuple[dict[str, paddle.Tensor], str]
@@ -63,7 +63,7 @@ class ModelState:
         self._seed = seed
         self._source = source
         job = topology.current()
-        fleet_models.prepare(module)
+        fleet_pipeline_layer.prepare(module)
         self._by_identity: dict[int, Entry] = {}
         for name, place in _places(module, loose):
             tensor = place[0][place[1]]
@@ -75,7 +75,7 @@ class ModelState:
         given = {name for name, entry in self.entries.items() if _was_given_values(entry.original)}
         self._in_source = set(source.shapes()) - given if source is not None else set()
         self.shapes: dict[str, Shape] = self._find_whole_model(job)
-        self._agree_on_built_values(job, staged=fleet_models.is_staged(getattr(module, "model", None)))
+        self._agree_on_built_values(job, staged=fleet_pipeline_layer.is_staged(getattr(module, "model", None)))
 
     def entry_of(self, tensor: paddle.Tensor) -> Entry:
         """The entry of a live tensor, or of the one that it replaced."""

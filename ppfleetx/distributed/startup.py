@@ -18,7 +18,7 @@ from paddle.distributed.fleet.utils.log_util import set_log_level
 from ppfleetx import device
 from ppfleetx.backend import require_paddle
 from ppfleetx.config import AttrDict
-from ppfleetx.distributed import streams, topology
+from ppfleetx.distributed import rng, topology
 from ppfleetx.distributed.topology import Axis, Topology
 from ppfleetx.distributed.watchdog import client
 from ppfleetx.errors import ConfigError
@@ -48,9 +48,9 @@ def start(config: AttrDict) -> Topology:
     _select_device(config, world_size)
     watchdog = client.start(config.Distributed.timeout) if world_size > 1 else None
     if device.is_cpu():
-        from ppfleetx.distributed import gloo
+        from ppfleetx.distributed import cpu_backend
 
-        gloo.install(watchdog)
+        cpu_backend.install(watchdog)
     elif watchdog is not None:
         # NCCL's groups only log that this has passed, and only under FLAGS_enable_async_trace.
         os.environ["PADDLE_PG_TIMEOUT"] = str(round(config.Distributed.timeout * 1000))
@@ -83,7 +83,7 @@ def strategy(config: AttrDict) -> fleet.DistributedStrategy:
 
 def _select_device(config: AttrDict, world_size: int) -> None:
     global _job_device
-    streams.follow_device()
+    rng.follow_device()
     kind = device.select(config.Global.device, config.Global.flags)
     if world_size > 1:
         _job_device = _job_device or kind
@@ -93,7 +93,7 @@ def _select_device(config: AttrDict, world_size: int) -> None:
                 f"Global.device asks for {kind}, but these ranks have joined on {_job_device}, and their groups "
                 f"cannot change. Set it to {_job_device}, or start another job."
             )
-    streams.follow_device()
+    rng.follow_device()
 
 
 def _notice_idle_settings(layout: AttrDict) -> None:

@@ -1,12 +1,16 @@
-"""This process's place in the job, and small exchanges between ranks."""
+"""This process's place in the job, and small collectives between ranks."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import paddle
 import paddle.distributed as dist
+
+from ppfleetx.distributed import topology
+from ppfleetx.errors import FleetXError
 
 T = TypeVar("T")
 
@@ -56,3 +60,21 @@ def current() -> Topology:
 def set_current(topology: Topology) -> None:
     global _current
     _current = topology
+
+
+def all_or_none(action: Callable[[], T]) -> T:
+    """This rank's result. `action` must exchange nothing with other ranks, and change nothing that is saved."""
+    failure: FleetXError | None = None
+    try:
+        result = action()
+    except FleetXError as error:
+        failure = error
+    reports = [
+        report for report in topology.current().world.gather(failure and (type(failure), str(failure))) if report
+    ]
+    if reports:
+        kind, message = reports[0]
+        shared = failure or kind(message)
+        shared.on_all_ranks = True
+        raise shared
+    return result

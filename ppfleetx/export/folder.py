@@ -13,9 +13,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from ppfleetx import __version__
 from ppfleetx.checkpoint.files import reading
-from ppfleetx.config.serving_keys import GenerationKeys
+from ppfleetx.config.schema.serving import GenerationKeys
 from ppfleetx.errors import CheckpointError
-from ppfleetx.textfile import read_text
+from ppfleetx.fileio import read_text
 
 MANIFEST = "export.json"
 FORMAT_VERSION = 1

@@ -13,7 +13,7 @@ import paddle
 
 from ppfleetx import device as devices
 from ppfleetx import ops
-from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.export.decoding import ExportedDecoder
 from ppfleetx.export.folder import MODEL, Export, TensorInfo

@@ -2,7 +2,6 @@
 
 from ppfleetx.generation.completion import Completion
 from ppfleetx.generation.generator import Generator
-from ppfleetx.generation.sampling import Sampling
-from ppfleetx.generation.scores import TokenScore
+from ppfleetx.generation.sampling import Sampling, TokenScore
 
 __all__ = ["Completion", "Generator", "Sampling", "TokenScore"]

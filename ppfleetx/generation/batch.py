@@ -11,7 +11,7 @@ from ppfleetx import device
 from ppfleetx.generation.cache import Cache
 from ppfleetx.generation.completion import Completion
 from ppfleetx.generation.decoder import Decoder
-from ppfleetx.generation.scores import score
+from ppfleetx.generation.sampling import score
 
 PROMPT_CHUNK = 512
 """Prompt tokens in one forward pass. It bounds the memory for activations and logits."""

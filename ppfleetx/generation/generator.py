@@ -7,13 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.generation.batch import Batch
-from ppfleetx.generation.completion import Completion
+from ppfleetx.generation.completion import Completion, TextStream
 from ppfleetx.generation.decoder import Decoder, EagerDecoder
 from ppfleetx.generation.sampling import Sampler, Sampling
-from ppfleetx.generation.text import TextStream
 
 Prompt: TypeAlias = str | Sequence[int] | np.ndarray
 """Raw text, or token ids."""

@@ -9,19 +9,19 @@ from typing import Any
 import paddle
 
 from ppfleetx.config import load_named, resolve
-from ppfleetx.core.advice import advising_on_memory
-from ppfleetx.core.first_use import fill_on_first_use
 from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.performance import advising_on_memory
+from ppfleetx.core.weights import fill_on_first_use
 from ppfleetx.distributed import startup
-from ppfleetx.distributed.streams import seed_streams
+from ppfleetx.distributed.rng import seed_streams
 from ppfleetx.errors import ConfigError, ModuleError
 
 _PLACES = {
-    "CausalLMModule": "models.language_module",
-    "GPTModule": "models.language_module",
-    "GPTGenerationModule": "models.generation_module",
-    "GPTEvalModule": "models.eval_module",
-    "GeneralClsModule": "models.vit.module",
+    "CausalLMModule": "models.tasks.language_modeling",
+    "GPTModule": "models.tasks.language_modeling",
+    "GPTGenerationModule": "models.tasks.text_generation",
+    "GPTEvalModule": "models.tasks.offline_eval",
+    "GeneralClsModule": "models.tasks.image_classification",
     "DistillModule": "posttrain.distill",
     "GRPOModule": "posttrain.rl",
     "PPOModule": "posttrain.rl",

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 import paddle
 
 from ppfleetx.errors import DataError
-from ppfleetx.ops.policy import cast
+from ppfleetx.ops.precision import cast
 
 Message = Callable[[int, int], str]
 """Words the error, from the lowest and the highest id."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import paddle
 import paddle.nn.functional as F
 
-from ppfleetx.ops import accelerator, bounds, fusion, plain
+from ppfleetx.ops import bounds, fusion, gpu, reference
 from ppfleetx.ops.cpu import linear as cpu_linear
 from ppfleetx.ops.cpu import rows as cpu_rows
 from ppfleetx.ops.cpu.memory import takes
-from ppfleetx.ops.policy import cast, on_cpu, rounded, state, widened
+from ppfleetx.ops.precision import cast, on_cpu, rounded, state, widened
 
 
 def to_float32(x: paddle.Tensor) -> paddle.Tensor:
@@ -27,8 +27,8 @@ def product(
     dtype: paddle.dtype | None = None,
 ) -> paddle.Tensor:
     """`linear`, also for a weight stored as [out, in]. `dtype` is the result's, where the policy's will not do."""
-    if activation not in plain.ACTIVATIONS:
-        raise ValueError(f"unknown activation {activation!r}; use one of {list(plain.ACTIVATIONS)}")
+    if activation not in reference.ACTIVATIONS:
+        raise ValueError(f"unknown activation {activation!r}; use one of {list(reference.ACTIVATIONS)}")
     shape = weight.shape
     fits = len(shape) == 2 and x.shape[-1:] == [shape[transposed]]
     if not (fits and (bias is None or bias.shape == [shape[not transposed]])) and paddle.in_dynamic_mode():
@@ -39,22 +39,22 @@ def product(
         form = cpu_linear.Form(activation, transposed, policy.product, dtype or policy.activation)
         return cpu_linear.linear(x, widened(weight), None if bias is None else widened(bias), form)
     if not on_cpu(x):
-        x, weight = accelerator.operands(x, weight)
+        x, weight = gpu.operands(x, weight)
         # A CUDA build would trace `F.linear` as `linear_v2`, which has no ONNX form.
         if not transposed and paddle.in_dynamic_mode() and fusion.is_on("linear"):
             y = F.linear(x, weight, bias)
         else:
-            y = plain.matmul(x, weight, transpose_y=transposed)
+            y = reference.matmul(x, weight, transpose_y=transposed)
             y = y if bias is None else y + cast(bias, y.dtype)
-        y = plain.ACTIVATIONS[activation](y)
+        y = reference.ACTIVATIONS[activation](y)
         return y if dtype is None else cast(y, dtype)
     x, weight = rounded(x, policy.product), rounded(weight, policy.product)
     if takes(x, weight, bias):
         y = cpu_linear.linear(x, weight, bias, cpu_linear.Form(None, transposed, paddle.float32, paddle.float32))
     else:
-        y = plain.matmul(x, weight, transpose_y=transposed)
+        y = reference.matmul(x, weight, transpose_y=transposed)
         y = y if bias is None else y + bias
-    y = plain.ACTIVATIONS[activation](rounded(y, policy.product))
+    y = reference.ACTIVATIONS[activation](rounded(y, policy.product))
     return y if y.dtype == paddle.float64 else cast(y, dtype or policy.activation)
 
 
@@ -86,9 +86,9 @@ def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
         raise ValueError(f"swiglu needs an even last axis, not shape {gate_up.shape}")
     if takes(gate_up):
         return cpu_rows.swiglu(gate_up)
-    if accelerator.fuses("swiglu", gate_up):
-        return accelerator.swiglu(gate_up)
-    return cast(plain.swiglu(widened(gate_up)), gate_up.dtype)
+    if gpu.fuses("swiglu", gate_up):
+        return gpu.swiglu(gate_up)
+    return cast(reference.swiglu(widened(gate_up)), gate_up.dtype)
 
 
 def embedding(ids: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:
@@ -122,7 +122,7 @@ def norm(
         return cpu_rows.norm(x, residual, weight, bias, form)
     total = widened(x) if residual is None else add(x, residual)
     if centred:
-        normed = plain.layer_norm(total, weight, bias, epsilon, on_cpu(x) or fusion.is_on("layer_norm"))
+        normed = reference.layer_norm(total, weight, bias, epsilon, on_cpu(x) or fusion.is_on("layer_norm"))
     else:
-        normed = (accelerator.rms_norm if accelerator.fuses("rms_norm", x) else plain.rms_norm)(total, weight, epsilon)
+        normed = (gpu.rms_norm if gpu.fuses("rms_norm", x) else reference.rms_norm)(total, weight, epsilon)
     return (cast(normed, state.policy.activation) if on_cpu(x) and normed.dtype == paddle.float32 else normed), total

@@ -8,9 +8,8 @@ import os
 from collections.abc import Iterator
 
 from ppfleetx import device, log
-from ppfleetx.config.suggest import suggestion
-from ppfleetx.errors import ConfigError
-from ppfleetx.ops.policy import state
+from ppfleetx.errors import ConfigError, suggestion
+from ppfleetx.ops.precision import state
 
 VARIABLE = "PPFLEETX_DISABLE_FUSED"
 CUDA_ONLY = ("rms_norm", "rotary", "swiglu", "flashmask", "sdpa")

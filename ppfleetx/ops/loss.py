@@ -13,11 +13,11 @@ import paddle.distributed as dist
 import paddle.nn.functional as F
 from paddle.autograd import PyLayer
 
-from ppfleetx.ops import amp, bounds, functional, fusion, plain
+from ppfleetx.ops import bounds, functional, fusion, paddle_amp, reference
 from ppfleetx.ops.cpu import memory
-from ppfleetx.ops.cpu.gradients import needs_gradient, save, saved
+from ppfleetx.ops.cpu.autograd import needs_gradient, save, saved
 from ppfleetx.ops.cpu.loss import NativeChunks
-from ppfleetx.ops.policy import cast, on_cpu, rounded, state, widened
+from ppfleetx.ops.precision import cast, on_cpu, rounded, state, widened
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
 
@@ -46,7 +46,7 @@ class PlainChunks:
     def forward(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         """Each token's log-sum-exp over these rows, and its label's logit (zero if another rank has it)."""
         self.hidden = self._operand(hidden)
-        self.logits = widened(plain.matmul(self.hidden, self.weight, transpose_y=True))
+        self.logits = widened(reference.matmul(self.hidden, self.weight, transpose_y=True))
         self.mine = paddle.logical_and(labels >= 0, labels < self.rows).cast("float32").unsqueeze(1)
         self.columns = labels.clip(0, self.rows - 1).unsqueeze(1)
         picked = paddle.take_along_axis(self.logits, self.columns, 1, broadcast=False) * self.mine
@@ -62,14 +62,14 @@ class PlainChunks:
         if train_weight:
             part = self._summed_over_tokens(gradient, widened(self.hidden) * weights)
             self.weight_gradient = part if self.weight_gradient is None else self.weight_gradient.add_(part)
-        return widened(plain.matmul(gradient, self.weight)) * weights
+        return widened(reference.matmul(gradient, self.weight)) * weights
 
     def _summed_over_tokens(self, gradient: paddle.Tensor, hidden: paddle.Tensor) -> paddle.Tensor:
         if gradient.dtype != paddle.float16:
-            return widened(plain.matmul(gradient, self._operand(hidden), transpose_x=True))
+            return widened(reference.matmul(gradient, self._operand(hidden), transpose_x=True))
         # No loss scale reaches this sum, so it is kept in range here. No entry of `gradient` exceeds 1.
         excess = (hidden.abs().sum(0).max() / 2**15).clip(min=1)
-        return widened(plain.matmul(gradient, self._operand(hidden / excess), transpose_x=True)) * excess
+        return widened(reference.matmul(gradient, self._operand(hidden / excess), transpose_x=True)) * excess
 
     def whole_weight_gradient(self) -> paddle.Tensor:
         if self.weight_gradient is None:
@@ -256,7 +256,7 @@ def cross_entropy(
         columns = labels.clip(0, total - 1).unsqueeze(1)
         losses = -paddle.take_along_axis(log_probabilities, columns, 1, broadcast=False).squeeze(1) * weights
         return losses.reshape(shape) if token_weights is None else losses.sum()
-    dtype = state.policy.product if cpu else amp.dtype_of("product")
+    dtype = state.policy.product if cpu else paddle_amp.dtype_of("product")
     if cpu and dtype == paddle.float16:
         hidden, weight = rounded(hidden, dtype), rounded(weight, dtype)
     arithmetic = NativeChunks if memory.takes(hidden, weight) else PlainChunks

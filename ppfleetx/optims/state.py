@@ -1,8 +1,9 @@
-"""An optimizer's state by structural name and slice: `layers.0.mlp.up.weight/moment1`."""
+"""An optimizer's state by structural name and slice (`layers.0.mlp.up.weight/moment1`), and offloading it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import paddle
@@ -68,3 +69,34 @@ def _slots(optimizer: Optimizer, held: Held) -> Iterator[tuple[str, paddle.Tenso
 
 def _holds_first_element(slicing: Slicing) -> bool:
     return (not slicing.ranges or slicing.ranges[0][0] == 0) and (slicing.flat is None or slicing.flat[0] == 0)
+
+
+# `sharding_offload`: the optimizer's moments live in host memory, and visit the device one weight at a time.
+#
+# Fleet's own offload is not used: it needs half-precision weights, forbids data parallelism beside it, and loses
+# exemptions from weight decay.
+
+
+def keep_state_on_host(optimizer: Optimizer) -> None:
+    create, update = optimizer._create_accumulators, optimizer._append_optimize_op
+
+    def move(parameter: paddle.Tensor, place: Any) -> None:
+        for slot, tensors in optimizer._accumulators.items():
+            # Paddle keeps the powers of beta on the host in any case.
+            if parameter.name in tensors and not slot.endswith("_pow_acc"):
+                tensors[parameter.name] = tensors[parameter.name]._copy_to(place, True)
+
+    def create_on_host(block: Any, parameters: Any) -> None:
+        grouped = isinstance(parameters, dict)
+        for parameter in parameters["params"] if grouped else parameters:
+            if not any(parameter.name in tensors for tensors in optimizer._accumulators.values()):
+                create(block, {**parameters, "params": [parameter]} if grouped else [parameter])
+                move(parameter, paddle.CPUPlace())
+
+    def update_on_device(block: Any, pair: Any) -> None:
+        parameter = (pair["params"] if isinstance(pair, dict) else pair)[0]
+        move(parameter, parameter.place)
+        update(block, pair)
+        move(parameter, paddle.CPUPlace())
+
+    optimizer._create_accumulators, optimizer._append_optimize_op = create_on_host, update_on_device

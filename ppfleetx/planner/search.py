@@ -1,13 +1,17 @@
-"""Ranking the layouts that fit."""
+"""Ranking the layouts that fit, and warning before a run that is unlikely to."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
+from ppfleetx import device
+from ppfleetx.core.performance import memory_advice
+from ppfleetx.log import logger
 from ppfleetx.planner.layouts import Layout, valid_layouts
 from ppfleetx.planner.memory import Memory, estimate_memory
 from ppfleetx.planner.timing import Hardware, Timing, estimate_time
-from ppfleetx.planner.workload import Workload
+from ppfleetx.planner.workload import PLANNED_MODULES, Workload, describe
 
 USABLE_SHARE = 0.9
 """Of a device's memory. The rest is left to the runtime, to fragmentation and to the estimate's error."""
@@ -42,3 +46,17 @@ def devices_needed(workload: Workload, devices: int, on_cpu: bool, capacity: int
             return count
         count *= 2
     return None
+
+
+def warn_if_too_large(config: Any, module: Any) -> None:
+    available = device.available_memory()
+    if available is None or config.Model.get("module") not in PLANNED_MODULES:
+        return
+    needed = estimate_memory(describe(config, module), Layout.of(config), device.is_cpu()).peak
+    if needed > available:
+        logger.warning(
+            "At the full sequence length this run needs an estimated %.1f GiB on a rank, which has %.1f GiB. %s",
+            needed / 2**30,
+            available / 2**30,
+            memory_advice(config),
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ppfleetx.models.flops import TRAINING_FLOPS_PER_PRODUCT, block_products
+from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, block_products
 from ppfleetx.planner.layouts import Layout
 from ppfleetx.planner.memory import holding
 from ppfleetx.planner.workload import Workload

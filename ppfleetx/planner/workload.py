@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ppfleetx.config.derived import is_derived
-from ppfleetx.distributed.patterns import find_layers
+from ppfleetx.distributed.plan import find_layers
 from ppfleetx.errors import ConfigError
-from ppfleetx.models.blocks import BlockSpec
-from ppfleetx.models.spec import LanguageSpec
+from ppfleetx.models.common.blocks import BlockSpec
+from ppfleetx.models.common.spec import LanguageSpec
 
 PLANNED_MODULES = ("CausalLMModule", "GPTModule", "GeneralClsModule")
 _OPTIMIZER_SLOTS = {"SGD": 0, "Momentum": 1}

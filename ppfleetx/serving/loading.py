@@ -6,12 +6,12 @@ from pathlib import Path
 
 from ppfleetx import device as devices
 from ppfleetx.checkpoint import is_checkpoint
-from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError
 from ppfleetx.export.decoding import ExportedDecoder
 from ppfleetx.export.folder import MANIFEST, Export
 from ppfleetx.generation import Generator
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 
 
 def load_generator(

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.generation import Completion, TokenScore
 from ppfleetx.serving.protocol import Request, TextRequest
 from ppfleetx.serving.scheduler import Progress

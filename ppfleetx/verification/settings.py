@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 
 from ppfleetx.config import AttrDict, resolve
-from ppfleetx.config.model_keys import ClassifierKeys
 from ppfleetx.config.modules import MODULES
+from ppfleetx.config.schema.model import ClassifierKeys
 from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
 

@@ -12,8 +12,8 @@ from paddle import nn
 from ppfleetx import device
 from ppfleetx.config import AttrDict
 from ppfleetx.core import EagerEngine
-from ppfleetx.core.advice import advising_on_memory
 from ppfleetx.core.learner import Gradients
+from ppfleetx.core.performance import advising_on_memory
 from ppfleetx.core.weights import each_whole, primary_slices
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.slices import LocalTensor

@@ -12,7 +12,7 @@ from ppfleetx.checkpoint import lock, open_checkpoint
 from ppfleetx.config import resolve
 from ppfleetx.core import BasicModule, Callback, EagerEngine
 from ppfleetx.distributed import startup, topology
-from ppfleetx.distributed.streams import seed_streams
+from ppfleetx.distributed.rng import seed_streams
 from ppfleetx.errors import ConfigError, Stopped
 from tests.support.ranks import run_ranks
 from tests.support.resuming import TWO_RANKS, assert_same_run, eventful_config

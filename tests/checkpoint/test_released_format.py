@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from ppfleetx.checkpoint import open_checkpoint
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 from tests.fixtures.make_checkpoint import SCHEDULE
 from tests.support.resuming import tensors
 from tests.support.runs import FIXTURES, tiny_config, train

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ppfleetx.checkpoint import LearnerState, files, open_checkpoint, tensorfile, writer
-from ppfleetx.checkpoint.buffer import Buffer
+from ppfleetx.checkpoint.writer import Buffer
 from ppfleetx.distributed.slices import LocalTensor, Slicing
 from ppfleetx.errors import CheckpointError, RunError
 from tests.support.snapshots import (

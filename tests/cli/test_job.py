@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import paddle
 import pytest
 
-from ppfleetx.cli import launcher
-from ppfleetx.cli.launcher import reserved_port
+from ppfleetx.cli.launch import launcher
+from ppfleetx.cli.launch.launcher import reserved_port
 from ppfleetx.cli.main import main
 from tests.support import devices
 from tests.support.ranks import listening_addresses

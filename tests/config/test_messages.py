@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppfleetx.config import get_config, resolve
-from ppfleetx.config.yaml_text import key_paths
+from ppfleetx.config.yaml_io import key_paths
 from ppfleetx.errors import ConfigError
 
 GPT = "Model: {module: GPTModule}\n"

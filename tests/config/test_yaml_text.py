@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ppfleetx.config.yaml_text import format_yaml, key_paths, parse_yaml
+from ppfleetx.config.yaml_io import format_yaml, key_paths, parse_yaml
 from ppfleetx.errors import ConfigError
 
 

@@ -84,7 +84,7 @@ def test_a_batch_without_targets_is_no_step(tmp_path, notices):
 
 
 def test_data_without_any_target_ends_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("ppfleetx.core.callbacks.policy._MOST_BATCHES_WITHOUT_TARGETS", 5)
+    monkeypatch.setattr("ppfleetx.core.callbacks.periodic._MOST_BATCHES_WITHOUT_TARGETS", 5)
     with pytest.raises(DataError, match="5 batches in a row"):
         fit(settings(tmp_path, batch=2, max_steps=1), [masked_batch(0, 0)[0]], Masked())
 

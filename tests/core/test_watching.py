@@ -6,13 +6,12 @@ import shutil
 import pytest
 from visualdl import LogReader
 
-from ppfleetx.cli.board import log_folders
+from ppfleetx.cli.commands.board import log_folders
 from ppfleetx.core import EagerEngine
-from ppfleetx.core.advice import advice, shares
-from ppfleetx.core.efficiency import RankTimes, slowest, warnings
-from ppfleetx.distributed import spans
+from ppfleetx.core.performance import RankTimes, advice, shares, slowest, warnings
+from ppfleetx.distributed import timers
 from ppfleetx.errors import UserError
-from ppfleetx.ops.rate import gpu_peak
+from ppfleetx.ops.peak_flops import gpu_peak
 from tests.support.ranks import run_ranks
 from tests.support.regression import Points, Regression, fit, loader, settings
 from tests.support.runs import FIXTURES, read_metrics, tiny_config, train
@@ -119,11 +118,11 @@ def test_slow_data_and_a_slow_rank_get_a_warning():
 
 
 def test_a_nested_span_takes_its_time_from_the_outer(monkeypatch):
-    before = spans.seconds_since()
-    monkeypatch.setattr(spans, "time", type("Clock", (), {"perf_counter": iter([0, 1, 4, 10]).__next__}))
-    with spans.span("backward"), spans.span("communication"):
+    before = timers.seconds_since()
+    monkeypatch.setattr(timers, "time", type("Clock", (), {"perf_counter": iter([0, 1, 4, 10]).__next__}))
+    with timers.span("backward"), timers.span("communication"):
         pass
-    spent = spans.seconds_since(before)
+    spent = timers.seconds_since(before)
     assert (spent["backward"], spent["communication"]) == pytest.approx((7, 3))
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.data.text.tokenizer import Tokenizer
 
 TEXT = "The quick brown fox jumps over the lazy dog. user assistant system 你好世界。\n"
 

@@ -11,9 +11,9 @@ import pytest
 from paddle.io import BatchSampler, DataLoader, DistributedBatchSampler, WeightedRandomSampler
 
 from ppfleetx.data import GPTBatchSampler, Loader
-from ppfleetx.data.feed import Feed
-from ppfleetx.data.sampler import Sampler
-from ppfleetx.data.workers import Prefetch
+from ppfleetx.data.loading.feed import Feed
+from ppfleetx.data.loading.sampler import Sampler
+from ppfleetx.data.loading.workers import Prefetch
 from ppfleetx.errors import DataError
 from tests.support.feeding import Counting, Numbers, feed_config, field, flat, read
 

@@ -4,7 +4,7 @@ from paddle.io import BatchSampler, DataLoader, DistributedBatchSampler, Weighte
 
 from ppfleetx import log
 from ppfleetx.data import GPTBatchSampler, Loader
-from ppfleetx.data.sampler import Sampler
+from ppfleetx.data.loading.sampler import Sampler
 from ppfleetx.distributed import startup
 from ppfleetx.errors import DataError
 from tests.support.feeding import Counting, Numbers, feed_config, field, flat, read

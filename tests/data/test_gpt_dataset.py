@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from ppfleetx.config import resolve
-from ppfleetx.data import GPTDataset, Tokenizer, build_dataloader, gpt_dataset
+from ppfleetx.data import GPTDataset, Tokenizer, build_dataloader
+from ppfleetx.data.datasets import gpt
 from ppfleetx.errors import DataError
 from tests.support.feeding import field, flat, read
 
@@ -101,7 +102,7 @@ def test_what_does_not_fit_the_model_is_refused_at_the_start_or_when_it_is_read(
         dataset.check_fits(210, 3)
     with pytest.raises(DataError, match=r"a_ids\.npy, position 209: token 209 is beyond"):
         dataset.check_fits(200, 4)
-    monkeypatch.setattr(gpt_dataset, "_TOKENS_CHECKED_AT_START", 0)
+    monkeypatch.setattr(gpt, "_TOKENS_CHECKED_AT_START", 0)
     dataset.check_fits(200, 4)
     with pytest.raises(DataError, match="is beyond the model's vocabulary of 200"):
         list(dataset)

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ppfleetx.config import resolve
-from ppfleetx.data import GeneralClsDataset, ImageFolder, build_dataloader, transforms
+from ppfleetx.data import GeneralClsDataset, ImageFolder, build_dataloader
+from ppfleetx.data.datasets import transforms
 from ppfleetx.errors import ConfigError, DataError
 from tests.support.feeding import field, flat, read
 

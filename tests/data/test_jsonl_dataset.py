@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ppfleetx.config import resolve
-from ppfleetx.data import JsonlDataset, build_dataloader, gpt_collate_fn, row_store
-from ppfleetx.data.collate import next_token_sample, pack
-from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.data import JsonlDataset, build_dataloader, gpt_collate_fn
+from ppfleetx.data.datasets.collate import next_token_sample, pack
+from ppfleetx.data.formats import row_cache
+from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import DataError
 
 END = "<|endoftext|>"
@@ -185,14 +186,14 @@ def test_a_windows_file_gives_the_same_samples(write_rows, tokenizer, tmp_path):
 
 
 def test_a_large_file_is_tokenized_once_until_it_or_the_settings_change(write_rows, tokenizer, monkeypatch):
-    monkeypatch.setattr(row_store, "CACHED_FROM_BYTES", 0)
+    monkeypatch.setattr(row_cache, "CACHED_FROM_BYTES", 0)
     path = write_rows([{"text": "The fox"}])
 
     def tokens(max_seq_len=64, used=tokenizer):
         return JsonlDataset(path, max_seq_len, tokenizer=used)[0][0].tolist()
 
     first = tokens()
-    (stored,) = row_store.cache_folder().glob("*.rows")
+    (stored,) = row_cache.cache_folder().glob("*.rows")
     written = stored.stat().st_ino
     assert tokens() == first and stored.stat().st_ino == written
     stored.write_bytes(stored.read_bytes()[:-20])
@@ -204,7 +205,7 @@ def test_a_large_file_is_tokenized_once_until_it_or_the_settings_change(write_ro
 
 def test_a_cache_that_cannot_be_written_costs_only_time(write_rows, monkeypatch, notices):
     path = write_rows([{"input_ids": [1, 2]}])
-    monkeypatch.setattr(row_store, "CACHED_FROM_BYTES", 0)
+    monkeypatch.setattr(row_cache, "CACHED_FROM_BYTES", 0)
     monkeypatch.setenv("PPFLEETX_CACHE", str(path))
     assert JsonlDataset(path)[0][0].tolist() == [1, 2]
     assert "tokenized at every start" in notices[0]

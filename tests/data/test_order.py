@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppfleetx.data.order import permute
+from ppfleetx.data.loading.sampler import permute
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 2**16, 2**16 + 1, 2**17, 300_007])

@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppfleetx.cli.main import main
-from ppfleetx.data import GPTDataset, Tokenizer, documents
-from ppfleetx.data.preprocess import write_corpus
+from ppfleetx.data import GPTDataset, Tokenizer
+from ppfleetx.data.text import preprocess as documents
+from ppfleetx.data.text.preprocess import write_corpus
 
 
 def load(prefix):

@@ -3,7 +3,7 @@ import json
 import pytest
 import tokenizers
 
-from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError
 
 SENTENCE = "The lazy 狐狸 \U0001f98a jumps\n\n  twice."

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ppfleetx.cli import launcher
+from ppfleetx.cli.launch import launcher
 from ppfleetx.cli.main import main
 from ppfleetx.config import resolve
 from tests.support import layouts

@@ -14,7 +14,7 @@ from ppfleetx.cli.main import main
 from ppfleetx.core import InferenceEngine, TensorRTConfig
 from ppfleetx.errors import CheckpointError, ConfigError, DataError
 from ppfleetx.generation import Sampling
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 from ppfleetx.serving import load_generator
 from tests.support.decoding import FIXTURES, fixture_model, log_probabilities
 from tests.support.exporting import export, inputs_for

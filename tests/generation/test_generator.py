@@ -6,7 +6,7 @@ import pytest
 
 from ppfleetx.errors import ConfigError, DataError, RunError
 from ppfleetx.generation import Generator, Sampling
-from ppfleetx.models.causal_lm import CausalLM
+from ppfleetx.models.common.causal_lm import CausalLM
 from tests.support.decoding import assert_greedy, fixture_model, greedy, greedy_cases, log_probabilities
 
 

@@ -2,8 +2,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppfleetx.data.tokenizer import Tokenizer
-from ppfleetx.generation.text import TextStream
+from ppfleetx.data.text.tokenizer import Tokenizer
+from ppfleetx.generation.completion import TextStream
 
 ALPHABET = "ab é中🙂\n"
 BYTE_LEVEL = Tokenizer.train(["ab é中🙂 a中b🙂é"] * 3, 266)

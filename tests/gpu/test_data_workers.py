@@ -7,8 +7,8 @@ import paddle
 import pytest
 
 from ppfleetx.config import resolve
-from ppfleetx.data.collate import pure
-from ppfleetx.data.feed import Feed
+from ppfleetx.data.datasets.collate import pure
+from ppfleetx.data.loading.feed import Feed
 from ppfleetx.distributed import startup
 from ppfleetx.errors import DataError
 from tests.support import devices

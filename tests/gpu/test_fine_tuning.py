@@ -13,7 +13,7 @@ from ppfleetx.checkpoint import open_checkpoint
 from ppfleetx.core import EagerEngine, InferenceEngine
 from ppfleetx.errors import CheckpointError
 from ppfleetx.models import build_module
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 from tests.support.on_device import every_device, grid, on_device, run_on
 from tests.support.rewards import rl_config
 from tests.support.runs import FIXTURES, tiny_config, train

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ppfleetx.generation import Generator, batch
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 from ppfleetx.serving import load_generator
 from tests.models.helpers import edited
 from tests.support.decoding import assert_greedy, fixture_model, greedy, greedy_cases, log_probabilities

@@ -11,7 +11,7 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from ppfleetx.config import resolve
 from ppfleetx.core import BasicModule, EagerEngine
-from ppfleetx.distributed import startup, streams, topology
+from ppfleetx.distributed import rng, startup, topology
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import ArraySource
 from ppfleetx.errors import ConfigError
@@ -176,7 +176,7 @@ def change_devices(names, folder):
         check(fit(build(module, optimizer, name, folder / str(number))), steps=2 * number + 2)
         with tracker.rng_state("the script's"):
             draws[name] = paddle.rand([3]).tolist()
-        with streams.preserved_streams():
+        with rng.preserved_streams():
             paddle.seed(5)
             assert draws[name] == paddle.rand([3]).tolist()
 

@@ -9,7 +9,7 @@ import pytest
 from ppfleetx.core import Callback, EagerEngine
 from ppfleetx.distributed import topology
 from ppfleetx.models import build_module
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 from tests.support.on_device import every_device, grid, run_on
 from tests.support.resuming import TWO_RANKS, assert_same_run, assert_same_tensors, eventful_config, layout, tensors
 from tests.support.runs import FIXTURES, read_metrics, tiny_config, train

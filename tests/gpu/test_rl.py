@@ -10,7 +10,7 @@ from ppfleetx.checkpoint import open_checkpoint
 from ppfleetx.core import EagerEngine
 from ppfleetx.errors import DataError
 from ppfleetx.models import build_module
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 from tests.support.on_device import every_device, grid, on_device, params, run_on
 from tests.support.rewards import TWO_TURNS, Keep, low_tokens, rl_config
 from tests.support.runs import FIXTURES, read_metrics, train

@@ -13,7 +13,7 @@ from ppfleetx import ops
 from ppfleetx.config import resolve
 from ppfleetx.core import BasicModule, EagerEngine
 from ppfleetx.core.learner import Learner
-from ppfleetx.core.loss import Loss
+from ppfleetx.core.types import Loss
 from ppfleetx.distributed import startup
 from ppfleetx.errors import FleetXError
 from tests.support.on_device import every_device, grid, run_on

@@ -8,7 +8,7 @@ import pytest
 from ppfleetx.core import Callback, EagerEngine
 from ppfleetx.distributed import topology
 from ppfleetx.models import build_module
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 from tests.support.layouts import delayed
 from tests.support.on_device import every_device, grid, run_on
 from tests.support.regression import Record

@@ -6,9 +6,9 @@ import pytest
 import safetensors
 
 from ppfleetx.cli.main import main
-from ppfleetx.data.tokenizer import Tokenizer
-from ppfleetx.models.loading import load_language_model
-from ppfleetx.models.pretrained import Pretrained
+from ppfleetx.data.text.tokenizer import Tokenizer
+from ppfleetx.models.hf.loading import load_language_model
+from ppfleetx.models.hf.pretrained import Pretrained
 from tests.models.helpers import LANGUAGE_MODELS, edited, folder, recipe, sample, train, whole
 
 

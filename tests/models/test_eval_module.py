@@ -7,7 +7,7 @@ import pytest
 from ppfleetx.core import EagerEngine
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.models import build_module
-from ppfleetx.models.eval_data import Windows
+from ppfleetx.models.tasks.offline_eval import Windows
 from tests.support.decoding import FIXTURES, fixture_model, log_probabilities
 
 TEXT = "The quick brown fox jumps over the lazy dog, and the café closes.\n"
@@ -40,7 +40,7 @@ def test_each_token_is_scored_once_with_its_windows_context(tmp_path, text, stri
 def test_a_row_is_right_only_if_every_token_of_its_last_word_is(tmp_path, monkeypatch):
     model, tokenizer = fixture_model("gpt2")
     # The fixture's tokens are bytes, and it seldom predicts a space. Here a word is the tokens after a "|".
-    monkeypatch.setattr("ppfleetx.models.eval_data._split_passage", lambda row, _: row["text"].split("|"))
+    monkeypatch.setattr("ppfleetx.models.tasks.offline_eval._split_passage", lambda row, _: row["text"].split("|"))
     rows, losses = [], []
     for context in (TEXT[start : start + 3 + start % 9] for start in range(40)):
         ids = tokenizer.encode(context)

@@ -10,11 +10,11 @@ from ppfleetx.checkpoint.files import CheckedFile
 from ppfleetx.config import resolve
 from ppfleetx.core import EagerEngine
 from ppfleetx.data import build_dataloader
-from ppfleetx.data.tokenizer import Tokenizer
+from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import ConfigError, DataError, ModuleError
 from ppfleetx.models import CausalLMModule, build_module
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 from tests.models.helpers import (
     ADAMW,
     LANGUAGE_MODELS,

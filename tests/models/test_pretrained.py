@@ -7,8 +7,8 @@ import pytest
 from ppfleetx.checkpoint.tensorfile import TensorFile
 from ppfleetx.distributed.slices import Box
 from ppfleetx.errors import CheckpointError, ConfigError
-from ppfleetx.models.loading import load_language_model
-from ppfleetx.models.pretrained import Pretrained
+from ppfleetx.models.hf.loading import load_language_model
+from ppfleetx.models.hf.pretrained import Pretrained
 from tests.models.helpers import LANGUAGE_MODELS, edited, folder, module_for, recipe, sample, whole
 
 

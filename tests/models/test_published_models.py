@@ -6,9 +6,9 @@ import pytest
 
 from ppfleetx import ops
 from ppfleetx.errors import ConfigError
-from ppfleetx.models.convert import convert_to_hf
-from ppfleetx.models.loading import fill, load_language_model
-from ppfleetx.models.pretrained import Pretrained
+from ppfleetx.models.hf.convert import convert_to_hf
+from ppfleetx.models.hf.loading import fill, load_language_model
+from ppfleetx.models.hf.pretrained import Pretrained
 from ppfleetx.models.vit.model import ViT
 
 pytestmark = pytest.mark.download

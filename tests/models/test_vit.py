@@ -5,8 +5,8 @@ import pytest
 from ppfleetx.cli.main import main
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.models import build_module
-from ppfleetx.models.blocks import DropPath
-from ppfleetx.models.pretrained import Pretrained
+from ppfleetx.models.common.blocks import DropPath
+from ppfleetx.models.hf.pretrained import Pretrained
 from tests.models.helpers import (
     ADAMW,
     Images,

@@ -5,7 +5,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ppfleetx import ops
-from ppfleetx.ops import accelerator
+from ppfleetx.ops import gpu
 from tests.ops import formulas
 from tests.ops.formulas import check, normal, precisions, seeds, stored
 
@@ -153,7 +153,7 @@ def test_too_few_angles_are_refused(backend):
 
 def test_flashmask_rows_describe_the_same_mask():
     starts = np.concatenate([document_starts(np.random.default_rng(0), 3, 20, 20), np.full((1, 20), 6)])
-    blind = accelerator.first_blind_queries(paddle.to_tensor(starts)).numpy().transpose(0, 1, 3, 2)
+    blind = gpu.first_blind_queries(paddle.to_tensor(starts)).numpy().transpose(0, 1, 3, 2)
     query, key = np.arange(20)[:, None], np.arange(20)
     np.testing.assert_array_equal((key <= query) & (query < blind), formulas.visible(4, 20, 20, True, starts))
 

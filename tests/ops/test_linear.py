@@ -8,7 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ppfleetx import ops
-from ppfleetx.ops import functional, layers, policy
+from ppfleetx.ops import functional, layers
+from ppfleetx.ops import precision as policy
 from tests.ops import formulas
 from tests.ops.formulas import check, normal, precisions, seeds, stored
 

@@ -8,8 +8,7 @@ from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.slices import Slicing
 from ppfleetx.errors import ModuleError
 from ppfleetx.optims import build_optimizer
-from ppfleetx.optims.offload import keep_state_on_host
-from ppfleetx.optims.state import check_can_be_saved
+from ppfleetx.optims.state import check_can_be_saved, keep_state_on_host
 
 
 def adam(weight, gradients, rate, decoupled=0.0, coupled=0.0):

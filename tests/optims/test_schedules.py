@@ -4,7 +4,7 @@ from paddle.optimizer import lr as paddle_lr
 
 from ppfleetx.config import resolve
 from ppfleetx.errors import ConfigError
-from ppfleetx.optims.schedules import build_lr_scheduler
+from ppfleetx.optims.lr_scheduler import build_lr_scheduler
 
 N = np.arange(30)
 COSINE = {"name": "CosineAnnealingWithWarmupDecay", "max_lr": 2, "min_lr": 0.5, "warmup_rate": 0.2, "decay_steps": 20}

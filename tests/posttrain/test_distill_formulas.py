@@ -6,8 +6,7 @@ import pytest
 
 from ppfleetx.ops.layers import OutputHead
 from ppfleetx.posttrain.distill import loss as distill_loss
-from ppfleetx.posttrain.distill.formulas import Divergence
-from ppfleetx.posttrain.distill.loss import TopTargets, WholeTargets, token_losses, weighted_loss
+from ppfleetx.posttrain.distill.loss import Divergence, TopTargets, WholeTargets, token_losses, weighted_loss
 from tests.support.distilling import divergences, log_softmax
 
 CASES = [("forward_kl", 0.5, 1.0), ("forward_kl", 0.5, 2.0), ("reverse_kl", 0.5, 0.7), ("jsd", 0.3, 1.5)]

@@ -14,7 +14,7 @@ pytest.importorskip("fastapi")
 from ppfleetx.checkpoint import open_checkpoint
 from ppfleetx.core import Callback
 from ppfleetx.errors import ConfigError, RunError
-from ppfleetx.posttrain.distill import client
+from ppfleetx.posttrain.distill import served as client
 from tests.support.distilling import distill_config, served_teacher, write_rows
 from tests.support.ranks import run_ranks
 from tests.support.runs import read_metrics, train

@@ -15,7 +15,7 @@ from ppfleetx.core import Callback, EagerEngine
 from ppfleetx.errors import ConfigError, DataError, ModuleError
 from ppfleetx.generation import Sampling
 from ppfleetx.models import build_module
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 from tests.support.rewards import TWO_TURNS, Keep, rl_config
 from tests.support.runs import FIXTURES, train
 

@@ -10,7 +10,7 @@ import pytest
 from ppfleetx.core import EagerEngine
 from ppfleetx.errors import UserError
 from ppfleetx.models import build_module
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 from tests.support.rewards import rl_config
 from tests.support.runs import FIXTURES, tiny_config, train
 

@@ -88,7 +88,7 @@ def test_every_command_has_the_flags_that_a_page_gives_it(page, monkeypatch):
     for line in shell_lines(page):
         if line.startswith("ppfleetx "):
             words = shlex.split(re.split(r" &&| &$| \| | > ", line)[0], comments=True)[1:]
-            monkeypatch.setattr(importlib.import_module(f"ppfleetx.cli.{words[0]}"), "run", lambda _: 0)
+            monkeypatch.setattr(importlib.import_module(f"ppfleetx.cli.commands.{words[0]}"), "run", lambda _: 0)
             assert main(words) == 0, line
 
 

@@ -235,9 +235,9 @@ def force(capability=(9, 0), paddle_3_2=False):
 
     `paddle_3_2` puts that release's SDPA in place of the installed one, and removes the functions that it lacks.
     """
-    from ppfleetx.ops import accelerator
+    from ppfleetx.ops import gpu
 
-    accelerator.takes = lambda x: paddle.in_dynamic_mode() and not x.place.is_cpu_place()
+    gpu.takes = lambda x: paddle.in_dynamic_mode() and not x.place.is_cpu_place()
     paddle.device.cuda.get_device_capability = lambda device=None: capability
     for name, kernel in _KERNELS.items():
         setattr(_C_ops, name, kernel)

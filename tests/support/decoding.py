@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from ppfleetx.generation import Sampling
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 

@@ -1,6 +1,6 @@
 """The devices that a test can take as a parameter.
 
-cpu           The CPU, under the adapter in ppfleetx/distributed/gloo.
+cpu           The CPU, under the adapter in ppfleetx/distributed/cpu_backend.
 standin       The plugin in tests/standin, under unpatched fleet and real `paddle.amp`.
 standin-cuda  The same, made to take the branches that only CUDA reaches.
 gpu           Real GPUs, under NCCL.

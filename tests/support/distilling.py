@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import paddle
 
-from ppfleetx.models.loading import load_language_model
+from ppfleetx.models.hf.loading import load_language_model
 from tests.support.runs import FIXTURES, tiny_config
 
 STUDENT, TEACHER = FIXTURES / "gpt2" / "model", FIXTURES / "llama" / "model"

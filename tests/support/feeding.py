@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from ppfleetx.config import resolve
-from ppfleetx.data.feed import Feed
+from ppfleetx.data.loading.feed import Feed
 
 
 class Numbers(paddle.io.Dataset):

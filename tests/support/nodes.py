@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import paddle
 
-from ppfleetx.cli.launcher import reserved_port
-from ppfleetx.cli.rank import die_with_parent
+from ppfleetx.cli.launch.launcher import reserved_port
+from ppfleetx.cli.launch.rank import die_with_parent
 from tests.support import devices
 from tests.support.ranks import rank_variables
 

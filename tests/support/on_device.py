@@ -64,7 +64,7 @@ def _checked(device, call):
     with mock.patch.object(Learner, "step", _checking_places(Learner.step, device)):
         result = call()
     assert paddle.get_device().partition(":")[0] == devices.paddle_name(device)
-    assert device == "cpu" or "ppfleetx.distributed.gloo" not in sys.modules, "the CPU adapter was loaded"
+    assert device == "cpu" or "ppfleetx.distributed.cpu_backend" not in sys.modules, "the CPU adapter was loaded"
     return result
 
 

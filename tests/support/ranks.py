@@ -26,8 +26,8 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from ppfleetx.cli.launcher import reserved_port
-from ppfleetx.cli.rank import die_with_parent
+from ppfleetx.cli.launch.launcher import reserved_port
+from ppfleetx.cli.launch.rank import die_with_parent
 from tests.support import devices
 from tests.support.device_coverage import measuring
 from tests.support.runs import DEVICE_VARIABLE

@@ -12,8 +12,8 @@ from paddle.distributed.fleet.utils import recompute
 
 from ppfleetx.core import BasicModule, Loss
 from ppfleetx.distributed.plan import Plan
+from ppfleetx.distributed.rng import split_stream
 from ppfleetx.distributed.slices import ArraySource
-from ppfleetx.distributed.streams import split_stream
 from tests.support.runs import tiny_settings
 
 WIDTH, INNER = 16, 12

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ppfleetx.core.learner import Update
-from ppfleetx.data.feed import GlobalBatch
+from ppfleetx.data.loading.feed import GlobalBatch
 
 if TYPE_CHECKING:
     from ppfleetx.core.engine import EagerEngine

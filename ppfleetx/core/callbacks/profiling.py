@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from paddle import profiler
 
 from ppfleetx import device
-from ppfleetx.core.advice import advice, shares
 from ppfleetx.core.callbacks.base import Callback, Task
 from ppfleetx.core.output import replacing
-from ppfleetx.distributed import spans, topology
+from ppfleetx.core.performance import advice, shares
+from ppfleetx.distributed import timers, topology
 from ppfleetx.log import is_first_rank, logger, report
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class Profiling(Callback):
             )
             self._profiler.step_num = self._first
             self._profiler.start()
-            self._recording, self._clocks, self._started = True, spans.seconds_since(), time.perf_counter()
+            self._recording, self._clocks, self._started = True, timers.seconds_since(), time.perf_counter()
         elif self._recording and self._batches == self._stop:
             self._stop_recording()
         elif self._recording and self._profiler is not None:
@@ -88,7 +88,7 @@ class Profiling(Callback):
 
     def _stop_recording(self) -> None:
         assert self._profiler is not None
-        self._shares = shares(spans.seconds_since(self._clocks), seconds := time.perf_counter() - self._started)
+        self._shares = shares(timers.seconds_since(self._clocks), seconds := time.perf_counter() - self._started)
         self._seconds, self._recording = seconds, False
         self._profiler.stop()
 

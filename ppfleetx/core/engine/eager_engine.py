@@ -16,26 +16,25 @@ from paddle import nn
 from ppfleetx import device
 from ppfleetx.config import resolve
 from ppfleetx.config.derived import is_derived
-from ppfleetx.core import construction, passes
-from ppfleetx.core.advice import advising_on_memory
 from ppfleetx.core.callbacks.base import Callback, Step, Task
 from ppfleetx.core.callbacks.dashboard import Dashboard
-from ppfleetx.core.callbacks.policy import Periodic, SkipGuard
+from ppfleetx.core.callbacks.logging_window import LoggingWindow
+from ppfleetx.core.callbacks.periodic import Periodic, SkipGuard
 from ppfleetx.core.callbacks.profiling import Profiling
 from ppfleetx.core.callbacks.run_folder import RunFolder
-from ppfleetx.core.callbacks.window import LoggingWindow
 from ppfleetx.core.console import Console
+from ppfleetx.core.engine import construction, evaluation
 from ppfleetx.core.engine.basic_engine import BasicEngine
+from ppfleetx.core.engine.checkpointing import Persistence
+from ppfleetx.core.engine.requests import Requests
 from ppfleetx.core.learner import Learner
 from ppfleetx.core.loops import micro_batch_multiple
-from ppfleetx.core.module.basic_module import BasicModule
-from ppfleetx.core.module.checking import check_module
-from ppfleetx.core.persistence import Persistence
-from ppfleetx.core.progress import Length, Progress
-from ppfleetx.core.requests import Requests
+from ppfleetx.core.module.basic_module import BasicModule, check_module
+from ppfleetx.core.performance import advising_on_memory
+from ppfleetx.core.types import Length, Progress
 from ppfleetx.data import build_dataloader
-from ppfleetx.data.feed import Feed
-from ppfleetx.distributed import spans, startup, topology
+from ppfleetx.data.loading.feed import Feed
+from ppfleetx.distributed import startup, timers, topology
 from ppfleetx.errors import CheckpointError, ConfigError, DataError, FleetXError, Stopped
 from ppfleetx.export import InferenceEngine, export_model
 from ppfleetx.log import logger, notice
@@ -130,7 +129,7 @@ class EagerEngine(BasicEngine):
             feed = self._open(stack, valid_data_loader, "Eval")
             stack.enter_context(self._running("evaluate"))
             for index in range(epoch or 1):
-                if (record := passes.evaluate(self, feed, index)) is None:
+                if (record := evaluation.evaluate(self, feed, index)) is None:
                     raise Stopped(self.requests.signal)
         assert record is not None
         return record
@@ -141,7 +140,7 @@ class EagerEngine(BasicEngine):
         with contextlib.ExitStack() as stack:
             feed = self._open(stack, test_data_loader, "Test")
             stack.enter_context(self._running("predict"))
-            return passes.predict(self, feed, epoch, collect)
+            return evaluation.predict(self, feed, epoch, collect)
 
     def save(
         self,
@@ -194,7 +193,7 @@ class EagerEngine(BasicEngine):
         if self._validation is None:
             return True
         try:
-            record = passes.evaluate(self, self._validation, self.progress.epoch)
+            record = evaluation.evaluate(self, self._validation, self.progress.epoch)
         except Exception as error:
             if topology.current().world.size > 1 and not (isinstance(error, FleetXError) and error.on_all_ranks):
                 raise
@@ -234,15 +233,15 @@ class EagerEngine(BasicEngine):
             if isinstance(layer, nn.Layer) and not layer.training:
                 layer.train()
         self.learner.forget_gradients()
-        batches = spans.timed(feed.batches(self.progress.position or feed.start, epochs=self.length.epochs))
+        batches = timers.timed(feed.batches(self.progress.position or feed.start, epochs=self.length.epochs))
         while not (self.length.reached(self.progress) or self.requests.stop or self.requests.signal):
-            started, clocks = time.perf_counter(), spans.seconds_since()
+            started, clocks = time.perf_counter(), timers.seconds_since()
             with self.persistence.saving_on_bad_data():
                 if (batch := next(batches, None)) is None:
                     break
                 update = self.module.run_update(self.learner, batch)
             self.progress = Progress(self.progress.step + (not update.skipped), batch.epoch, batch.position)
-            step = Step(self.progress.step, update, batch, time.perf_counter() - started, spans.seconds_since(clocks))
+            step = Step(self.progress.step, update, batch, time.perf_counter() - started, timers.seconds_since(clocks))
             if not update.skipped:
                 self.console.advance()
             ends_epoch = batch.ends_epoch and not feed.repeats

@@ -9,7 +9,7 @@ from typing import Any
 from paddle.distributed import fleet
 
 from ppfleetx.config import resolve
-from ppfleetx.distributed import startup, streams, topology
+from ppfleetx.distributed import rng, startup, topology
 from ppfleetx.errors import ModuleError
 
 __all__ = [
@@ -38,7 +38,7 @@ def set_seed(seed: int) -> None:
     """Seed Python, NumPy, Paddle, and the tracker's `global_seed` and `local_seed`, differently on each data rank."""
     global _seed
     _seed = seed
-    streams.seed_streams(seed, get_data_world_rank())
+    rng.seed_streams(seed, get_data_world_rank())
 
 
 def get_seed() -> int | None:
@@ -48,7 +48,7 @@ def get_seed() -> int | None:
 
 def get_dp_seed() -> int | None:
     """The seed that `set_seed` gave this data rank."""
-    return None if _seed is None else streams.derive_seed(_seed, get_data_world_rank())
+    return None if _seed is None else rng.derive_seed(_seed, get_data_world_rank())
 
 
 def get_local_rank() -> int:

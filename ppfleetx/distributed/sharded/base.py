@@ -7,11 +7,11 @@ from abc import abstractmethod
 import paddle
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
 
-from ppfleetx.distributed import sequence, topology
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.data_parallel import MakeOptimizer, give_gradient, gradient_of, used_by_any_rank
 from ppfleetx.distributed.executor import Executor, Held
-from ppfleetx.distributed.gradients import give_gradient, gradient_of, used_by_any_rank
 from ppfleetx.distributed.parameters import Entry, ModelState
-from ppfleetx.distributed.reduction import MakeOptimizer
+from ppfleetx.distributed.tensor_parallel import sequence
 
 _LONG_VECTOR = 1 << 16
 

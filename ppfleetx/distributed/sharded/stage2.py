@@ -14,10 +14,9 @@ from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
 
 from ppfleetx import device
+from ppfleetx.distributed.data_parallel import MakeOptimizer, give_gradient, gradient_of, on_any_rank
 from ppfleetx.distributed.executor import Held, Work
-from ppfleetx.distributed.gradients import give_gradient, gradient_of, on_any_rank
 from ppfleetx.distributed.parameters import Entry, ModelState
-from ppfleetx.distributed.reduction import MakeOptimizer
 from ppfleetx.distributed.sharded.base import ShardedExecutor, device_kind, is_worth_sharding
 
 # Fleet reports the size of buffers that are not used here, and does so on the root logger.

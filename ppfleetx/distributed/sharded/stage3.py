@@ -11,13 +11,12 @@ import paddle
 from paddle import nn
 from paddle.base.framework import EagerParamBase
 
+from ppfleetx.distributed.data_parallel import MakeOptimizer, gradient_of, needs_whole_weights, on_any_rank
 from ppfleetx.distributed.executor import Held, Work
-from ppfleetx.distributed.gradients import gradient_of, on_any_rank
 from ppfleetx.distributed.parameters import Entry, ModelState
-from ppfleetx.distributed.reduction import MakeOptimizer, needs_whole_weights
 from ppfleetx.distributed.sharded.base import ShardedExecutor, is_worth_sharding
-from ppfleetx.distributed.sharded.lending import Lender, tensors_in
-from ppfleetx.distributed.sharded.slicer import Slicer
+from ppfleetx.distributed.sharded.collectives import Slicer
+from ppfleetx.distributed.sharded.gather_hooks import Lender, tensors_in
 from ppfleetx.errors import ModuleError
 
 

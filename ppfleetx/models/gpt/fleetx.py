@@ -12,9 +12,18 @@ import numpy as np
 from ppfleetx.distributed.slices import Box, Shape, TensorSource
 from ppfleetx.errors import CheckpointError
 from ppfleetx.log import notice
-from ppfleetx.models.gpt.pickled import as_float32, load_arrays
-from ppfleetx.models.layout import BlockNames, Layout, Piece, Weights, assemble, check_shapes, norm, their_shapes
-from ppfleetx.models.spec import LanguageSpec
+from ppfleetx.models.common.spec import LanguageSpec
+from ppfleetx.models.hf.pdparams import as_float32, load_arrays
+from ppfleetx.models.hf.weight_names import (
+    BlockNames,
+    Layout,
+    Piece,
+    Weights,
+    assemble,
+    check_shapes,
+    norm,
+    their_shapes,
+)
 
 _FILE = "model.pdparams"
 _RANK_FOLDER = re.compile(r"mp_(\d+)_sharding_(\d+)_pp_(\d+)")

@@ -8,10 +8,9 @@ from typing import Any
 import paddle
 from paddle.autograd import PyLayer
 
-from ppfleetx.ops.cpu.gradients import needs_gradient, save, saved
+from ppfleetx.ops.cpu.autograd import needs_gradient, save, saved
 from ppfleetx.ops.cpu.memory import BFLOAT16, FLOAT32, address, array, dense, draw_seed, empty, indices, pointer
-from ppfleetx.ops.native.library import kernels
-from ppfleetx.ops.native.signatures import Array, Attention, Heads
+from ppfleetx.ops.native.library import Array, Attention, Heads, kernels
 
 _MOST_THIN_QUERIES = 4
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.autograd import PyLayer
 
-from ppfleetx.ops import plain, policy
-from ppfleetx.ops.cpu import recipes
-from ppfleetx.ops.cpu.gradients import Sink, needs_gradient, save, saved
+from ppfleetx.ops import precision, reference
+from ppfleetx.ops.cpu import autograd
+from ppfleetx.ops.cpu.autograd import Sink, needs_gradient, save, saved
 from ppfleetx.ops.cpu.memory import BFLOAT16, FLOAT32, array, convert, dense, empty, pointer, size
 from ppfleetx.ops.native.library import kernels
 
-_ACTIVATION_CODES = {name: code for code, name in enumerate(plain.ACTIVATIONS)}
+_ACTIVATION_CODES = {name: code for code, name in enumerate(reference.ACTIVATIONS)}
 _MOST_THIN_ROWS = 48
 
 
@@ -32,16 +32,16 @@ def _kept_cast(weight: paddle.Tensor) -> paddle.Tensor:
 
     Training casts at each use instead. That reads no more than refreshing a kept copy after each update would.
     """
-    if not policy.is_whole_parameter(weight):
+    if not precision.is_whole_parameter(weight):
         return convert(weight, BFLOAT16)
     source = pointer(weight), weight.inplace_version, weight.shape
     key = id(weight)
-    kept = policy.kept_casts.get(key)
+    kept = precision.kept_casts.get(key)
     stale = kept is None or kept[0] != source
     cast = empty(weight.shape, BFLOAT16) if kept is None or stale else kept[1]
     kernels().refresh_cast(size(weight), source[0], pointer(cast, BFLOAT16), stale)
     if stale:
-        policy.kept_casts[key] = source, cast, weakref.ref(weight, lambda _: policy.kept_casts.pop(key, None))
+        precision.kept_casts[key] = source, cast, weakref.ref(weight, lambda _: precision.kept_casts.pop(key, None))
     return cast
 
 
@@ -137,11 +137,11 @@ class _Linear(PyLayer):
 def linear(x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None, form: Form) -> paddle.Tensor:
     if not needs_gradient(x, weight, bias):
         return forward(x, weight, bias, form)[0]
-    aside: dict[str, Any] = {"recipe": recipes.recipe_of(x)}
+    aside: dict[str, Any] = {"recipe": autograd.recipe_of(x)}
     out = _Linear.apply(x, weight, bias, form, aside)
     before = aside.pop("before")
     aside.clear()
-    return out if before is None else recipes.attach(out, functools.partial(_activated, form.activation), before)
+    return out if before is None else autograd.attach(out, functools.partial(_activated, form.activation), before)
 
 
 class _ThroughInput(PyLayer):
@@ -157,7 +157,7 @@ class _ThroughInput(PyLayer):
     def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
         saved(ctx, first_order_only=False)
         if paddle.is_grad_enabled():
-            return plain.matmul(gradient, ctx.weight, transpose_y=not ctx.form.transposed)
+            return reference.matmul(gradient, ctx.weight, transpose_y=not ctx.form.transposed)
         return input_gradient(gradient, ctx.weight, ctx.form)
 
 
@@ -178,7 +178,7 @@ class _ThroughWeight(PyLayer):
             left, right = (
                 tensor.flatten(0, -2) for tensor in ((gradient, ctx.x) if ctx.form.transposed else (ctx.x, gradient))
             )
-            return plain.matmul(left, right, transpose_x=True)
+            return reference.matmul(left, right, transpose_x=True)
         out = empty(ctx.shape)
         weight_gradient(gradient, x, ctx.form, out, False)
         return out

@@ -6,10 +6,9 @@ from typing import Any
 
 import paddle
 
-from ppfleetx.ops.cpu.gradients import Sink
+from ppfleetx.ops.cpu.autograd import Sink
 from ppfleetx.ops.cpu.memory import ABSENT, BFLOAT16, array, convert, dense, empty, indices, pointer, size
-from ppfleetx.ops.native.library import kernels
-from ppfleetx.ops.native.signatures import Array
+from ppfleetx.ops.native.library import Array, kernels
 
 
 class NativeChunks:

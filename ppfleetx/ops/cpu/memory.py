@@ -11,8 +11,7 @@ from typing import Any, NoReturn
 import paddle
 from paddle import _C_ops
 
-from ppfleetx.ops.native.library import kernels
-from ppfleetx.ops.native.signatures import Array
+from ppfleetx.ops.native.library import Array, kernels
 
 FLOAT32, BFLOAT16 = paddle.float32, paddle.bfloat16
 ABSENT = Array(None, 0)

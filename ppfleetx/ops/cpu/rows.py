@@ -8,8 +8,8 @@ import paddle
 import paddle.nn.functional as F
 from paddle.autograd import PyLayer
 
-from ppfleetx.ops.cpu import recipes
-from ppfleetx.ops.cpu.gradients import Sink, needs_gradient, require_first_order, save, saved
+from ppfleetx.ops.cpu import autograd
+from ppfleetx.ops.cpu.autograd import Sink, needs_gradient, require_first_order, save, saved
 from ppfleetx.ops.cpu.memory import FLOAT32, array, dense, draw_seed, empty, indices, pointer, size
 from ppfleetx.ops.native.library import kernels
 
@@ -82,7 +82,7 @@ def norm(x: Any, residual: Any, weight: Any, bias: Any, form: NormForm) -> tuple
     out, total = (result, x) if residual is None else result
     # Copies, because stage 3 may have freed the weights by the time that the recipe is used.
     scales, shifts = (None if tensor is None else _scale_add(tensor, None, FLOAT32) for tensor in (weight, bias))
-    return recipes.attach(out, lambda source: _norm(source, None, scales, shifts, form)[0], total), total
+    return autograd.attach(out, lambda source: _norm(source, None, scales, shifts, form)[0], total), total
 
 
 def _scale_add(a: Any, b: Any, dtype: paddle.dtype) -> paddle.Tensor:
@@ -151,7 +151,7 @@ class _SwiGLU(PyLayer):
 
 
 def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
-    return recipes.attach(_SwiGLU.apply(gate_up), _swiglu, gate_up) if needs_gradient(gate_up) else _swiglu(gate_up)
+    return autograd.attach(_SwiGLU.apply(gate_up), _swiglu, gate_up) if needs_gradient(gate_up) else _swiglu(gate_up)
 
 
 class _Embedding(PyLayer):

@@ -8,29 +8,27 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ppfleetx.config.distill_keys import DistillKeys
+from ppfleetx.config.schema.posttrain import DistillKeys
 from ppfleetx.core import Learner, Loss
 from ppfleetx.core.learner import Update
-from ppfleetx.core.totals import Totals
-from ppfleetx.core.work import Hook
-from ppfleetx.data.batches import GlobalBatch
-from ppfleetx.data.distill_dataset import DistillDataset, Examples
-from ppfleetx.data.prompt_dataset import PromptDataset
+from ppfleetx.core.micro_batches import Hook
+from ppfleetx.core.types import Totals
+from ppfleetx.data.datasets.distill import DistillDataset, Examples
+from ppfleetx.data.datasets.prompts import PromptDataset
+from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.distributed import topology
-from ppfleetx.distributed.streams import derive_seed
+from ppfleetx.distributed.rng import derive_seed
 from ppfleetx.errors import ConfigError, DataError, ModuleError
 from ppfleetx.log import notice
-from ppfleetx.models.blocks import written
-from ppfleetx.models.language_module import CausalLMModule
-from ppfleetx.posttrain.distill.formulas import Divergence
-from ppfleetx.posttrain.distill.lesson import Lesson, as_sampled, as_written, holding
-from ppfleetx.posttrain.distill.loss import token_losses, weighted_loss
+from ppfleetx.models.common.blocks import written
+from ppfleetx.models.tasks.language_modeling import CausalLMModule
+from ppfleetx.posttrain.distill.batch import Lesson, as_sampled, as_written, holding
+from ppfleetx.posttrain.distill.loss import Divergence, token_losses, weighted_loss
 from ppfleetx.posttrain.distill.served import ServedTeacher
 from ppfleetx.posttrain.distill.teacher import LocalTeacher, Teacher
-from ppfleetx.posttrain.frozen import FrozenRole
-from ppfleetx.posttrain.roles import continued_checkpoint, refuse_loss_fn, without_dropout
+from ppfleetx.posttrain.roles import FrozenRole, continued_checkpoint, refuse_loss_fn, without_dropout
 from ppfleetx.posttrain.rollout import Collector, Rollout
-from ppfleetx.posttrain.rollout.plots import RolloutPlots, rollout_totals
+from ppfleetx.posttrain.rollout.record import RolloutPlots, rollout_totals
 
 if TYPE_CHECKING:
     from ppfleetx.core import EagerEngine

@@ -7,16 +7,14 @@ from typing import Any, Protocol
 import paddle
 
 from ppfleetx.core import Loss
-from ppfleetx.data.batches import GlobalBatch
+from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError
-from ppfleetx.models.language_module import CausalLMModule
+from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.ops import loss
-from ppfleetx.posttrain.distill.formulas import softmax
-from ppfleetx.posttrain.distill.lesson import Lesson
-from ppfleetx.posttrain.distill.loss import TopTargets, WholeTargets, chunks
-from ppfleetx.posttrain.frozen import FrozenRole
-from ppfleetx.posttrain.roles import check_reads_same_tokens
+from ppfleetx.posttrain.distill.batch import Lesson
+from ppfleetx.posttrain.distill.loss import TopTargets, WholeTargets, chunks, softmax
+from ppfleetx.posttrain.roles import FrozenRole, check_reads_same_tokens
 
 
 class Teacher(Protocol):

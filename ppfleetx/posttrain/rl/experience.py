@@ -10,9 +10,9 @@ import numpy as np
 import paddle
 
 from ppfleetx import device
-from ppfleetx.data.batches import to_tensors
-from ppfleetx.data.collate import gpt_collate_fn, pack, shifted_sample
-from ppfleetx.data.encoding import IGNORED
+from ppfleetx.data.datasets.collate import gpt_collate_fn, pack, shifted_sample
+from ppfleetx.data.loading.batches import to_tensors
+from ppfleetx.data.text.encoding import IGNORED
 from ppfleetx.posttrain.rollout import Rollout
 
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ppfleetx.config.rollout_keys import GRPOKeys
-from ppfleetx.core.totals import Totals
-from ppfleetx.data.batches import GlobalBatch
+from ppfleetx.config.schema.posttrain import GRPOKeys
+from ppfleetx.core.types import Totals
+from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.distributed import topology
 from ppfleetx.posttrain.rl.formulas import group_advantages
-from ppfleetx.posttrain.rl.policy import PolicyModule
+from ppfleetx.posttrain.rl.module import PolicyModule
 
 
 class GRPOModule(PolicyModule):

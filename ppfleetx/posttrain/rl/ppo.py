@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ppfleetx.checkpoint import Checkpoint
-from ppfleetx.config.rollout_keys import PPOKeys
+from ppfleetx.config.schema.posttrain import PPOKeys
 from ppfleetx.core import Learner, Loss, loops
-from ppfleetx.core.totals import Totals
-from ppfleetx.data.batches import GlobalBatch
+from ppfleetx.core.types import Totals
+from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.errors import CheckpointError
 from ppfleetx.log import logger
-from ppfleetx.optims.optimizers import build_optimizer, optimizer_settings
+from ppfleetx.optims.optimizer import build_optimizer, optimizer_settings
 from ppfleetx.posttrain.rl.experience import Experience
 from ppfleetx.posttrain.rl.formulas import generalised_advantages, value_loss, whitened
-from ppfleetx.posttrain.rl.policy import PolicyModule, repeat_updates
-from ppfleetx.posttrain.rl.scoring import ScoringModule
+from ppfleetx.posttrain.rl.module import PolicyModule, repeat_updates
+from ppfleetx.posttrain.rl.rewards import ScoringModule
 from ppfleetx.posttrain.roles import build_role, check_reads_same_tokens, role_keys
 
 if TYPE_CHECKING:

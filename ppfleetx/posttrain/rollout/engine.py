@@ -9,13 +9,13 @@ import numpy as np
 import paddle
 
 from ppfleetx import ops
-from ppfleetx.config.rollout_keys import RolloutKeys
+from ppfleetx.config.schema.posttrain import RolloutKeys
 from ppfleetx.core import Learner
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError
 from ppfleetx.generation import Completion, Generator, Sampling
-from ppfleetx.models.blocks import Execution
-from ppfleetx.models.causal_lm import CausalLM
+from ppfleetx.models.common.blocks import Execution
+from ppfleetx.models.common.causal_lm import CausalLM
 
 
 class RolloutEngine(Protocol):

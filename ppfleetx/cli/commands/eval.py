@@ -1,0 +1,25 @@
+"""Evaluate a checkpoint or pretrained weights on `Data.Eval`."""
+
+from __future__ import annotations
+
+import argparse
+
+from ppfleetx.cli.launch.job import add_job_arguments, run_job
+from ppfleetx.config import AttrDict
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    return run_job(args, _evaluate)
+
+
+def _evaluate(config: AttrDict) -> None:
+    from ppfleetx.core import EagerEngine
+    from ppfleetx.models import build_module
+
+    engine = EagerEngine(config, build_module(config), mode="eval")
+    engine.load()
+    engine.evaluate()

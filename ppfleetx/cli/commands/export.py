@@ -1,0 +1,26 @@
+"""Write a checkpoint of any layout as one inference model, and print its folder."""
+
+from __future__ import annotations
+
+import argparse
+
+from ppfleetx.cli.launch.job import add_job_arguments, run_in_one_process
+from ppfleetx.config import AttrDict
+from ppfleetx.log import report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    return run_in_one_process(args, _export)
+
+
+def _export(config: AttrDict) -> None:
+    from ppfleetx.core import EagerEngine
+    from ppfleetx.models import build_module
+
+    engine = EagerEngine(config, build_module(config), mode="export")
+    engine.load()
+    report(str(engine.export()))

@@ -1,0 +1,61 @@
+"""Continue a prompt. Only the continuation goes to standard output, as it is generated."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+
+from ppfleetx.cli.arguments import add_model_arguments, at_least, load_model
+from ppfleetx.errors import UserError
+from ppfleetx.fileio import read_text
+from ppfleetx.log import logger
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count = at_least(0)
+    add_model_arguments(parser)
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", metavar="TEXT", help="raw text to continue")
+    prompt.add_argument("--prompt-file", metavar="FILE", help="a text file to continue")
+    parser.add_argument("--chat", action="store_true", help="answer the prompt, through the model's chat template")
+    parser.add_argument("--system", metavar="TEXT", help="the system message, with --chat")
+    parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help="default 128")
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy; default 1")
+    parser.add_argument("--top-k", type=count, default=0, metavar="K", help="draw from the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="draw from the likeliest share P")
+    parser.add_argument("--repetition-penalty", type=float, default=1.0, metavar="R", help="above 1, repeat less")
+    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help="end before this text; repeatable")
+    parser.add_argument("--seed", type=count, metavar="N", help="makes sampling repeatable")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.system is not None and not args.chat:
+        raise UserError("--system needs --chat: without it the prompt is raw text.")
+    text = args.prompt if args.prompt_file is None else read_text(args.prompt_file)
+
+    from ppfleetx.generation import Sampling
+
+    sampling = Sampling(
+        max_new_tokens=args.max_new_tokens,
+        temperature=args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        repetition_penalty=args.repetition_penalty,
+        stop=args.stop,
+        seed=args.seed,
+    )
+    generator = load_model(args)
+    if generator.tokenizer is None:
+        raise UserError(f"{args.model} has no tokenizer. Name the one that it was trained with in --tokenizer.")
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    prompt = generator.chat_prompt([*system, {"role": "user", "content": text}]) if args.chat else text
+    completion = generator.prepare(prompt, sampling)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack a character.
+    for piece in generator.pieces(completion):
+        print(piece, end="", flush=True)
+    print(flush=True)
+    if completion.finish_reason == "length" and len(completion.token_ids) < args.max_new_tokens:
+        logger.warning("The model's context of %d tokens is full, so the text ends here.", generator.max_positions)

@@ -1,0 +1,25 @@
+"""Write the outputs for `Data.Test` to predictions.jsonl."""
+
+from __future__ import annotations
+
+import argparse
+
+from ppfleetx.cli.launch.job import add_job_arguments, run_job
+from ppfleetx.config import AttrDict
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    return run_job(args, _predict)
+
+
+def _predict(config: AttrDict) -> None:
+    from ppfleetx.core import EagerEngine
+    from ppfleetx.models import build_module
+
+    engine = EagerEngine(config, build_module(config), mode="predict")
+    engine.load()
+    engine.predict(collect=False)

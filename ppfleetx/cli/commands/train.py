@@ -1,0 +1,26 @@
+"""Train, or continue the run in `output_dir`."""
+
+from __future__ import annotations
+
+import argparse
+
+from ppfleetx.cli.launch.job import add_job_arguments, run_job
+from ppfleetx.config import AttrDict
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    return run_job(args, _train)
+
+
+def _train(config: AttrDict) -> None:
+    from ppfleetx.core import EagerEngine
+    from ppfleetx.models import build_module
+    from ppfleetx.planner.search import warn_if_too_large
+
+    module = build_module(config)
+    warn_if_too_large(config, module)
+    EagerEngine(config, module, mode="train").fit()

@@ -1,0 +1,82 @@
+"""What the commands that run a config share: their flags, and running as one process, a launcher or a rank."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable
+
+from ppfleetx import log
+from ppfleetx.cli.arguments import add_config_arguments, at_least
+from ppfleetx.cli.launch import launcher, rank
+from ppfleetx.config import AttrDict, get_config
+from ppfleetx.config.resolving import launched_ranks
+from ppfleetx.errors import ConfigError, UserError
+from ppfleetx.log import logger
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("--nproc", type=at_least(1), metavar="N", help="start N ranks on this machine")
+    parser.add_argument(
+        "--max-restarts", type=at_least(0), default=0, metavar="N", help="start again up to N times if a rank dies"
+    )
+
+
+def run_job(args: argparse.Namespace, body: Callable[[AttrDict], None]) -> int:
+    """Run `body` with the config on every rank, and return the exit status."""
+
+    def run_here() -> None:
+        config = get_config(args.config, args.override)
+        rank.prepare(config)
+        body(config)
+
+    if rank.is_supervised():
+        return rank.run(run_here)
+    world_size = launched_ranks()
+    wants_launcher = (args.nproc or 1) > 1 or args.max_restarts > 0
+    if world_size > 1:
+        if args.nproc or args.max_restarts:
+            flag = "--nproc" if args.nproc else "--max-restarts"
+            raise UserError(f"{flag} starts ranks itself, but a launcher has started {world_size} already. Drop one.")
+        return rank.run(run_here)
+    if not wants_launcher:
+        with rank.stopping_on_sigterm():
+            run_here()
+        return 0
+
+    nproc = args.nproc or 1
+    config = config_of_ranks(args, nproc)
+    if args.max_restarts and config.Engine.save_load.resume == "never":
+        raise ConfigError(
+            "--max-restarts continues from the newest checkpoint, which Engine.save_load.resume: never forbids. "
+            "Drop one of them."
+        )
+    return launcher.launch(args.argv, nproc, config.Global.device, args.max_restarts, config.Engine.time_limit)
+
+
+def config_of_ranks(args: argparse.Namespace, nproc: int) -> AttrDict:
+    """The config as ranks that are yet to start will read it, without the notices that the first of them will give."""
+    logger.disabled = True
+    try:
+        return get_config(args.config, args.override, world_size=nproc)
+    finally:
+        logger.disabled = False
+
+
+_RANK_VARIABLES = ("PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ENDPOINTS", "PADDLE_LOCAL_SIZE", "PADDLE_GLOBAL_SIZE")
+
+
+def run_in_one_process(args: argparse.Namespace, body: Callable[[AttrDict], None]) -> int:
+    """Takes the flags of `add_job_arguments`. Under a launcher the first rank works, and the others end at once."""
+    if not log.is_first_rank():
+        return 0
+    if (args.nproc or 1) > 1 or args.max_restarts:
+        log.notice(f"`ppfleetx {args.argv[0]}` runs in one process, so --nproc and --max-restarts have no effect.")
+    for name in _RANK_VARIABLES:
+        os.environ.pop(name, None)
+    config = get_config(args.config, args.override, world_size=1, one_process=True)
+    with rank.stopping_on_sigterm():
+        rank.prepare(config)
+        body(config)
+    return 0

@@ -1,0 +1,141 @@
+"""Warnings about settings that do nothing, or not what was meant, beside the config's other settings.
+
+A key at its default is never reported, since a resolved config has them all and may be resolved again.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from ppfleetx import log
+from ppfleetx.config.attrdict import AttrDict
+from ppfleetx.config.derived import is_derived, value_at
+from ppfleetx.config.modules import has_own_module
+from ppfleetx.config.schema.data import MODES
+from ppfleetx.config.schema.engine import PrecisionKeys, ProfilerKeys
+from ppfleetx.config.schema.optimizer import ViTScheduleKeys
+from ppfleetx.config.schema.serving import GenerationKeys, OfflineEvalKeys
+
+Idle = Iterator[tuple[str, str]]
+"""Keys, each with the end of the sentence "KEY has no effect"."""
+
+
+def notice_idle_keys(config: AttrDict, written: Mapping[str, Any]) -> None:
+    """A feature that is switched off in writing may keep its settings without a notice."""
+    groups = (_layout(config), _engine(config, written), _schedule(config), _module(config), _data(config))
+    for group in groups:
+        for key, reason in group:
+            log.notice(f"{key} has no effect {reason}.")
+
+
+def _changed(config: AttrDict, section: str, schema: type[BaseModel], *names: str) -> list[str]:
+    """Those of the section's keys, by default all, that are not at their defaults."""
+    values = value_at(config, section) or {}
+    changed = []
+    for name in names or schema.model_fields:
+        default = schema.model_fields[name].get_default(call_default_factory=True)
+        if values.get(name) not in (None, default.model_dump() if isinstance(default, BaseModel) else default):
+            changed.append(f"{section}.{name}")
+    return changed
+
+
+def _layout(config: AttrDict) -> Idle:
+    layout = config.Distributed
+    if layout.sequence_parallel and layout.mp_degree == 1:
+        yield "Distributed.sequence_parallel", "while Distributed.mp_degree is 1"
+    if layout.virtual_pp_degree > 1 and layout.pp_degree == 1:
+        yield "Distributed.virtual_pp_degree", "while Distributed.pp_degree is 1"
+    if layout.sharding.sharding_stage > 1 and layout.sharding.sharding_degree == 1 and layout.dp_degree > 1:
+        yield "Distributed.sharding.sharding_stage", "while sharding_degree is 1: every rank keeps the whole state"
+
+
+def _engine(config: AttrDict, written: Mapping[str, Any]) -> Idle:
+    section, saving = "Engine.mix_precision", config.Engine.save_load
+    if is_derived(config, f"{section}.enable"):
+        for key in _changed(config, section, PrecisionKeys):
+            yield key, f"until {section}.enable is true"
+    elif config.Engine.mix_precision.enable and config.Engine.mix_precision.dtype == "bfloat16":
+        for key in _changed(config, section, PrecisionKeys, "scale_loss", "scale_growth_interval", "min_scale"):
+            yield key, "in bfloat16, which needs no loss scaling"
+    if saving.save_epoch > 1 and config.Engine.run_mode == "step":
+        yield "Engine.save_load.save_epoch", "until Engine.run_mode is epoch. In step mode, set save_steps"
+    if saving.weights_only and saving.ckpt_dir is None:
+        yield "Engine.save_load.weights_only", "without Engine.save_load.ckpt_dir"
+    if value_at(written, "Profiler.enable") is None:
+        for key in _changed(config, "Profiler", ProfilerKeys):
+            yield key, "until Profiler.enable is true"
+
+
+def _schedule(config: AttrDict) -> Idle:
+    lr = value_at(config, "Optimizer.lr") or {}
+    if lr.get("use_increments") and lr.get("name") != "CosineAnnealingWithWarmupDecay":
+        yield "Optimizer.lr.use_increments", "on any schedule but CosineAnnealingWithWarmupDecay"
+    if lr.get("name") == "ViTLRScheduler" and lr["decay_type"] == "cosine":
+        for key in _changed(config, "Optimizer.lr", ViTScheduleKeys, "linear_end"):
+            yield key, "until Optimizer.lr.decay_type is linear: the cosine ends at 0"
+
+
+def _module(config: AttrDict) -> Idle:
+    if has_own_module(config):  # It may read any key.
+        return
+    model = config.Model
+    if model.get("use_flash_attn") and model.get("attn_implementation") not in (None, "flash", "flash_attention_2"):
+        yield "Model.use_flash_attn", "while Model.attn_implementation is set"
+
+    if model.module != "GPTGenerationModule":
+        if _changed(config, "Generation", GenerationKeys):
+            yield "Generation", f"on {model.module}: only GPTGenerationModule reads it"
+    elif config.Generation.decode_strategy == "greedy_search":
+        for key in _changed(config, "Generation", GenerationKeys, "temperature", "top_k", "top_p"):
+            yield key, "while Generation.decode_strategy is greedy_search"
+
+    if config.Offline_Eval is None:
+        return
+    if model.module != "GPTEvalModule":
+        yield "Offline_Eval", f"on {model.module}: only GPTEvalModule reads it"
+        return
+    if "Eval" in config.Data:
+        yield "Data.Eval", "on GPTEvalModule, which scores Offline_Eval.eval_path"
+    if config.Offline_Eval.cloze_eval:
+        for key in _changed(config, "Offline_Eval", OfflineEvalKeys, "overlapping_eval", "detokenize"):
+            yield key, "while Offline_Eval.cloze_eval is true"
+
+
+def _data(config: AttrDict) -> Idle:
+    training = config.Data.get("Train")
+    if training is None or training.dataset.name != "GPTDataset" or training.dataset.mode != "Train":
+        return
+    if config.Engine.num_train_epochs is not None and config.Engine.run_mode == "step":
+        yield "Engine.num_train_epochs", "in step mode, where GPTDataset repeats until Engine.max_steps"
+    if not is_derived(config, "Data.Train.sampler.seed") and training.sampler.seed != training.dataset.seed:
+        yield "Data.Train.sampler.seed", "on GPTDataset, which is shuffled by Data.Train.dataset.seed"
+
+
+def notice_shared_documents(data: AttrDict) -> None:
+    """Each section has its own `split`, and one that is changed alone lets the evaluation see training text."""
+    datasets = {mode: data[mode].dataset for mode in MODES if value_at(data, f"{mode}.dataset.name") == "GPTDataset"}
+    training = datasets.pop("Train", None)
+    if training is None:
+        return
+    start, stop = _part_of_corpus(training)
+    for mode, dataset in datasets.items():
+        first, last = _part_of_corpus(dataset)
+        if _corpora(training) & _corpora(dataset) and min(stop, last) - max(start, first) > 1e-9:
+            log.notice(
+                f"Data.{mode} reads documents that Data.Train reads too, so they are not held out. "
+                "Give both the same split, and each its own mode."
+            )
+
+
+def _corpora(dataset: AttrDict) -> set[str]:
+    names = [dataset.input_dir] if isinstance(dataset.input_dir, str) else dataset.input_dir
+    return {os.path.normpath(os.path.expanduser(name)) for name in names}
+
+
+def _part_of_corpus(dataset: AttrDict) -> tuple[float, float]:
+    which, whole = MODES.index(dataset.mode), sum(dataset.split)
+    return sum(dataset.split[:which]) / whole, sum(dataset.split[: which + 1]) / whole

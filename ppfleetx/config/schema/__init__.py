@@ -1,0 +1,1 @@
+"""The keys of each section. A field's docstring is its entry in the reference."""

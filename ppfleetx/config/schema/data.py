@@ -1,0 +1,152 @@
+"""The keys under `Data.Train`, `Data.Eval` and `Data.Test`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from ppfleetx.config.schema.section import Section
+
+Mode = Literal["Train", "Eval", "Test"]
+MODES: tuple[str, ...] = get_args(Mode)
+Transforms = Annotated[
+    list[dict[str, dict[str, Any] | None] | str] | None,
+    Field(description="Image transforms in order, each a name with its arguments."),
+]
+_FILLED_IN = "Filled in from the section's name."
+_TOKENIZER = "A tokenizer file, folder or hub name. By default `Model.tokenizer`, else `Model.pretrained`."
+
+
+class JsonlDatasetKeys(Section):
+    """Rows of text, prompts with responses, chats or token ids."""
+
+    name: str = "JsonlDataset"
+    path: str | list[str] = Field(description="A JSON Lines file, or a list of them.")
+    max_seq_len: int = Field(1024, ge=2, description="Longer rows are cut to this many tokens, and counted in the log.")
+    packing: bool = Field(False, description="Join a micro-batch's rows into sequences of up to `max_seq_len`.")
+    tokenizer: str | None = Field(None, description=_TOKENIZER)
+    mode: Mode = Field("Train", description=_FILLED_IN)
+
+
+class PromptDatasetKeys(Section):
+    """Prompts for a model to continue, for reinforcement learning."""
+
+    name: str = "PromptDataset"
+    path: str | list[str] = Field(description="A JSON Lines file, or a list of them.")
+    chat: bool = Field(False, description="Give each row's `prompt` to the chat template, as a user's turn.")
+    tokenizer: str | None = Field(None, description=_TOKENIZER)
+
+
+class DistillDatasetKeys(Section):
+    """Prompts for `DistillModule`. Each may have a response, and a privileged prompt for the teacher."""
+
+    name: str = "DistillDataset"
+    path: str | list[str] = Field(description="A JSON Lines file, or a list of them.")
+    chat: bool = Field(False, description="Give each row's `prompt` and `response` to the chat template, as turns.")
+    packing: bool = Field(False, description="Join a micro-batch's rows into sequences without padding.")
+    tokenizer: str | None = Field(None, description=_TOKENIZER)
+
+
+class GPTDatasetKeys(Section):
+    """Windows over corpora that `ppfleetx preprocess` or PaddleFleetX tokenized."""
+
+    without_effect: ClassVar[dict[str, str]] = {
+        "num_samples": "the data repeats for as long as the run needs it",
+        "model_type": "the files hold token ids, whichever tokenizer made them",
+    }
+
+    name: str = "GPTDataset"
+    input_dir: str | list[str] = Field(description="A corpus, as its folder or its prefix, or a list to blend.")
+    weights: list[NonNegativeFloat] | None = Field(
+        None, description="Each corpus's share of the training samples. By default its share of the tokens."
+    )
+    split: list[NonNegativeFloat] = Field(
+        [969, 30, 1], min_length=1, max_length=3, description="Shares of the documents for Train, Eval and Test."
+    )
+    max_seq_len: PositiveInt = Field(1024, description="Tokens in a sample.")
+    eos_id: NonNegativeInt | None = Field(
+        None, description="The token that ends a document; what follows it has no loss. By default the corpus's own."
+    )
+    mode: Mode = Field("Train", description=_FILLED_IN)
+    seed: int = Field(1024, description="Seeds the order. By default `Global.seed`.")
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _read_commas(cls, split: Any) -> Any:
+        return split.split(",") if isinstance(split, str) else split
+
+    @model_validator(mode="after")
+    def _check_shares(self) -> GPTDatasetKeys:
+        corpora = 1 if isinstance(self.input_dir, str) else len(self.input_dir)
+        if self.weights is not None and (len(self.weights) != corpora or not any(self.weights)):
+            raise ValueError(f"weights needs one number for each of the {corpora} entries of input_dir, not all 0")
+        if not any(self.split):
+            raise ValueError("split needs a share above 0")
+        return self
+
+
+class GeneralClsDatasetKeys(Section):
+    """Images listed in a text file with their labels."""
+
+    name: str = "GeneralClsDataset"
+    image_root: str = Field(description="The folder that the listed paths are relative to.")
+    cls_label_path: str = Field(description="A text file with an image's path and its label on each line.")
+    delimiter: str | None = Field(None, description="Between path and label. By default spaces, a tab, `,` or `;`.")
+    multi_label: bool = Field(False, description="Labels are lists such as `3,17`, and become vectors of 0 and 1.")
+    class_num: PositiveInt | None = Field(None, description="The number of classes. Needed with `multi_label`.")
+    transform_ops: Transforms = None
+
+
+class ImageFolderKeys(Section):
+    """Images in one folder for each class."""
+
+    name: str = "ImageFolder"
+    root: str = Field(description="A folder with one folder of images for each class.")
+    classes: list[str | int] | None = Field(
+        None, description="The class folders, in label order. By default all of them, sorted by name."
+    )
+    transform_ops: Transforms = None
+
+
+class SamplerKeys(Section):
+    """The order of samples and the size of batches."""
+
+    name: Literal["GPTBatchSampler", "DistributedBatchSampler", "BatchSampler"] | None = Field(
+        None, description="Accepted for older recipes. All three names give the same sampler."
+    )
+    batch_size: PositiveInt | None = Field(
+        None, description="Samples for each data rank. By default `Global.local_batch_size`."
+    )
+    shuffle: bool | None = Field(None, description="Shuffle each pass. By default only `Train` is shuffled.")
+    drop_last: bool = Field(False, description="In training, leave out the short last batch of each pass.")
+    consumed_samples: NonNegativeInt = Field(0, description="Start training this many samples into the data.")
+    seed: int | None = Field(None, description="Seeds the order and random transforms. By default `Global.seed`.")
+
+
+class LoaderKeys(Section):
+    """How samples are read and joined."""
+
+    without_effect: ClassVar[dict[str, str]] = {
+        "return_list": "a batch keeps the form that its collator gives it",
+        "use_shared_memory": "workers send their batches through pipes",
+        "use_buffer_reader": "workers read ahead whenever num_workers is above 0",
+        "persistent_workers": "workers always last for the whole of training",
+    }
+
+    num_workers: NonNegativeInt = Field(0, description="Workers that read ahead. With 0 the rank reads by itself.")
+    prefetch_factor: PositiveInt = Field(2, description="Batches that each worker reads ahead.")
+    timeout: NonNegativeFloat = Field(0, description="Seconds to wait for a worker's batch; 0 is no limit.")
+    collate_fn: str | dict[str, Any] | None = Field(
+        None, description="A function that joins samples, or a mapping with a class's `name` and its arguments."
+    )
+
+
+DATASETS: dict[str, type[BaseModel]] = {
+    "JsonlDataset": JsonlDatasetKeys,
+    "PromptDataset": PromptDatasetKeys,
+    "DistillDataset": DistillDatasetKeys,
+    "GPTDataset": GPTDatasetKeys,
+    "GeneralClsDataset": GeneralClsDatasetKeys,
+    "ImageFolder": ImageFolderKeys,
+}

@@ -1,0 +1,232 @@
+"""The `Model` section of each built-in module.
+
+None means "not written": the value then comes from `pretrained`, or from the family's defaults.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, ClassVar, Literal, get_args
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ppfleetx.config.schema.section import Section
+
+Probability = Annotated[float, Field(ge=0, lt=1)]
+Attention = Literal["auto", "eager", "sdpa", "flash", "flash_attention_2"]
+
+
+class ModelKeys(Section):
+    """What every built-in module takes."""
+
+    module: str | None = None
+    """A built-in module, `package.module:Class` or `path/file.py:Class`."""
+    pretrained: str | None = None
+    """A Hugging Face folder or hub name, or one of our checkpoints. Other keys override its config."""
+    attn_implementation: Attention | None = None
+    """The attention kernel. By default `auto`, the fastest that fits."""
+    use_recompute: bool | None = None
+    """Keep fewer activations, and compute them again in the backward pass."""
+    recompute_granularity: Literal["full", "full_attn", "core_attn"] | None = None
+    """What is recomputed: the block (default), its attention layer, or attention without its projections."""
+    no_recompute_layers: list[NonNegativeInt] | None = None
+    """Layers that keep their activations, counted from 0."""
+    sequence_parallel: bool | None = None
+    """The older place of `Distributed.sequence_parallel`."""
+    virtual_pp_degree: PositiveInt | None = None
+    """The older place of `Distributed.virtual_pp_degree`."""
+
+
+class RopeScalingKeys(Section):
+    """How rotary positions are stretched to a longer context."""
+
+    rope_type: Literal["linear", "llama3"]
+    """`linear` stretches every feature, `llama3` only the slow ones."""
+    factor: PositiveFloat
+    """How far positions are stretched."""
+    low_freq_factor: PositiveFloat | None = None
+    """For `llama3`: features with fewer turns in the original length are fully stretched."""
+    high_freq_factor: PositiveFloat | None = None
+    """For `llama3`: features with more turns in the original length are kept."""
+    original_max_position_embeddings: PositiveInt | None = None
+    """For `llama3`: the length that the model first learnt."""
+
+
+LoraTarget = Literal["attention.qkv", "attention.out", "mlp.up", "mlp.down"]
+
+
+class LoraKeys(Section):
+    """Train only a correction of low rank to some of each block's weights."""
+
+    rank: PositiveInt = 8
+    """The correction's inner width. q, k and v share one correction."""
+    alpha: PositiveFloat | None = None
+    """The correction is scaled by this divided by `rank`. By default it equals `rank`."""
+    targets: list[LoraTarget] = Field(default_factory=lambda: list(get_args(LoraTarget)), min_length=1)
+    """Any of `attention.qkv`, `attention.out`, `mlp.up` and `mlp.down`."""
+
+
+class LanguageKeys(ModelKeys):
+    """GPT and the Llama family."""
+
+    without_effect: ClassVar[dict[str, str]] = {
+        "type_vocab_size": "GPT has no token types",
+        "fused_linear": "products are always fused with their bias",
+        "fuse_attn_qkv": "q, k and v are always one product, and checkpoints of either form load",
+        "scale_qk_by_layer_num": "it does not change the result",
+        "fused_softmax_with_triangular": "Model.attn_implementation chooses the attention kernel",
+    }
+
+    name: Literal["GPT", "GPT-cn", "Llama", "Qwen2", "Qwen3"] | None = None
+    """The family. By default that of `pretrained`, else GPT. SmolLM2 is a Llama; GPT-cn is GPT."""
+    tokenizer: str | None = None
+    """A tokenizer file, folder or hub name. By default that of `pretrained`, else the data's."""
+
+    vocab_size: PositiveInt | None = None
+    """By default the tokenizer's."""
+    vocab_size_divisible_unit: PositiveInt | None = None
+    """Rounds `vocab_size` up to a multiple of this, whatever the layout."""
+    hidden_size: PositiveInt | None = None
+    """The model's width. By default 768."""
+    num_layers: PositiveInt | None = None
+    """By default 12."""
+    num_attention_heads: PositiveInt | None = None
+    """By default 12."""
+    num_key_value_heads: PositiveInt | None = None
+    """Llama family: fewer than the heads gives grouped-query attention."""
+    head_dim: PositiveInt | None = None
+    """Llama family. By default the width divided by the heads."""
+    ffn_hidden_size: PositiveInt | None = None
+    """By default 4 times the width for GPT, else 8/3 of it, rounded up to a multiple of 64."""
+    max_position_embeddings: PositiveInt | None = None
+    """The longest sequence. By default 512 for GPT, else 2048."""
+    hidden_act: Literal["gelu", "gelu_tanh", "relu", "silu"] | None = None
+    """GPT's activation, by default `gelu_tanh`. The Llama family always has SwiGLU."""
+    norm_epsilon: PositiveFloat | None = None
+    """By default 1e-5 for GPT, else 1e-6."""
+    tie_word_embeddings: bool | None = None
+    """The output layer is the embedding. By default only in GPT."""
+    attention_bias: bool | None = None
+    """Llama and Qwen3: biases in attention. By default none."""
+    mlp_bias: bool | None = None
+    """Llama: biases in the MLP. By default none."""
+    rope_theta: PositiveFloat | None = None
+    """Llama family: the base of rotary positions. By default 10000."""
+    rope_scaling: RopeScalingKeys | None = None
+    """Llama family: stretches rotary positions."""
+
+    hidden_dropout_prob: Probability | None = None
+    """Dropout on each block's two branches, and on GPT's embeddings. By default 0.1 for GPT, else 0."""
+    attention_probs_dropout_prob: Probability | None = None
+    """Dropout on attention weights. By default 0.1 for GPT, else 0."""
+    initializer_range: PositiveFloat | None = None
+    """The standard deviation of new weights. By default 0.02."""
+
+    lora: LoraKeys | None = None
+
+    loss_chunk_size: PositiveInt | None = None
+    """Tokens per chunk of the fused output layer and loss."""
+    sample_prompts: list[str] | None = None
+    """Texts that the model continues after each evaluation in training, for VisualDL. By default an empty one."""
+    use_flash_attn: bool | None = None
+    """The older form of `attn_implementation: flash`."""
+
+
+class ViTKeys(Section):
+    """The sizes of a vision transformer."""
+
+    name: (
+        Literal[
+            "ViT",
+            "ViT_tiny_patch16_224",
+            "ViT_base_patch16_224",
+            "ViT_base_patch16_384",
+            "ViT_base_patch32_224",
+            "ViT_base_patch32_384",
+            "ViT_large_patch16_224",
+            "ViT_large_patch16_384",
+            "ViT_large_patch32_224",
+            "ViT_large_patch32_384",
+            "ViT_huge_patch14_224",
+            "ViT_huge_patch14_384",
+            "ViT_g_patch14_224",
+            "ViT_G_patch14_224",
+            "ViT_6B_patch14_224",
+        ]
+        | None
+    ) = None
+    """A named size. The keys below override it; plain `ViT` has the base size."""
+    class_num: PositiveInt | None = None
+    """By default 1000."""
+    img_size: PositiveInt | None = None
+    """The side of an image in pixels."""
+    patch_size: PositiveInt | None = None
+    """The side of a patch in pixels."""
+    in_chans: PositiveInt | None = None
+    """Channels of an image. By default 3."""
+    embed_dim: PositiveInt | None = None
+    """The model's width."""
+    depth: PositiveInt | None = None
+    """The number of blocks."""
+    num_heads: PositiveInt | None = None
+    """Attention heads."""
+    mlp_ratio: PositiveFloat | None = None
+    """The MLP's width as a multiple of the model's."""
+    qkv_bias: bool | None = None
+    """Biases for q, k and v. By default true."""
+    epsilon: PositiveFloat | None = None
+    """Of the layer norms. By default 1e-6."""
+    representation_size: NonNegativeInt | None = None
+    """The width of a tanh layer before the classifier; 0 is none. Named sizes at 224 have one."""
+    drop_rate: Probability | None = None
+    """Dropout on the embeddings and on each block's two branches."""
+    attn_drop_rate: Probability | None = None
+    """Dropout on attention weights."""
+    drop_path_rate: Probability | None = None
+    """The chance that a sample skips a branch of the last block. It rises from 0 at the first."""
+
+
+class ClassLossKeys(Section):
+    """A classifier's loss."""
+
+    name: Literal["CELoss", "ViTCELoss"] | None = None
+    """Softmax cross-entropy (default), or a sigmoid loss summed over the classes."""
+    epsilon: Probability | None = None
+    """Label smoothing."""
+
+
+class ClassLossesKeys(Section):
+    """A classifier's loss in each mode."""
+
+    train: ClassLossKeys | None = None
+    """The loss in training."""
+    eval: ClassLossKeys | None = None
+    """The loss in evaluation. By default training's, without smoothing."""
+
+
+class ClassMetricKeys(Section):
+    """A classifier's metric."""
+
+    name: Literal["TopkAcc"] | None = None
+    """Top-k accuracy, logged as `top1`, `top5` and so on."""
+    topk: PositiveInt | list[PositiveInt] | None = None
+    """By default 1 and, with more than five classes, 5."""
+
+
+class ClassMetricsKeys(Section):
+    """A classifier's metric in each mode."""
+
+    train: ClassMetricKeys | None = None
+    """The metric in training."""
+    eval: ClassMetricKeys | None = None
+    """The metric in evaluation."""
+
+
+class ClassifierKeys(ModelKeys):
+    """Image classification with a vision transformer."""
+
+    model: ViTKeys | None = None
+    """The vision transformer."""
+    loss: ClassLossesKeys | None = None
+    """Losses for training and evaluation."""
+    metric: ClassMetricsKeys | None = None
+    """Metrics for training and evaluation."""

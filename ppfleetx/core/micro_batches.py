@@ -1,0 +1,236 @@
+"""Calling a module's hooks on the micro-batches of one global batch, and counting what they return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import paddle
+from paddle import nn
+
+from ppfleetx import device
+from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.types import Loss, Totals
+from ppfleetx.data.loading.feed import GlobalBatch
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.rng import seed_streams
+from ppfleetx.distributed.timers import span
+from ppfleetx.errors import ModuleError
+from ppfleetx.ops import bounds
+from ppfleetx.optims.precision import Precision
+
+Hook = Literal["training_step", "validation_step", "test_step"]
+
+
+class BatchWork:
+    """The `Work` that an executor runs.
+
+    The global batch's weight is known only after its last forward pass. So each loss is divided by a nominal weight,
+    which keeps float16 gradients in range, and the `Learner` corrects the gradients afterwards.
+    """
+
+    def __init__(
+        self,
+        module: BasicModule,
+        batch: GlobalBatch,
+        hook: Hook,
+        precision: Precision,
+        seed: int,
+        nominal_weight: float | None = None,
+        step: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`nominal_weight` is that of gradients that are there already. `step` takes the place of the hook."""
+        self._step = step or getattr(module, hook)
+        self._module, self._batch, self._hook, self._precision = module, batch, hook, precision
+        self._micro_batches = batch.micro_batches
+        self._keys = (seed, hook, batch.position["samples"])
+        self.count = len(batch.micro_batches)
+        self.training = hook == "training_step"
+        self.predictions: list[tuple[int, Any]] = []
+        """For `test_step`: each sample's index and output."""
+        self._sums: list[tuple[str, Any, Any]] = []
+        self._measures = step is None  # The module knows nothing of another function's batches.
+        self._tokens: list[Any] = []
+        self._flops = 0.0
+        self._id_checks = bounds.Pending()
+        self._batches = [self._pretreat(index) for index in range(self.count)]
+        self._weights = [None if hook == "test_step" or step else module.loss_weight(batch) for batch in self._batches]
+        self.nominal_weight = nominal_weight
+        if self.training and nominal_weight is None and self._weights[0] is not None:
+            real = zip(self._weights, self._micro_batches, strict=True)
+            self.nominal_weight = self._over_data_ranks(sum(_number(weight) for weight, micro in real if micro.samples))
+
+    def run_whole(self, index: int, after_forward: Callable[[], None] = lambda: None) -> paddle.Tensor | None:
+        result = self._call(index, "", self._step, self._batches[index])
+        after_forward()
+        return self._score(index, result)
+
+    def run_unit(self, index: int, name: str, unit: nn.Layer, hidden: Any) -> Any:
+        return self._call(index, name, self._module.run_unit, unit, hidden, self._batches[index])
+
+    def finish(self, index: int, output: Any) -> paddle.Tensor | None:
+        hook = self._module.predict_from_output if self._hook == "test_step" else self._module.loss_from_output
+        return self._score(index, self._call(index, "", hook, output, self._batches[index]))
+
+    def backward(self, loss: paddle.Tensor) -> None:
+        with span("backward"):
+            self._module.backward(loss)
+
+    def totals(self) -> Totals:
+        """This rank's share. The ranks of a tensor-parallel group all saw the same, so only the first has one."""
+        self._id_checks.settle()
+        totals = Totals()
+        if topology.current().mp.rank == 0:
+            for name, value, weight in self._sums:
+                if (weight := _number(weight)) < 0:
+                    raise ModuleError(f"The weight of {name!r} is {weight:g}. It counts targets, so it is 0 or more.")
+                totals.add(name, _number(value), weight)
+            totals.tokens = sum(int(_number(count)) for count in self._tokens)
+            totals.flops = self._flops
+        return totals
+
+    def _pretreat(self, index: int) -> Any:
+        batch = self._micro_batches[index].batch
+        if getattr(self._module.pretreating_batch, "__func__", None) is BasicModule.pretreating_batch:
+            return batch
+        seed_streams(*self._keys, self._micro_batches[index].index, "batch")
+        return self._module.pretreating_batch(batch)
+
+    def _call(self, index: int, unit: str, hook: Callable[..., Any], *arguments: Any) -> Any:
+        seed_streams(*self._keys, self._micro_batches[index].index, "unit", unit)
+        with span("forward"), self._precision.forward(), bounds.deferred(self._id_checks):
+            return hook(*arguments)
+
+    def _score(self, index: int, result: Any) -> paddle.Tensor | None:
+        micro = self._micro_batches[index]
+        if self._hook == "test_step" and not isinstance(result, Loss) and not _is_scalar(result, micro.samples):
+            self._keep_predictions(index, result)
+            return None
+        loss = self._as_loss(index, result)
+        if micro.samples:
+            self._count(index, loss)
+        if not self.training:
+            return None
+        if loss.sum.stop_gradient:
+            raise ModuleError(
+                f"The loss from {type(self._module).__name__} depends on no trainable weight. "
+                "Return the tensor itself, not a detached copy."
+            )
+        if self.nominal_weight is None:
+            is_mean = isinstance(result, paddle.Tensor)
+            self.nominal_weight = (
+                self._batch.samples if is_mean else self._over_data_ranks(_number(loss.weight) * self.count)
+            )
+        # A filler runs only so that this rank takes part in every exchange.
+        return loss.sum * (self._precision.loss_scale / self.nominal_weight if micro.samples else 0.0)
+
+    def _as_loss(self, index: int, result: Any) -> Loss:
+        if isinstance(result, tuple) and len(result) in (2, 3) and _is_number(result[1]):
+            result = Loss(*result)
+        value = result.sum if isinstance(result, Loss) else result
+        if not self.training and _is_number(value) and not isinstance(value, paddle.Tensor):
+            value = device.to_tensor(_number(value), "float64")
+        if not isinstance(value, paddle.Tensor) or value.size != 1:
+            found = (
+                f"a tensor of shape {list(value.shape)}" if isinstance(value, paddle.Tensor) else type(value).__name__
+            )
+            raise ModuleError(
+                f"{type(self._module).__name__}.{self._hook} gave {found} as its loss. "
+                "Return a mean as a tensor of one element, or Loss(sum, weight)."
+            )
+        value = value if value.dtype in (paddle.float32, paddle.float64) else value.astype("float32")
+        if isinstance(result, Loss):
+            if not _is_number(result.weight) or not isinstance(result.metrics, Mapping | None):
+                raise ModuleError(
+                    f"{type(self._module).__name__}.{self._hook} must give Loss(sum, weight, metrics) one number "
+                    "as its weight, and a dictionary as its metrics."
+                )
+            return Loss(value, result.weight, result.metrics or {}, result.predictions)
+        declared = self._weights[index]
+        weight = max(self._micro_batches[index].samples, 1) if declared is None else _number(declared)
+        return Loss(value * weight, weight)
+
+    def _count(self, index: int, loss: Loss) -> None:
+        self._sums.append(("loss", loss.sum.detach(), _detached(loss.weight)))
+        for name, metric in loss.metrics.items():
+            value, weight = metric if isinstance(metric, tuple) else (metric, loss.weight)
+            if name in _ENGINES_FIGURES:
+                raise ModuleError(f"The engine logs a figure of its own as {name!r}. Give that metric another name.")
+            if not (_is_number(value) and _is_number(weight)):
+                raise ModuleError(f"The metric {name!r} must be one number, or a sum and a weight.")
+            self._sums.append((name, _detached(value), _detached(weight)))
+        if self._measures and (tokens := self._module.count_tokens(self._batches[index])) is not None:
+            self._tokens.append(tokens)
+        if self._measures and self.training:
+            self._flops += self._module.count_flops(self._batches[index]) or 0.0
+        if self._hook == "test_step":
+            self._keep_predictions(index, loss.predictions, batch_loss=loss)
+
+    def _keep_predictions(self, index: int, outputs: Any, batch_loss: Loss | None = None) -> None:
+        micro = self._micro_batches[index]
+        if not micro.samples or topology.current().mp.rank != 0:
+            return
+        if outputs is None and batch_loss is not None:
+            mean = _number(batch_loss.sum) / weight if (weight := _number(batch_loss.weight)) else None
+            outputs = {"batch_loss": [mean] * micro.samples}
+        named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
+        columns = {name: _per_sample(column, micro.samples, name) for name, column in named.items()}
+        for row, sample in enumerate(micro.sample_ids):
+            self.predictions.append((int(sample), {name: column[row] for name, column in columns.items()}))
+
+    def _over_data_ranks(self, weight: float) -> float:
+        axis = topology.current().data
+        if axis.size > 1:
+            weight = axis.reduce_(device.to_tensor([weight], "float64")).item()
+        return weight if 0 < weight < float("inf") else float(self._batch.samples)
+
+
+_ENGINES_FIGURES = {
+    *("kind", "step", "epoch", "loss", "grad_norm", "lr", "loss_scale", "samples", "skipped", "peak_memory", "seconds"),
+    *("step_time", "data_time", "tokens_per_s", "samples_per_s", "tflops_per_s", "mfu", "slowest_rank", "slowest_lag"),
+}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number) or (
+        isinstance(value, paddle.Tensor | np.ndarray) and value.size == 1
+    )
+
+
+def _is_scalar(result: Any, samples: int) -> bool:
+    """Whether what `test_step` returned is a loss, and not one output a sample."""
+    return _is_number(result) and (samples != 1 or not getattr(result, "shape", ()))
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, paddle.Tensor):
+        return float((value.astype("float32") if value.dtype == paddle.bfloat16 else value).item())
+    return float(value.item() if isinstance(value, np.ndarray) else value)
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, paddle.Tensor) else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, paddle.Tensor):
+        return (value.astype("float32") if value.dtype == paddle.bfloat16 else value).numpy().tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _per_sample(column: Any, samples: int, name: str) -> list[Any]:
+    if isinstance(column, tuple):  # Several outputs of one model.
+        return [list(row) for row in zip(*(_per_sample(part, samples, name) for part in column), strict=True)]
+    rows = _plain(column)
+    if not isinstance(rows, list) or len(rows) != samples:
+        found = f"{len(rows)} entries" if isinstance(rows, list) else type(column).__name__
+        raise ModuleError(
+            f"test_step gave {found} as {name!r} for {samples} samples. "
+            "Return a tensor or list with one entry a sample, or a tuple or mapping of those."
+        )
+    return rows

@@ -1,0 +1,49 @@
+"""`Model.use_recompute` for a module that does not read it itself."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from paddle import nn
+
+from ppfleetx import ops
+from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.distributed.plan import find_layers
+
+
+def recomputed_blocks(module: BasicModule) -> list[nn.Layer]:
+    """The members with weights of the model's outermost lists of layers, or else the model as one block."""
+    model = module.model
+    blocks = _members_of_lists(model if isinstance(model, nn.Layer) else module)
+    if not blocks and (plan := module.parallel_plan()) is not None and plan.stages:
+        blocks = list(find_layers(model, plan.stages, "stages").values())  # A pipeline never calls the whole model.
+    return blocks or ([model] if isinstance(model, nn.Layer) else [])
+
+
+@contextlib.contextmanager
+def recomputing(blocks: list[nn.Layer]) -> Iterator[None]:
+    """Only for the length of an update, so that evaluation and export see the plain model."""
+    own_forwards = [vars(block).get("forward") for block in blocks]
+    for block in blocks:
+        vars(block)["forward"] = functools.partial(ops.recompute, block.forward)
+    try:
+        yield
+    finally:
+        for block, forward in zip(blocks, own_forwards, strict=True):
+            del vars(block)["forward"]
+            if forward is not None:
+                vars(block)["forward"] = forward
+
+
+def _members_of_lists(layer: nn.Layer) -> list[nn.Layer]:
+    if isinstance(layer, nn.LayerList | nn.Sequential):
+        members = [
+            block
+            for child in layer.children()
+            for block in (_members_of_lists(child) if isinstance(child, nn.LayerList) else [child])
+        ]
+    else:
+        members = [block for child in layer.children() for block in _members_of_lists(child)]
+    return list({id(block): block for block in members if block.parameters()}.values())

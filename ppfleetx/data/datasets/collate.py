@@ -1,0 +1,64 @@
+"""Joining samples of tokens into `[tokens, position_ids, labels, loss_mask]`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ppfleetx.data.text.encoding import IGNORED
+
+F = TypeVar("F", bound=Callable[..., Any])
+Sample = Sequence[np.ndarray]
+
+
+def pure(function: F) -> F:
+    """Mark a `__getitem__` or collator that draws no random numbers: it needs no seeding, and may run in a thread."""
+    function.pure = True  # type: ignore[attr-defined]
+    return function
+
+
+def next_token_sample(ids: np.ndarray, labels: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
+    return [ids.astype(np.int64), np.arange(len(ids), dtype=np.int64), labels.astype(np.int64), mask.astype(np.float32)]
+
+
+def shifted_sample(ids: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """From labels that stand under their own tokens, as in transformers. Rows are shifted nowhere else."""
+    targets = np.append(labels[1:], IGNORED)
+    return next_token_sample(ids, np.maximum(targets, 0), targets != IGNORED)
+
+
+@pure
+def gpt_collate_fn(batch: Sequence[Sample]) -> list[np.ndarray]:
+    """Stack each field. Shorter rows are padded on the right, with a mask of 0 and positions that count on."""
+    if all(len({np.shape(value) for value in field}) == 1 for field in zip(*batch, strict=True)):
+        return [np.stack(field) for field in zip(*batch, strict=True)]
+    fields = _lay_out([[sample] for sample in batch])
+    for row, sample in enumerate(batch):
+        fields[1][row, len(sample[1]) :] = np.arange(len(sample[1]), fields[1].shape[1])
+    return fields
+
+
+def pack(batch: Sequence[Sample], max_seq_len: int) -> list[np.ndarray]:
+    """Put whole rows end to end, longest first, each into the first sequence with room. Positions restart at 0."""
+    sequences: list[list[Sample]] = []
+    room: list[int] = []
+    for sample in sorted(batch, key=lambda sample: -len(sample[0])):
+        chosen = next((index for index, free in enumerate(room) if free >= len(sample[0])), len(room))
+        if chosen == len(room):
+            sequences.append([])
+            room.append(max_seq_len)
+        sequences[chosen].append(sample)
+        room[chosen] -= len(sample[0])
+    return _lay_out(sequences)
+
+
+def _lay_out(sequences: Sequence[Sequence[Sample]]) -> list[np.ndarray]:
+    width = max(sum(len(sample[0]) for sample in sequence) for sequence in sequences)
+    fields = [np.zeros((len(sequences), width), np.asarray(value).dtype) for value in sequences[0][0]]
+    for row, sequence in enumerate(sequences):
+        for field, parts in zip(fields, zip(*sequence, strict=True), strict=True):
+            joined = np.concatenate(parts)
+            field[row, : len(joined)] = joined
+    return fields

@@ -1,0 +1,1 @@
+"""From any dataset or loader to each rank's micro-batches."""

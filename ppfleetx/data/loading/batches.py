@@ -1,0 +1,170 @@
+"""Batches of any shape (tensors and arrays in lists, tuples and mappings), and their sizes beside the config's."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ppfleetx import device, log
+from ppfleetx.distributed.topology import Axis
+
+
+@dataclass
+class MicroBatch:
+    batch: Any
+    index: int
+    """Its place in the global batch."""
+    samples: int
+    """0 for a filler: a valid batch that keeps this rank in step with the others, and must not count."""
+    sample_ids: Sequence[int]
+
+
+@dataclass
+class GlobalBatch:
+    """This rank's part of one update."""
+
+    micro_batches: list[MicroBatch]
+    samples: int
+    """Over all ranks."""
+    epoch: int
+    index: int
+    """Its place in the epoch."""
+    ends_epoch: bool
+    position: dict[str, Any]
+    """Where the data stands after this batch."""
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def to_tensors(batch: Any) -> Any:
+    return _map_leaves(batch, _to_tensor)
+
+
+def count_samples(batch: Any) -> int | None:
+    """The first axis of the first array, or the length of the first list of plain values."""
+    with_rows = sorted(filter(_has_rows, _leaves(batch)), key=_is_column)
+    return len(with_rows[0]) if with_rows else None
+
+
+def take_rows(batch: Any, start: int, stop: int, size: int) -> Any:
+    """Those samples of a batch of `size`. What has no entry for each sample is passed on whole."""
+    return _map_leaves(batch, lambda leaf: leaf[start:stop] if _has_rows(leaf) and len(leaf) == size else leaf)
+
+
+def has_other_lengths(batch: Any, size: int) -> bool:
+    """Whether `take_rows` passes an array on whole."""
+    return any(_has_rows(leaf) and len(leaf) != size for leaf in _leaves(batch))
+
+
+def fingerprint(batch: Any) -> str:
+    """Equal in two processes that hold equal data."""
+    digest = hashlib.blake2b(digest_size=16)
+    for leaf in _leaves(batch):
+        if isinstance(leaf, paddle.Tensor) or hasattr(leaf, "__array_interface__"):
+            array = np.asarray(leaf)
+            digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
+        elif isinstance(leaf, _PLAIN) or _is_column(leaf):
+            digest.update(repr(leaf).encode())
+        elif hasattr(leaf, "__dict__"):
+            fields = [value for value in vars(leaf).values() if _has_rows(value) or isinstance(value, _PLAIN)]
+            digest.update(fingerprint(fields).encode())
+    return digest.hexdigest()
+
+
+_PLAIN = (str, bytes, int, float)
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, _PLAIN) for item in value)
+
+
+def _has_rows(leaf: Any) -> bool:
+    return (isinstance(leaf, np.ndarray | paddle.Tensor) and leaf.ndim > 0) or _is_column(leaf)
+
+
+def _leaves(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, Mapping | list | tuple) and not _is_column(batch):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _leaves(part)
+    else:
+        yield batch
+
+
+def _map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(batch, Mapping):
+        mapped = copy.copy(batch) if isinstance(batch, dict | UserDict) else dict(batch)
+        mapped.update({key: _map_leaves(part, change) for key, part in batch.items()})
+        return mapped
+    if isinstance(batch, list | tuple) and not _is_column(batch):
+        parts = [_map_leaves(part, change) for part in batch]
+        return getattr(batch, "_make", type(batch))(parts)
+    return change(batch)
+
+
+def _to_device(leaf: Any) -> Any:
+    """Datasets make their tensors on the CPU. A collator may have put them into an object of its own."""
+    if isinstance(leaf, paddle.Tensor):
+        place = paddle.framework._current_expected_place()
+        return leaf if str(leaf.place) == str(place) else paddle.to_tensor(leaf, None, place, leaf.stop_gradient)
+    if device.is_cpu():
+        return leaf
+    slots = [name for name in getattr(leaf, "__slots__", ()) if not name.startswith("__") and hasattr(leaf, name)]
+    fields = {**getattr(leaf, "__dict__", {}), **{name: getattr(leaf, name) for name in slots}}
+    if not any(isinstance(part, paddle.Tensor) for part in _leaves(fields)):
+        return leaf
+    moved = copy.copy(leaf)
+    fields = _map_leaves(fields, lambda part: _to_device(part) if isinstance(part, paddle.Tensor) else part)
+    for name, value in fields.items():
+        object.__setattr__(moved, name, value)
+    return moved
+
+
+def _to_tensor(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
+        return _to_device(leaf)
+    # Paddle reads uint16 as bfloat16, and has few kernels for wider unsigned types.
+    return device.to_tensor(leaf.astype(np.int64) if leaf.dtype.kind == "u" and leaf.itemsize > 1 else leaf)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The config's batch sizes, and the ranks that share a global batch."""
+
+    local: int
+    micro: int
+    ranks: Axis
+    training: bool
+    multiple_of: int = 1
+
+    @classmethod
+    def from_config(cls, config: Any, ranks: Axis, training: bool, multiple_of: int) -> Sizes:
+        return cls(config.Global.local_batch_size, config.Global.micro_batch_size, ranks, training, multiple_of)
+
+    def fit(self, batch_size: int) -> tuple[int, int]:
+        """The local and micro-batch sizes for a loader with batches of this size.
+
+        Small batches are gathered up to the local size. A batch is split only if the config accumulates.
+        """
+        local = max(self.local // batch_size, 1) * batch_size
+        if local != self.local and self.training:
+            log.notice(
+                f"The loader's batch size of {batch_size} overrides Global.local_batch_size ({self.local}): "
+                f"an update has {local * self.ranks.size} samples."
+            )
+        return local, self.micro_size(batch_size)
+
+    def micro_size(self, batch_size: int) -> int:
+        return min(self.micro, batch_size) if self.micro < self.local else batch_size
+
+    def slots(self, busiest: int) -> int:
+        """How many micro-batches every rank runs, if the busiest has this many real ones."""
+        return round_up(busiest, self.multiple_of)

@@ -1,0 +1,192 @@
+"""Reading batches ahead of their use."""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import itertools
+import os
+import pickle
+import queue
+import signal
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import paddle
+from paddle.base import core
+
+from ppfleetx import device
+from ppfleetx.data.loading.fetcher import Reader, Request, blame
+from ppfleetx.errors import DataError
+
+Pending = Callable[[], list[Any]]
+"""Waits for the batches that were asked for. Call these in the order in which they were handed out."""
+
+_NO_ACCELERATOR = (
+    "A data worker cannot use the accelerator. Keep the dataset's values in NumPy arrays or in tensors on the CPU, "
+    "or set num_workers to 0."
+)
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    num_workers: int = 0
+    prefetch_factor: int = 2
+    timeout: float = 0
+    worker_init_fn: Callable[[int], None] | None = None
+
+
+class Workers:
+    """No workers: a batch is read when it is wanted."""
+
+    depth = 0
+    """How many global batches to ask for ahead."""
+
+    def __init__(self, reader: Reader, prefetch: Prefetch) -> None:
+        self._reader = reader
+        self._prefetch = prefetch
+
+    def submit(self, requests: Sequence[Request]) -> Pending:
+        return lambda: self._reader.read(requests)
+
+    def close(self) -> None: ...
+
+
+def start_workers(reader: Reader, prefetch: Prefetch) -> Workers:
+    if not prefetch.num_workers:
+        return Workers(reader, prefetch)
+    # The global generators belong to a process, so only what never draws from them can share the model's.
+    return _Processes(reader, prefetch) if reader.draws or prefetch.worker_init_fn else _Threads(reader, prefetch)
+
+
+class _Threads(Workers):
+    def __init__(self, reader: Reader, prefetch: Prefetch) -> None:
+        super().__init__(reader, prefetch)
+        self.depth = prefetch.num_workers * prefetch.prefetch_factor
+        self._pool = ThreadPoolExecutor(prefetch.num_workers, "ppfleetx-data")
+
+    def submit(self, requests: Sequence[Request]) -> Pending:
+        future = self._pool.submit(self._reader.read, requests)
+
+        def result() -> list[Any]:
+            if not wait([future], self._prefetch.timeout or None).done:
+                raise _too_slow(self._reader, requests, self._prefetch.timeout)
+            return future.result()
+
+        return result
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _Processes(Workers):
+    """Forked, like Paddle's own workers, so that a dataset need not be picklable."""
+
+    def __init__(self, reader: Reader, prefetch: Prefetch) -> None:
+        super().__init__(reader, prefetch)
+        self.depth = prefetch.num_workers * prefetch.prefetch_factor
+        self._children: dict[Connection, int] = {}
+        self._stop = weakref.finalize(self, _stop_children, self._children, os.getpid())
+        for number in range(prefetch.num_workers):
+            ours, theirs = Pipe()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns if any thread runs.
+                pid = os.fork()
+            if pid == 0:
+                for connection in (ours, *self._children):
+                    connection.close()
+                _serve(theirs, reader, prefetch, number)
+            theirs.close()
+            self._children[ours] = pid
+        self._turns = itertools.cycle(list(self._children))
+
+    def submit(self, requests: Sequence[Request]) -> Pending:
+        connection = next(self._turns)
+        with contextlib.suppress(OSError):  # A dead worker is reported when its answer is due.
+            connection.send(requests)
+        return lambda: self._receive(connection, requests)
+
+    def close(self) -> None:
+        self._stop()
+
+    def _receive(self, connection: Connection, requests: Sequence[Request]) -> list[Any]:
+        try:
+            if not connection.poll(self._prefetch.timeout or None):
+                raise _too_slow(self._reader, requests, self._prefetch.timeout)
+            answer = connection.recv()  # Pickled by our own child.
+        except (EOFError, OSError):
+            raise DataError(
+                f"A data worker died while it read {_describe(self._reader, requests)}. It may have run out of "
+                "memory, or crashed in a library. Set num_workers to 0 to see the failure in this process."
+            ) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+def _describe(reader: Reader, requests: Sequence[Request]) -> str:
+    return f"the batch that begins with sample {requests[0].indices[0]} of {type(reader.dataset).__name__}"
+
+
+def _too_slow(reader: Reader, requests: Sequence[Request], timeout: float) -> DataError:
+    return DataError(f"Reading {_describe(reader, requests)} took over {timeout:g} s, the loader's timeout.")
+
+
+def _stop_children(children: dict[Connection, int], parent: int) -> None:
+    if os.getpid() != parent:
+        return
+    for connection, pid in children.items():
+        connection.close()
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def _serve(connection: Connection, reader: Reader, prefetch: Prefetch, number: int) -> NoReturn:
+    inbox: queue.SimpleQueue[Sequence[Request]] = queue.SimpleQueue()
+    outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    try:
+        # A signal to the whole process group must leave the rank time to finish its step and save.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, signal.SIG_IGN)
+        core.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+        left_accelerator = not device.is_cpu()
+        paddle.set_device("cpu")  # Nor does an accelerator.
+        copyreg.pickle(paddle.Tensor, _reduce_tensor)  # Paddle 3.2 cannot pickle one.
+        # With a thread for each direction, neither side ever blocks on a full pipe, and a dead rank is noticed.
+        for relay in ((connection.recv, inbox.put), (outbox.get, connection.send_bytes)):
+            threading.Thread(target=_relay, args=relay, daemon=True).start()
+        initialise = prefetch.worker_init_fn
+        while True:
+            requests = inbox.get()
+            try:
+                if initialise:
+                    initialise(number)
+                    initialise = None
+                outbox.put(pickle.dumps(reader.read(requests), pickle.HIGHEST_PROTOCOL))
+            except Exception as error:
+                failure = blame(f"A data worker failed on {_describe(reader, requests)}", error)
+                if left_accelerator and "(External)" in str(failure):  # Paddle's mark on a driver's error.
+                    failure = DataError(f"{failure}\n{_NO_ACCELERATOR}")
+                outbox.put(pickle.dumps(failure))
+    finally:
+        os._exit(1)
+
+
+def _reduce_tensor(tensor: paddle.Tensor) -> tuple[Any, ...]:
+    return paddle.to_tensor, (tensor.numpy(), None, "cpu", tensor.stop_gradient)
+
+
+def _relay(take: Callable[[], Any], give: Callable[[Any], None]) -> NoReturn:
+    try:
+        while True:
+            give(take())
+    finally:
+        os._exit(0)

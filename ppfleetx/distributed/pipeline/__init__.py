@@ -1,0 +1,5 @@
+"""Pipeline parallelism."""
+
+from ppfleetx.distributed.pipeline.executor import PipelineExecutor
+
+__all__ = ["PipelineExecutor"]

@@ -1,0 +1,115 @@
+"""Running one stage of a pipeline, alone or with data parallelism, tensor parallelism and sharding stage 1."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from ppfleetx.distributed import fleet_pipeline_layer, topology
+from ppfleetx.distributed.data_parallel import MakeOptimizer, ReplicatedExecutor
+from ppfleetx.distributed.executor import Held, Work
+from ppfleetx.distributed.parameters import Entry, ModelState
+from ppfleetx.distributed.pipeline.schedules import Schedule
+from ppfleetx.distributed.pipeline.stages import assign_stages
+from ppfleetx.distributed.pipeline.tied_weights import Ties
+from ppfleetx.distributed.tensor_parallel import sequence
+from ppfleetx.errors import ConfigError, ModuleError
+from ppfleetx.log import notice
+
+
+class PipelineExecutor(ReplicatedExecutor):
+    def __init__(self, module: nn.Layer, state: ModelState, make_optimizer: MakeOptimizer | None, config: Any) -> None:
+        chunks_per_stage = config.Distributed.virtual_pp_degree
+        if fleet_pipeline_layer.is_staged(module.model):
+            if (built := module.model.get_num_virtual_stages()) != chunks_per_stage:
+                raise ConfigError(
+                    f"The module's PipelineLayer has {built} virtual stages, but Distributed.virtual_pp_degree is "
+                    f"{chunks_per_stage}. Make them agree."
+                )
+            self._chunks = fleet_pipeline_layer.chunks_of(module.model)
+        else:
+            self._chunks = assign_stages(module.model, module.parallel_plan(), state, chunks_per_stage)
+            _notice_bypassed_hooks(module)
+        self._ties = Ties(state)
+        super().__init__(module, state, make_optimizer, config)
+        self._schedule = Schedule(chunks_per_stage)
+
+    def run(self, work: Work) -> None:
+        self._schedule.run(partial(self._run_chunk, work), work.count, work.training)
+
+    def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:
+        self._ties.collect_gradients()
+        return super().reduce_gradients()
+
+    def step(self) -> None:
+        super().step()
+        self._ties.share_weights()
+
+    def clear_gradients(self) -> None:
+        super().clear_gradients()
+        self._ties.clear_gradients()
+
+    def _trained(self) -> list[Entry]:
+        return [entry for entry in super()._trained() if not self._ties.is_copy(entry)]
+
+    def _run_chunk(self, work: Work, number: int, index: int, hidden: Any) -> Any:
+        if hidden is not None:
+            sequence.whole_length.set(getattr(_values(hidden)[0], "whole_length", 0))
+        for name, unit in self._chunks[number].items():
+            hidden = work.run_unit(index, name, unit, hidden)
+            if hidden is None:
+                raise ModuleError(f"The pipeline unit {name} returned None. Return what the next unit takes.")
+        if number < len(self._chunks) - 1:
+            return _outgoing(hidden, name, work.training)
+        loss = work.finish(index, hidden)
+        return paddle.zeros([]) if loss is None and not work.training else _differentiable(loss)
+
+
+def _outgoing(output: Any, name: str, training: bool) -> Any:
+    """What fleet's schedule can send: a tensor, or a tuple or dictionary of them."""
+    values = _values(output)
+    if not values or not all(isinstance(value, paddle.Tensor) for value in values):
+        raise ModuleError(
+            f"The pipeline unit {name} ends stage {topology.current().pp.rank}, so it must return a tensor, or a "
+            "tuple or dictionary of tensors. Anything else can be taken from the batch in run_unit."
+        )
+    if not training:
+        values = [value.detach() for value in values]
+    elif all(value.stop_gradient for value in values):
+        if not any(value.is_floating_point() for value in values):
+            raise ModuleError(f"The pipeline unit {name} ends a stage with only integers. Join it to the next unit.")
+        values = [_differentiable(value) if value.is_floating_point() else value for value in values]
+    values[0].whole_length = sequence.whole_length.get()
+    if isinstance(output, paddle.Tensor):
+        return values[0]
+    return dict(zip(output, values, strict=True)) if isinstance(output, dict) else tuple(values)
+
+
+def _values(output: Any) -> list[Any]:
+    if isinstance(output, dict):
+        return list(output.values())
+    return list(output) if isinstance(output, list | tuple) else [output]
+
+
+def _notice_bypassed_hooks(module: nn.Layer) -> None:
+    """A step hook that was written after the pipeline's hooks probably does something that they do not."""
+    for kind in type(module).__mro__:
+        if vars(kind).keys() & {"run_unit", "loss_from_output", "predict_from_output"}:
+            return
+        for hook in ("training_step", "validation_step", "test_step", "backward"):
+            if hook in vars(kind):
+                notice(
+                    f"A pipeline does not call {kind.__name__}.{hook}, but run_unit, loss_from_output and "
+                    "predict_from_output. `ppfleetx verify` shows whether they train alike."
+                )
+
+
+def _differentiable(tensor: paddle.Tensor) -> paddle.Tensor:
+    """Fleet runs a backward pass on every stage, so it needs a start even where all weights so far are frozen."""
+    if tensor.stop_gradient:
+        tensor = tensor.detach()
+        tensor.stop_gradient = False
+    return tensor

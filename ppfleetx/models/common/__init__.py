@@ -1,0 +1,1 @@
+"""The parts that families are built from."""

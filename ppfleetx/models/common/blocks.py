@@ -1,0 +1,253 @@
+"""The transformer block that the families share, and its floating-point operations."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+
+from ppfleetx import ops
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.plan import Plan
+from ppfleetx.distributed.rng import REPLICATED_STREAM, split_stream
+from ppfleetx.errors import ConfigError
+from ppfleetx.log import notice
+from ppfleetx.ops.layers import LayerNorm, Linear, RMSNorm
+
+
+@dataclass(frozen=True)
+class BlockSpec:
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn_width: int
+    activation: Any
+    epsilon: float
+    causal: bool
+    init_std: float
+    output_init_std: float
+    rms_norm: bool = False
+    gated: bool = False
+    qk_norm: bool = False
+    qkv_bias: bool = True
+    out_bias: bool = True
+    mlp_bias: bool = True
+    residual_dropout: float = 0.0
+    attention_dropout: float = 0.0
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        return self.heads * self.head_dim, self.kv_heads * self.head_dim, self.kv_heads * self.head_dim
+
+    def norm(self) -> nn.Layer:
+        return (RMSNorm if self.rms_norm else LayerNorm)(self.width, self.epsilon)
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Settings that change time and memory, and never the result."""
+
+    attention: Any = "auto"
+    recompute: str | None = None
+    no_recompute_layers: tuple[int, ...] = ()
+    loss_chunk_size: int | None = None
+
+    @staticmethod
+    def from_config(configs: Mapping[str, Any], layers: int) -> Execution:
+        keys = written(configs.get("Model"))
+        recompute = keys.get("recompute_granularity", "full") if keys.get("use_recompute") else None
+        kept = tuple(keys.get("no_recompute_layers", ()))
+        if any(index >= layers for index in kept):
+            raise ConfigError(
+                f"Model.no_recompute_layers names layer {max(kept)}, but the layers are 0 to {layers - 1}."
+            )
+        if not recompute and (kept or keys.get("recompute_granularity", "full") != "full"):
+            notice("Model.recompute_granularity and no_recompute_layers have no effect without Model.use_recompute.")
+        attention = keys.get("attn_implementation", "flash" if keys.get("use_flash_attn") else "auto")
+        return Execution(
+            attention="flash" if attention == "flash_attention_2" else attention,
+            recompute=recompute,
+            no_recompute_layers=kept,
+            loss_chunk_size=keys.get("loss_chunk_size"),
+        )
+
+    def recompute_of(self, layer: int) -> str | None:
+        return None if layer in self.no_recompute_layers else self.recompute
+
+
+class Context:
+    """What all blocks need to know of a batch's positions. It always covers the whole length."""
+
+    def __init__(self, rotary: Any = None, starts: paddle.Tensor | None = None, cache: Any = None) -> None:
+        self.rotary = rotary
+        self.starts = starts
+        self.cache = cache
+
+
+class Dropout(nn.Dropout):
+    @property
+    def rate(self) -> float:
+        return self.p if self.training else 0.0
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        return ops.dropout(x, self.p, True) if self.rate else x
+
+
+class Attention(nn.Layer):
+    def __init__(self, spec: BlockSpec, index: int, execution: Execution) -> None:
+        super().__init__()
+        self._spec = spec
+        self._index = index
+        self._implementation = execution.attention
+        self._recompute = execution.recompute_of(index) == "core_attn"
+        self.qkv = Linear(spec.width, sum(spec.qkv_widths), bias=spec.qkv_bias, weight_attr=normal(spec.init_std))
+        if spec.qk_norm:
+            self.q_norm = RMSNorm(spec.head_dim, spec.epsilon)
+            self.k_norm = RMSNorm(spec.head_dim, spec.epsilon)
+        self.dropout = Dropout(spec.attention_dropout)
+        self.out = Linear(spec.qkv_widths[0], spec.width, bias=spec.out_bias, weight_attr=normal(spec.output_init_std))
+
+    def forward(self, hidden: paddle.Tensor, context: Context) -> paddle.Tensor:
+        return self.out(_run(self._attend, self.qkv(hidden), context, self._recompute and self.training))
+
+    def _attend(self, qkv: paddle.Tensor, context: Context) -> paddle.Tensor:
+        spec = self._spec
+        # Tensor parallelism leaves this rank some of the heads.
+        parts = sum(spec.qkv_widths) // qkv.shape[-1]
+        heads, kv_heads = spec.heads // parts, spec.kv_heads // parts
+        fusable = hasattr(context.cache, "window") and not spec.qk_norm and not self.training
+        if fusable and ops.fuses_decoding(qkv, self._implementation):
+            keys, values = context.cache.window(self._index, kv_heads, spec.head_dim, qkv.dtype)
+            return ops.cached_attention(qkv, keys, values, rotary=context.rotary, starts=context.starts)
+        options: dict[str, Any] = {
+            "causal": spec.causal,
+            "starts": context.starts,
+            "dropout": self.dropout.rate,
+            "implementation": self._implementation,
+        }
+        stream = split_stream() if self.dropout.rate else contextlib.nullcontext()
+        if context.cache is None and not spec.qk_norm:
+            with stream:
+                return ops.self_attention(qkv, heads, kv_heads, rotary=context.rotary, **options)
+
+        by_head = qkv.reshape([0, 0, heads + 2 * kv_heads, spec.head_dim])
+        q, k, v = paddle.split(by_head, [heads, kv_heads, kv_heads], axis=2)
+        if spec.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if context.rotary is not None:
+            q, k = ops.rotary(q, *context.rotary), ops.rotary(k, *context.rotary)
+        if context.cache is not None:
+            k, v = context.cache.extend(self._index, k, v)
+        with stream:
+            return ops.attention(q, k, v, **options).reshape([0, 0, heads * spec.head_dim])
+
+
+class MLP(nn.Layer):
+    """When gated, `up` holds the gate's columns and then its own."""
+
+    def __init__(self, spec: BlockSpec) -> None:
+        super().__init__()
+        self._gated = spec.gated
+        self.up = Linear(
+            spec.width,
+            spec.ffn_width * (2 if spec.gated else 1),
+            bias=spec.mlp_bias,
+            activation=None if spec.gated else spec.activation,
+            weight_attr=normal(spec.init_std),
+        )
+        self.down = Linear(spec.ffn_width, spec.width, bias=spec.mlp_bias, weight_attr=normal(spec.output_init_std))
+
+    def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        hidden = self.up(hidden)
+        return self.down(ops.swiglu(hidden) if self._gated else hidden)
+
+
+class DropPath(Dropout):
+    """Drops a whole branch for a sample. All of a sample's tokens agree, on whichever ranks they lie."""
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        if not self.rate:
+            return x
+        shared = topology.current().mp.size > 1
+        with get_rng_state_tracker().rng_state(REPLICATED_STREAM) if shared else contextlib.nullcontext():
+            kept = (paddle.rand([x.shape[0], 1, 1]) >= self.p).astype("float32")
+        return ops.to_float32(x) * (kept / (1 - self.p))
+
+
+class Block(nn.Layer):
+    """Attention and an MLP, each after a norm and inside a residual connection."""
+
+    def __init__(self, spec: BlockSpec, index: int, execution: Execution, drop_path: float = 0.0) -> None:
+        super().__init__()
+        self._recompute = execution.recompute_of(index)
+        self.attention_norm = spec.norm()
+        self.attention = Attention(spec, index, execution)
+        self.mlp_norm = spec.norm()
+        self.mlp = MLP(spec)
+        self.dropout = Dropout(spec.residual_dropout)
+        self.drop_path = DropPath(drop_path)
+
+    def forward(self, hidden: paddle.Tensor, context: Context | None = None) -> paddle.Tensor:
+        return _run(self._compute, hidden, context or Context(), self._recompute == "full" and self.training)
+
+    def _compute(self, hidden: paddle.Tensor, context: Context) -> paddle.Tensor:
+        normed = self.attention_norm(hidden)
+        attended = _run(self.attention, normed, context, self._recompute == "full_attn" and self.training)
+        normed, hidden = self.mlp_norm(self._drop(attended), hidden)
+        return ops.add(self._drop(self.mlp(normed)), hidden)
+
+    def _drop(self, branch: paddle.Tensor) -> paddle.Tensor:
+        if self.training and (self.dropout.p or self.drop_path.p):
+            return self.drop_path(self.dropout(branch))
+        return branch
+
+
+def plan_of_blocks(spec: BlockSpec, *, divisible: Mapping[str, int], head: list[str], vocabulary: list[str]) -> Plan:
+    """The plan of a model that is `embeddings`, then blocks named `layers`, then `head`."""
+    sections: dict[str, tuple[int, ...]] = {"layers.*.attention.qkv": spec.qkv_widths}
+    if spec.gated:
+        sections["layers.*.mlp.up"] = (spec.ffn_width, spec.ffn_width)
+    return Plan(
+        column=["layers.*.attention.qkv", "layers.*.mlp.up"],
+        row=["layers.*.attention.out", "layers.*.mlp.down"],
+        vocabulary=vocabulary,
+        sections=sections,
+        partial=["layers.*.attention.q_norm", "layers.*.attention.k_norm"] if spec.qk_norm else [],
+        divisible=divisible,
+        sequence=["layers.*"],
+        stages=["embeddings", "layers.*"],
+        head=head,
+    )
+
+
+def normal(std: float) -> paddle.ParamAttr:
+    return paddle.ParamAttr(initializer=nn.initializer.Normal(std=std))
+
+
+def written(section: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The keys of a config section that have a value."""
+    return {key: value for key, value in (section or {}).items() if value is not None}
+
+
+def _run(part: Callable[..., paddle.Tensor], x: paddle.Tensor, context: Context, recompute: bool) -> paddle.Tensor:
+    if recompute and paddle.is_grad_enabled():
+        return ops.recompute(part, x, context)
+    return part(x, context)
+
+
+# A multiply and an add, in the forward pass and twice in the backward pass.
+TRAINING_FLOPS_PER_PRODUCT = 6
+
+
+def block_products(block: BlockSpec, tokens: int, pairs: int) -> int:
+    """Multiplications in one block's forward pass, where `pairs` counts each query with each key that it sees."""
+    attention_width = block.heads * block.head_dim
+    projections = block.width * (2 * attention_width + 2 * block.kv_heads * block.head_dim)
+    mlp = block.width * block.ffn_width * (3 if block.gated else 2)
+    return tokens * (projections + mlp) + pairs * 2 * attention_width

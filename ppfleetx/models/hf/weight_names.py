@@ -1,0 +1,180 @@
+"""How our weights are made of another program's tensors. One table serves reading and writing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ppfleetx.distributed.slices import Box, Shape, TensorSource
+from ppfleetx.errors import CheckpointError
+from ppfleetx.models.common.blocks import BlockSpec
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One of their tensors, with its shape in their files."""
+
+    name: str
+    shape: Shape
+    transposed: bool = False
+    """Theirs is [out, in, ...], and ours [in * ..., out]."""
+
+    @property
+    def our_shape(self) -> Shape:
+        return (math.prod(self.shape[1:]), self.shape[0]) if self.transposed else self.shape
+
+    def read(self, source: TensorSource, box: Box) -> np.ndarray:
+        if not self.transposed:
+            return source.read(self.name, box)
+        if len(self.shape) == 2:
+            return source.read(self.name, Box(box.offset[::-1], box.shape[::-1])).T
+        rows = source.read(self.name, Box.whole(self.shape).along(0, box.offset[1], box.shape[1]))
+        return rows.reshape(len(rows), -1).T[box.index()[0]]
+
+
+Layout = dict[str, list[Piece]]
+"""For each of our weights, the pieces that lie side by side along its last axis."""
+
+
+def linear(ours: str, theirs: Mapping[str, int], inputs: int, bias: bool, transposed: bool = True) -> Layout:
+    """A linear layer that joins their layers, given by name with the width of each one's output."""
+    layout = {
+        f"{ours}.weight": [
+            Piece(f"{name}.weight", (width, inputs) if transposed else (inputs, width), transposed)
+            for name, width in theirs.items()
+        ]
+    }
+    if bias:
+        layout[f"{ours}.bias"] = [Piece(f"{name}.bias", (width,)) for name, width in theirs.items()]
+    return layout
+
+
+def norm(ours: str, theirs: str, width: int, bias: bool = True) -> Layout:
+    kinds = ("weight", "bias") if bias else ("weight",)
+    return {f"{ours}.{kind}": [Piece(f"{theirs}.{kind}", (width,))] for kind in kinds}
+
+
+@dataclass(frozen=True)
+class BlockNames:
+    """Their names for the layers of a block. `qkv` and `up` have one name, or one for each projection."""
+
+    prefix: str
+    attention_norm: str
+    qkv: Sequence[str]
+    out: str
+    mlp_norm: str
+    up: Sequence[str]
+    down: str
+    transposed: bool = True
+
+    def layout(self, spec: BlockSpec, layers: int) -> Layout:
+        qkv_widths = spec.qkv_widths if len(self.qkv) == 3 else (sum(spec.qkv_widths),)
+        linears = [
+            ("attention.qkv", dict(zip(self.qkv, qkv_widths, strict=True)), spec.width, spec.qkv_bias),
+            ("attention.out", {self.out: spec.width}, spec.qkv_widths[0], spec.out_bias),
+            ("mlp.up", dict.fromkeys(self.up, spec.ffn_width), spec.width, spec.mlp_bias),
+            ("mlp.down", {self.down: spec.width}, spec.ffn_width, spec.mlp_bias),
+        ]
+        layout: Layout = {}
+        for index in range(layers):
+            ours, theirs = f"layers.{index}.", f"{self.prefix}.{index}."
+            layout |= norm(ours + "attention_norm", theirs + self.attention_norm, spec.width, not spec.rms_norm)
+            layout |= norm(ours + "mlp_norm", theirs + self.mlp_norm, spec.width, not spec.rms_norm)
+            for name, widths, inputs, bias in linears:
+                prefixed = {theirs + part: width for part, width in widths.items()}
+                layout |= linear(ours + name, prefixed, inputs, bias, self.transposed)
+        return layout
+
+
+def our_shapes(layout: Layout) -> dict[str, Shape]:
+    return {
+        name: (*pieces[0].our_shape[:-1], sum(piece.our_shape[-1] for piece in pieces))
+        for name, pieces in layout.items()
+    }
+
+
+def their_shapes(layout: Layout) -> dict[str, Shape]:
+    return {piece.name: piece.shape for pieces in layout.values() for piece in pieces}
+
+
+def their_tensors(layout: Layout, source: TensorSource) -> Iterator[tuple[str, np.ndarray]]:
+    """Cut our weights back into theirs, one at a time, in the order of `their_shapes`."""
+    for name, shape in our_shapes(layout).items():
+        for piece, box in _placed(layout[name], shape):
+            array = source.read(name, box)
+            yield piece.name, np.ascontiguousarray(array.T if piece.transposed else array).reshape(piece.shape)
+
+
+def check_shapes(found: Mapping[str, Shape], wanted: Mapping[str, Shape], where: str, described_by: str) -> None:
+    """Refuse weights that are missing, left over or of another shape."""
+    for name, shape in wanted.items():
+        if name in found and tuple(found[name]) != shape:
+            raise CheckpointError(
+                f"{where}: {name} has shape {list(found[name])}, but {described_by} calls for {list(shape)}. "
+                "Make the two describe the same model."
+            )
+    for names, fault in (
+        ([name for name in wanted if name not in found], f"lacks weights that {described_by} calls for"),
+        ([name for name in found if name not in wanted], f"has weights for which {described_by} has no place"),
+    ):
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise CheckpointError(
+                f"{where} {fault}: {', '.join(names[:3])}{more}. Make the two describe the same model."
+            )
+
+
+class Weights:
+    """A `TensorSource` whose tensors are each read by a function of their own."""
+
+    def __init__(self) -> None:
+        self.left_out: set[str] = set()
+        """Names that are meant to start from their initialisers."""
+        self._shapes: dict[str, Shape] = {}
+        self._readers: dict[str, Callable[[Box], np.ndarray]] = {}
+
+    def shapes(self) -> Mapping[str, Shape]:
+        return self._shapes
+
+    def read(self, name: str, box: Box) -> np.ndarray:
+        return self._readers[name](box)
+
+    def define(self, name: str, shape: Shape, read: Callable[[Box], np.ndarray]) -> None:
+        self._shapes[name], self._readers[name] = tuple(shape), read
+
+    def take(self, name: str, source: TensorSource, theirs: str | None = None, shape: Shape | None = None) -> None:
+        """Offer a tensor of `source`, or its leading corner of `shape`."""
+        self.define(name, shape or source.shapes()[theirs or name], lambda box: source.read(theirs or name, box))
+
+    def join(self, name: str, source: TensorSource, pieces: Sequence[Piece], axis: int = -1) -> None:
+        """Offer pieces of `source` as one tensor, reading only those that a region touches."""
+        first = pieces[0].our_shape
+        axis %= len(first)
+        shape = Box.whole(first).along(axis, 0, sum(piece.our_shape[axis] for piece in pieces)).shape
+
+        def read(box: Box) -> np.ndarray:
+            parts = [
+                piece.read(source, shared.within(place))
+                for piece, place in _placed(pieces, shape, axis)
+                if (shared := box.overlap(place)) is not None
+            ]
+            return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+
+        self.define(name, shape, read)
+
+
+def assemble(layout: Layout, source: TensorSource) -> Weights:
+    weights = Weights()
+    for name, pieces in layout.items():
+        weights.join(name, source, pieces)
+    return weights
+
+
+def _placed(pieces: Sequence[Piece], shape: Shape, axis: int = -1) -> Iterator[tuple[Piece, Box]]:
+    start = 0
+    for piece in pieces:
+        yield piece, Box.whole(shape).along(axis % len(shape), start, piece.our_shape[axis])
+        start += piece.our_shape[axis]

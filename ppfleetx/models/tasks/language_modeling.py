@@ -1,0 +1,267 @@
+"""Training a language model to predict the next token."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.static import InputSpec
+
+from ppfleetx.config.schema.model import LoraKeys
+from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.types import Loss
+from ppfleetx.data.formats.corpus import corpus_tokenizer
+from ppfleetx.data.text.tokenizer import Tokenizer
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.plan import Plan
+from ppfleetx.distributed.slices import TensorSource
+from ppfleetx.errors import ConfigError, DataError, UserError
+from ppfleetx.generation import Generator, Sampling
+from ppfleetx.log import notice
+from ppfleetx.models.common import lora
+from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, Context, Execution, block_products, written
+from ppfleetx.models.common.causal_lm import CausalLM
+from ppfleetx.models.common.spec import SIZE_KEYS, LanguageSpec, language_spec
+from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
+from ppfleetx.models.hf.loading import with_tokenizer
+from ppfleetx.models.hf.pretrained import config_file, find_origin, saved_model, spec_of, starting_weights
+from ppfleetx.models.hf.resizing import fit_language_weights, grow_vocabulary
+from ppfleetx.models.hf.weight_names import Weights
+from ppfleetx.models.tasks.language_batch import LanguageBatch, read_batch
+
+_SAMPLING = Sampling(max_new_tokens=48, temperature=0.8, top_k=40, seed=0)
+
+
+def continue_prompts(
+    model: CausalLM, tokenizer: Tokenizer | None, prompts: Sequence[str] | None, config: Any
+) -> dict[str, str]:
+    """On the first rank. Without written `prompts`, one text from nothing where that is possible."""
+    job = topology.current()
+    sliced = job.sharding.size > 1 and config["Distributed"]["sharding"]["sharding_stage"] == 3
+    if tokenizer is None or sliced or job.mp.size > 1 or job.pp.size > 1:
+        if prompts:
+            notice("Model.sample_prompts has no effect: it needs a tokenizer, and ranks that hold the whole model.")
+        return {}
+    if job.world.rank != 0:
+        return {}
+    texts = [""] if prompts is None else list(prompts)
+    try:
+        completions = Generator(model, tokenizer).generate(texts, _SAMPLING)
+    except DataError as error:  # No reason to end a run.
+        notice(f"No texts are generated for Model.sample_prompts. {error}")
+        return {}
+    return {f"sample/{index}": texts[index] + completion.text for index, completion in enumerate(completions)}
+
+
+class CausalLMModule(BasicModule):
+    """GPT or a model of the Llama family, from `Model.pretrained` or from scratch.
+
+    A subclass's `get_loss_fn` replaces the fused loss with a function of the logits, the labels and the mask.
+    """
+
+    lazy_init = True
+    handles_recompute = True
+    model: CausalLM
+    tokenizer: Tokenizer | None
+    _lora: LoraKeys | None = None
+
+    def get_model(self) -> CausalLM:
+        self._keys = keys = written((self.configs or {}).get("Model"))
+        self._origin = find_origin(self.configs or {}, described=bool(SIZE_KEYS & keys.keys()))
+        self._last: tuple[Any, LanguageBatch, Context] | None = None
+        base = None if self._origin is None else spec_of(self._origin, LanguageSpec)
+        self.tokenizer = self._find_tokenizer()
+        if base is None and "vocab_size" not in keys:
+            self.tokenizer = self.tokenizer or _tokenizer_of_data(self.configs or {})
+            if self.tokenizer is not None:
+                keys = keys | {"vocab_size": self.tokenizer.vocab_size}
+        spec = with_tokenizer(language_spec(keys, base), self.tokenizer)
+        model = CausalLM(spec, Execution.from_config(self.configs, spec.num_layers))
+        self._lora = LoraKeys.model_validate(written(keys["lora"])) if "lora" in keys else None
+        if self._lora is not None:
+            lora.add_adapters(model, self._lora)
+        return model
+
+    def _find_tokenizer(self) -> Tokenizer | None:
+        source = self._keys.get("tokenizer")
+        if source is None:
+            holder = self._origin or saved_model(self.configs or {})
+            tokenizer = None if holder is None else holder.tokenizer
+            if holder and tokenizer and self._keys.get("pretrained", holder.source) != holder.source:
+                Tokenizer.stand_in(self._keys["pretrained"], tokenizer)
+            return tokenizer
+        try:
+            return Tokenizer.load(source)
+        except UserError as error:
+            saved = saved_model(self.configs)
+            if saved is None or saved.tokenizer is None:
+                raise
+            notice(f"Model.tokenizer cannot be read, so the tokenizer comes from {saved.folder}. ({error})")
+            Tokenizer.stand_in(source, saved.tokenizer)
+            return saved.tokenizer
+
+    def check_dataset(self, dataset: Any) -> None:
+        theirs = getattr(dataset, "tokenizer", None)
+        if isinstance(theirs, Tokenizer):
+            if self.tokenizer is None:
+                self.tokenizer = theirs
+                self.model.spec = with_tokenizer(self.model.spec, theirs)
+            elif not self.tokenizer.agrees_with(theirs):
+                raise ConfigError(
+                    "The data was made with another tokenizer than the model's, so its ids mean other text. "
+                    "Tokenize it with the model's, or name the data's as Model.tokenizer."
+                )
+        if hasattr(dataset, "check_fits"):
+            dataset.check_fits(self.model.spec.vocab_size, self.model.spec.max_positions)
+
+    # One step
+
+    def _read(self, batch: Any) -> tuple[LanguageBatch, Context]:
+        # A pipeline asks once for each unit.
+        if self._last is None or self._last[0] is not batch:
+            rows = read_batch(batch, self.model.spec)
+            self._last = batch, rows, self.model.context(rows.position_ids, rows.starts)
+        return self._last[1:]
+
+    def _run_layers(self, batch: Any) -> paddle.Tensor:
+        self._last = None  # The caller may have changed the batch in place.
+        rows, context = self._read(batch)
+        return self.model.run_layers(rows.tokens, rows.position_ids, context)
+
+    def training_step(self, batch: Any) -> Any:
+        return self.loss_from_output(self._run_layers(batch), batch)
+
+    def test_step(self, batch: Any) -> Any:
+        return self.predict_from_output(self._run_layers(batch), batch)
+
+    def run_unit(self, unit: nn.Layer, hidden: Any, batch: Any) -> Any:
+        rows, context = self._read(batch)
+        return unit(rows.tokens, rows.position_ids) if hidden is None else unit(hidden, context)
+
+    def loss_from_output(self, output: Any, batch: Any) -> Any:
+        """`output` is that of the last block."""
+        rows, _ = self._read(batch)
+        hidden = self.model.norm(output)
+        if (loss_fn := getattr(self, "loss_fn", None)) is None:
+            return Loss(self.model.head(hidden, rows.labels, rows.loss_mask), rows.weight)
+        logits = self.model.head(hidden)
+        if not rows.weight:  # A mean over no tokens would not be a number.
+            return Loss(logits.sum() * 0, 0.0)
+        return loss_fn(logits, rows.labels.clip(min=0), rows.loss_mask)
+
+    def predict_from_output(self, output: Any, batch: Any) -> Any:
+        """Each row's mean loss, and the weight of the tokens that it is taken over."""
+        rows, _ = self._read(batch)
+        sums = (self.model.head(self.model.norm(output), rows.labels) * rows.loss_mask).sum(axis=1)
+        weights = rows.loss_mask.sum(axis=1).tolist()
+        losses = [total / weight if weight else None for total, weight in zip(sums.tolist(), weights, strict=True)]
+        return Loss(sums.sum(), rows.weight, predictions={"loss": losses, "tokens": weights})
+
+    def loss_weight(self, batch: Any) -> float:
+        self._last = None
+        return read_batch(batch, self.model.spec).weight
+
+    def count_tokens(self, batch: Any) -> int:
+        return read_batch(batch, self.model.spec).token_count
+
+    def count_flops(self, batch: Any) -> float | None:
+        spec, (rows, _) = self.model.spec, self._read(batch)
+        blocks = spec.num_layers * block_products(spec.block(), rows.token_count, rows.attention_pairs)
+        products = blocks + rows.token_count * spec.hidden_size * spec.vocab_size
+        return TRAINING_FLOPS_PER_PRODUCT * products if self._lora is None else None  # Frozen weights cost less.
+
+    def sample_texts(self) -> Mapping[str, str]:
+        return continue_prompts(self.model, self.tokenizer, self._keys.get("sample_prompts"), self.configs)
+
+    def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
+        loss = metrics.get("loss")
+        return {"perplexity": math.exp(loss)} if loss is not None and loss < 700 else {}
+
+    def parallel_plan(self) -> Plan:
+        plan = self.model.parallel_plan()
+        return plan if self._lora is None else lora.adapted_plan(plan, self._lora)
+
+    # Weights and checkpoints
+
+    def pretrained_weights(self) -> TensorSource | None:
+        if self._origin is None or "pretrained" not in self._keys:
+            return None
+        weights = fit_language_weights(
+            starting_weights(self._origin), spec_of(self._origin, LanguageSpec), self.model.spec
+        )
+        return weights if self._lora is None else lora.under_adapters(weights, self.model)
+
+    def foreign_weights(self, path: Path) -> TensorSource | None:
+        if not is_fleetx_checkpoint(path):
+            return None
+        stored, weights = fleetx_weights(path, self.model.spec), Weights()
+        for name, shape in stored.shapes().items():
+            if name == "embeddings.tokens.weight" and shape[0] < self.model.spec.vocab_size:
+                grow_vocabulary(weights, name, stored, name, self.model.spec.vocab_size)
+            else:
+                weights.take(name, stored)
+        return weights
+
+    def architecture(self) -> dict[str, Any]:
+        return self.model.spec.architecture() | {"lora": self._lora and self._lora.model_dump()}
+
+    def plain_weights(self, weights: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
+        return weights if self._lora is None else lora.merge_each(weights, self._lora)
+
+    def exporting(self) -> AbstractContextManager[None]:
+        return lora.merged_in_place(self.model)
+
+    def checkpoint_files(self) -> Mapping[str, bytes]:
+        files = {"config.json": config_file(self.model.spec)}
+        files |= {} if self._origin is None else self._origin.side_files
+        return files | ({} if self.tokenizer is None else self.tokenizer.files())
+
+    def input_spec(self) -> list[InputSpec]:
+        return [InputSpec([None, None], "int64", "tokens"), InputSpec([None, None], "int64", "ids")]
+
+
+class GPTModule(CausalLMModule):
+    """PaddleFleetX's name for `CausalLMModule`."""
+
+
+def _tokenizer_of_data(configs: Mapping[str, Any]) -> Tokenizer | None:
+    dataset = written(written(written(configs.get("Data")).get("Train")).get("dataset"))
+    if dataset.get("name") == "GPTDataset":
+        return corpus_tokenizer(dataset["input_dir"])
+    return (
+        Tokenizer.load(dataset["tokenizer"])
+        if dataset.get("name") == "JsonlDataset" and "tokenizer" in dataset
+        else None
+    )
+
+
+GPT2 = "openai-community/gpt2"
+_GPT2_SIZES = range(50257, 51201)  # as it is, and as PaddleFleetX's recipes pad it
+
+
+class TextModule(GPTModule):
+    def _find_tokenizer(self) -> Tokenizer | None:
+        """PaddleFleetX's recipes name no tokenizer, because theirs is always GPT-2's."""
+        tokenizer = super()._find_tokenizer()
+        if tokenizer is not None or self._keys.get("vocab_size") not in _GPT2_SIZES:
+            return tokenizer
+        try:
+            tokenizer = Tokenizer.load(GPT2)
+        except UserError as error:
+            notice(f"Model.tokenizer is not set, and GPT-2's cannot be had, so only token ids can be used. ({error})")
+            return None
+        notice(f"Model.tokenizer is not set, so it is {GPT2}, as in PaddleFleetX.")
+        return tokenizer
+
+    def _require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ConfigError(
+                f"{type(self).__name__} needs a tokenizer to read text, and the model has none. Set Model.tokenizer."
+            )
+        return self.tokenizer

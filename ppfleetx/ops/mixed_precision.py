@@ -1,0 +1,116 @@
+"""Mixed precision on every device, and recomputation that keeps it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import paddle
+
+from ppfleetx import device, log
+from ppfleetx.errors import ConfigError
+from ppfleetx.ops import fusion, paddle_amp
+from ppfleetx.ops.cpu import amp
+from ppfleetx.ops.precision import HALF_TYPES, LISTABLE_ON_CPU, Policy, state
+
+
+def _check(dtype: str, level: str, white: tuple[str, ...], black: tuple[str, ...]) -> None:
+    if dtype != "float32" and dtype not in HALF_TYPES:
+        raise ConfigError(f"Engine.mix_precision.dtype is {dtype!r}. Use bfloat16 or float16.")
+    if level not in ("O1", "O2"):
+        raise ConfigError(f"Engine.mix_precision.level is {level!r}. Use O1 or O2.")
+    if both := sorted(set(white) & set(black)):
+        raise ConfigError(
+            f"Engine.mix_precision: {', '.join(both)} is in both custom_white_list and custom_black_list. Keep one."
+        )
+    fusion.disabled()
+
+
+def check_precision(dtype: str) -> None:
+    """Raise now what a forward pass in `dtype` would raise on this device."""
+    _check(dtype, "O2", (), ())
+    if not paddle_amp.supports(dtype):
+        raise paddle_amp.refusal(dtype)
+
+
+@contextlib.contextmanager
+def autocast(dtype: str, level: str = "O2", white: Iterable[str] = (), black: Iterable[str] = ()) -> Iterator[None]:
+    """Run the forward pass's products in `dtype`. Run the backward pass outside: it uses the forward's precision."""
+    white, black = tuple(white or ()), tuple(black or ())
+    _check(dtype, level, white, black)
+    before = state.policy, state.settings
+    inner: contextlib.AbstractContextManager[Any]
+    if device.is_cpu():
+        if dtype != "float32" and (unmet := sorted(set(white) - LISTABLE_ON_CPU)):
+            log.notice(
+                f"Engine.mix_precision.custom_white_list: {', '.join(unmet)} will compute in float32, "
+                f"because on CPU only products, convolutions and attention run in {dtype}."
+            )
+        state.policy = Policy.of(dtype, level, frozenset(black))
+        inner = amp.routed()
+    else:
+        inner = paddle_amp.autocast(dtype, level, white, black)
+    state.settings = dtype, level, white, black
+    try:
+        with inner:
+            yield
+    finally:
+        state.policy, state.settings = before
+
+
+def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function` without keeping its activations, and call it again in the backward pass."""
+    if not (paddle.in_dynamic_mode() and paddle.is_grad_enabled()):
+        return function(*args, **kwargs)
+    from paddle.distributed.fleet.recompute import recompute as fleet_recompute
+
+    settings, variables = state.settings, contextvars.copy_context()
+    inputs: list[paddle.Tensor] = []
+    arguments = _take_tensors((args, kwargs), inputs)
+    results: list[Any] = []
+
+    def run(_anchor: paddle.Tensor, *tensors: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
+        positional, named = _put_tensors(arguments, tensors)
+        # Fleet restores the state of `paddle.amp`, which the caller may have changed inside `autocast`.
+        with autocast(*settings) if settings and device.is_cpu() else paddle_amp.attention_kernels():
+            # Other micro-batches may have set the context variables since the first call.
+            result = variables.copy().run(function, *positional, **named) if results else function(*positional, **named)
+        outputs: list[paddle.Tensor] = []
+        results[:] = [_take_tensors(result, outputs)]
+        return tuple(outputs)
+
+    # Fleet gives the weights no gradient unless some input needs one.
+    anchor = paddle.zeros([1])
+    anchor.stop_gradient = False
+    outputs = fleet_recompute(run, anchor, *inputs)
+    return _put_tensors(results[0], outputs if isinstance(outputs, tuple | list) else [outputs])
+
+
+class _Slot(int):
+    """Where a tensor stood in a nested structure: its index in the flat list."""
+
+
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _map_leaves(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_leaves(function, item) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*(_map_leaves(function, item) for item in value))
+    return function(value)
+
+
+def _take_tensors(value: Any, tensors: list[paddle.Tensor]) -> Any:
+    def take(leaf: Any) -> Any:
+        if not isinstance(leaf, paddle.Tensor):
+            return leaf
+        tensors.append(leaf)
+        return _Slot(len(tensors) - 1)
+
+    return _map_leaves(take, value)
+
+
+def _put_tensors(value: Any, tensors: Any) -> Any:
+    return _map_leaves(lambda leaf: tensors[leaf] if isinstance(leaf, _Slot) else leaf, value)
