@@ -16,6 +16,7 @@ from ppfleetx.checkpoint.reader import Checkpoint, Trained, nothing_whole, open_
 from ppfleetx.checkpoint.retention import Retention
 from ppfleetx.checkpoint.snapshot import LearnerState, Share, Snapshot
 from ppfleetx.checkpoint.writer import Buffer
+from ppfleetx.config.schema.engine import SaveLoadKeys
 from ppfleetx.distributed import topology
 from ppfleetx.errors import CheckpointError, ConfigError, FleetXError
 from ppfleetx.log import logger, notice
@@ -26,7 +27,8 @@ T = TypeVar("T")
 class Store:
     """Built from `Engine.save_load`. Every rank calls each method at the same point, unless it says so."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
+    def __init__(self, settings: SaveLoadKeys | Mapping[str, Any]) -> None:
+        settings = dict(settings)
         # Absolute, as a write may still be under way when a script changes its directory.
         self.path = Path(os.path.abspath(os.path.expanduser(settings["output_dir"])))
         self._asynchronous = settings.get("async_save", True)

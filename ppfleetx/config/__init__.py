@@ -4,5 +4,6 @@ from ppfleetx.config.attrdict import AttrDict
 from ppfleetx.config.loading import dump, get_config
 from ppfleetx.config.naming import construct, load_named
 from ppfleetx.config.resolving import resolve
+from ppfleetx.config.schema import Config
 
-__all__ = ["AttrDict", "construct", "dump", "get_config", "load_named", "resolve"]
+__all__ = ["AttrDict", "Config", "construct", "dump", "get_config", "load_named", "resolve"]

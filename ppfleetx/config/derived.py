@@ -11,6 +11,7 @@ from typing import Any
 
 from ppfleetx.config.attrdict import AttrDict, plain
 from ppfleetx.config.messages import as_mapping
+from ppfleetx.config.schema import Config
 
 DERIVED = "_derived_"
 
@@ -22,7 +23,7 @@ def value_at(config: Any, key: str) -> Any:
     return config
 
 
-def is_derived(config: AttrDict, key: str) -> bool:
+def is_derived(config: Mapping[str, Any], key: str) -> bool:
     """Whether `resolve` filled in this dotted key, which the user did not write."""
     section, _, name = key.rpartition(".")
     return name in value_at(config, section)._derived
@@ -46,9 +47,9 @@ def listing_derived(config: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def marking_derived(values: dict[str, Any]) -> AttrDict:
+def marking_derived(values: dict[str, Any]) -> Config:
     """The reverse of `listing_derived`."""
-    config = AttrDict(values)
+    config = Config(values)
     for key in config.pop(DERIVED):
         section, _, name = key.rpartition(".")
         value_at(config, section)._derived.add(name)

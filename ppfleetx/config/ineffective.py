@@ -15,6 +15,7 @@ from ppfleetx import log
 from ppfleetx.config.attrdict import AttrDict
 from ppfleetx.config.derived import is_derived, value_at
 from ppfleetx.config.modules import has_own_module
+from ppfleetx.config.schema import Config
 from ppfleetx.config.schema.data import MODES
 from ppfleetx.config.schema.engine import PrecisionKeys, ProfilerKeys
 from ppfleetx.config.schema.optimizer import ViTScheduleKeys
@@ -24,7 +25,7 @@ Idle = Iterator[tuple[str, str]]
 """Keys, each with the end of the sentence "KEY has no effect"."""
 
 
-def notice_idle_keys(config: AttrDict, written: Mapping[str, Any]) -> None:
+def notice_idle_keys(config: Config, written: Mapping[str, Any]) -> None:
     """A feature that is switched off in writing may keep its settings without a notice."""
     groups = (_layout(config), _engine(config, written), _schedule(config), _module(config), _data(config))
     for group in groups:
@@ -32,7 +33,7 @@ def notice_idle_keys(config: AttrDict, written: Mapping[str, Any]) -> None:
             log.notice(f"{key} has no effect {reason}.")
 
 
-def _changed(config: AttrDict, section: str, schema: type[BaseModel], *names: str) -> list[str]:
+def _changed(config: Config, section: str, schema: type[BaseModel], *names: str) -> list[str]:
     """Those of the section's keys, by default all, that are not at their defaults."""
     values = value_at(config, section) or {}
     changed = []
@@ -43,7 +44,7 @@ def _changed(config: AttrDict, section: str, schema: type[BaseModel], *names: st
     return changed
 
 
-def _layout(config: AttrDict) -> Idle:
+def _layout(config: Config) -> Idle:
     layout = config.Distributed
     if layout.sequence_parallel and layout.mp_degree == 1:
         yield "Distributed.sequence_parallel", "while Distributed.mp_degree is 1"
@@ -53,7 +54,7 @@ def _layout(config: AttrDict) -> Idle:
         yield "Distributed.sharding.sharding_stage", "while sharding_degree is 1: every rank keeps the whole state"
 
 
-def _engine(config: AttrDict, written: Mapping[str, Any]) -> Idle:
+def _engine(config: Config, written: Mapping[str, Any]) -> Idle:
     section, saving = "Engine.mix_precision", config.Engine.save_load
     if is_derived(config, f"{section}.enable"):
         for key in _changed(config, section, PrecisionKeys):
@@ -70,7 +71,7 @@ def _engine(config: AttrDict, written: Mapping[str, Any]) -> Idle:
             yield key, "until Profiler.enable is true"
 
 
-def _schedule(config: AttrDict) -> Idle:
+def _schedule(config: Config) -> Idle:
     lr = value_at(config, "Optimizer.lr") or {}
     if lr.get("use_increments") and lr.get("name") != "CosineAnnealingWithWarmupDecay":
         yield "Optimizer.lr.use_increments", "on any schedule but CosineAnnealingWithWarmupDecay"
@@ -79,7 +80,7 @@ def _schedule(config: AttrDict) -> Idle:
             yield key, "until Optimizer.lr.decay_type is linear: the cosine ends at 0"
 
 
-def _module(config: AttrDict) -> Idle:
+def _module(config: Config) -> Idle:
     if has_own_module(config):  # It may read any key.
         return
     model = config.Model
@@ -105,7 +106,7 @@ def _module(config: AttrDict) -> Idle:
             yield key, "while Offline_Eval.cloze_eval is true"
 
 
-def _data(config: AttrDict) -> Idle:
+def _data(config: Config) -> Idle:
     training = config.Data.get("Train")
     if training is None or training.dataset.name != "GPTDataset" or training.dataset.mode != "Train":
         return

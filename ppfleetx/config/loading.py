@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ppfleetx import log
-from ppfleetx.config.attrdict import AttrDict
 from ppfleetx.config.derived import DERIVED, listing_derived, pin_global_batch
 from ppfleetx.config.files import WrittenConfig, dotted, read_config
 from ppfleetx.config.messages import usual_place
 from ppfleetx.config.resolving import Resolver
+from ppfleetx.config.schema import Config
 from ppfleetx.config.yaml_io import format_yaml
 from ppfleetx.errors import ConfigError, nearest
 
@@ -25,7 +25,7 @@ def get_config(
     *,
     world_size: int | None = None,
     one_process: bool = False,
-) -> AttrDict:
+) -> Config:
     """Read a file or a shipped recipe, apply `KEY=VALUE` overrides, and `resolve` the result."""
     written = read_config(fname, [overrides] if isinstance(overrides, str) else overrides or ())
     _keep_what_was_written_later(written)

@@ -9,7 +9,6 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ppfleetx import log
-from ppfleetx.config.attrdict import AttrDict
 from ppfleetx.config.degrees import check_layout, derive_batch_sizes, derive_degrees
 from ppfleetx.config.derived import (
     DERIVED,
@@ -25,6 +24,7 @@ from ppfleetx.config.ineffective import notice_idle_keys, notice_shared_document
 from ppfleetx.config.messages import as_mapping, check, schema_named, unknown_key, usual_place
 from ppfleetx.config.modules import MODULES, REFUSED_MODULES, has_own_module
 from ppfleetx.config.naming import is_users_own
+from ppfleetx.config.schema import Config
 from ppfleetx.config.schema.data import DATASETS, MODES, LoaderKeys, SamplerKeys
 from ppfleetx.config.schema.engine import DistributedKeys, EngineKeys, GlobalKeys, ProfilerKeys
 from ppfleetx.config.schema.optimizer import (
@@ -75,7 +75,7 @@ class OwnDatasetKeys(Section):
     name: Any
 
 
-def resolve(configs: Mapping[str, Any] | None, *, world_size: int | None = None, one_process: bool = False) -> AttrDict:
+def resolve(configs: Mapping[str, Any] | None, *, world_size: int | None = None, one_process: bool = False) -> Config:
     """Check a config, and return a copy with every default and every derived value filled in.
 
     `world_size` is by default the launcher's. `one_process` drops the layout and keeps the global batch.
@@ -102,7 +102,7 @@ class Resolver:
         self.unchecked: set[str] = set()
         """The keys that were passed on as they are, because the user's own code defines them."""
 
-    def resolve(self, world_size: int | None, one_process: bool) -> AttrDict:
+    def resolve(self, world_size: int | None, one_process: bool) -> Config:
         _move_fused_section(self.written)
         if one_process:
             _drop_layout(self.written)

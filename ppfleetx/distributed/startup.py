@@ -17,7 +17,8 @@ from paddle.distributed.fleet.utils.log_util import set_log_level
 
 from ppfleetx import device
 from ppfleetx.backend import require_paddle
-from ppfleetx.config import AttrDict
+from ppfleetx.config import Config
+from ppfleetx.config.schema.engine import DistributedKeys
 from ppfleetx.distributed import rng, topology
 from ppfleetx.distributed.topology import Axis, Topology
 from ppfleetx.distributed.watchdog import client
@@ -29,7 +30,7 @@ _layouts: dict[tuple[int, ...], tuple[Any, Topology]] = {}
 _job_device: str | None = None
 
 
-def start(config: AttrDict) -> Topology:
+def start(config: Config) -> Topology:
     """Take this process's place in the layout of a resolved config. Every rank calls it, any number of times."""
     require_paddle()
     degrees = _degrees(config)
@@ -64,7 +65,7 @@ def start(config: AttrDict) -> Topology:
     return place
 
 
-def strategy(config: AttrDict) -> fleet.DistributedStrategy:
+def strategy(config: Config) -> fleet.DistributedStrategy:
     """What fleet's wrappers need to know of a resolved config."""
     set_log_level("WARNING")
     result = fleet.DistributedStrategy()
@@ -81,7 +82,7 @@ def strategy(config: AttrDict) -> fleet.DistributedStrategy:
     return result
 
 
-def _select_device(config: AttrDict, world_size: int) -> None:
+def _select_device(config: Config, world_size: int) -> None:
     global _job_device
     rng.follow_device()
     kind = device.select(config.Global.device, config.Global.flags)
@@ -96,17 +97,17 @@ def _select_device(config: AttrDict, world_size: int) -> None:
     rng.follow_device()
 
 
-def _notice_idle_settings(layout: AttrDict) -> None:
+def _notice_idle_settings(layout: DistributedKeys) -> None:
     sharding = layout.sharding
     stage = sharding.sharding_stage if sharding.sharding_degree > 1 else 0
     for key, stages in (("reduce_overlap", (2,)), ("broadcast_overlap", (2, 3))):
-        if sharding[key] and stage not in stages:
+        if getattr(sharding, key) and stage not in stages:
             notice(f"Distributed.sharding.{key} has an effect only at sharding stage {' or '.join(map(str, stages))}.")
     if layout.tensor_fusion and (stage > 1 or layout.dp_degree * sharding.sharding_degree == 1):
         notice("Distributed.tensor_fusion has an effect only with data parallelism or sharding stage 1.")
 
 
-def _degrees(config: AttrDict) -> dict[str, int]:
+def _degrees(config: Config) -> dict[str, int]:
     layout = config.Distributed
     return {
         "dp_degree": layout.dp_degree,
@@ -116,7 +117,7 @@ def _degrees(config: AttrDict) -> dict[str, int]:
     }
 
 
-def _enter_layout(config: AttrDict) -> Topology:
+def _enter_layout(config: Config) -> Topology:
     key = tuple(_degrees(config).values())
     # `fleet.init` builds groups only while it has none. It is called regardless, as it also keeps the strategy.
     fleet_topology._HYBRID_PARALLEL_GROUP = _layouts[key][0] if key in _layouts else None

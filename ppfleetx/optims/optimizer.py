@@ -12,6 +12,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from ppfleetx import ops
 from ppfleetx.config import construct, load_named, resolve
+from ppfleetx.config.schema.optimizer import OptimizerKeys
 from ppfleetx.errors import ModuleError
 from ppfleetx.optims.lr_scheduler import build_lr_scheduler
 
@@ -98,6 +99,6 @@ def build_optimizer(
     return optimizer
 
 
-def optimizer_settings(config: Mapping[str, Any] | None) -> Any:
+def optimizer_settings(config: OptimizerKeys | Mapping[str, Any] | None) -> Any:
     """An `Optimizer` section, checked and with its defaults."""
-    return resolve({"Optimizer": {"name": "AdamW", **(config or {})}}, world_size=1).Optimizer
+    return resolve({"Optimizer": {"name": "AdamW", **dict(config or {})}}, world_size=1)["Optimizer"]

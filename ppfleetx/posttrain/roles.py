@@ -71,7 +71,7 @@ def role_keys(config: Any, role: str, start_from: str | None = None) -> dict[str
 def continued_checkpoint(engine: EagerEngine) -> Checkpoint | None:
     """The one whose whole state the engine will take over, if there is one."""
     settings = engine.configs.Engine.save_load
-    folders = [settings.ckpt_dir or settings.output_dir]
+    folders: list[str | None] = [settings.ckpt_dir or settings.output_dir]
     if engine.mode == "train":
         folders = [settings.output_dir, None if settings.weights_only else settings.ckpt_dir]
     return next(filter(None, map(peek_checkpoint, filter(None, folders))), None)

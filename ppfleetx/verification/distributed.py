@@ -13,7 +13,7 @@ import paddle
 from safetensors import SafetensorError
 
 from ppfleetx import device
-from ppfleetx.config import AttrDict, dump, resolve
+from ppfleetx.config import Config, dump, resolve
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.failure import Failure, PeerError
 from ppfleetx.errors import RunError
@@ -22,7 +22,7 @@ from ppfleetx.verification.comparison import Record
 from ppfleetx.verification.trial import Trial
 
 
-def verify(config: AttrDict, steps: int, tolerance: float) -> None:
+def verify(config: Config, steps: int, tolerance: float) -> None:
     """Every rank calls it. On a mismatch the first raises, which ends the job."""
     world = topology.current().world
     with tempfile.TemporaryDirectory(prefix="ppfleetx-verify-") as folder:
@@ -41,7 +41,7 @@ def verify(config: AttrDict, steps: int, tolerance: float) -> None:
     world.gather(None)  # No rank ends well before the verdict is in.
 
 
-def _take_steps(config: AttrDict, steps: int, record: Record | None) -> None:
+def _take_steps(config: Config, steps: int, record: Record | None) -> None:
     trial = Trial(config)
     logger.info("%s", trial._describe())
     weights = trial.weights()

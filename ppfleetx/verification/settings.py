@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 
-from ppfleetx.config import AttrDict, resolve
+from ppfleetx.config import Config, resolve
 from ppfleetx.config.modules import MODULES
 from ppfleetx.config.schema.model import ClassifierKeys
 from ppfleetx.errors import ConfigError
@@ -14,12 +14,12 @@ _TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 2e-2}
 _SHRUNKEN_HEAD_WIDTH = 16
 
 
-def default_tolerance(config: AttrDict) -> float:
+def default_tolerance(config: Config) -> float:
     precision = config.Engine.mix_precision
     return _TOLERANCES[precision.dtype if precision.enable else "float32"]
 
 
-def for_comparison(config: AttrDict, shrink: bool, world_size: int | None = None) -> AttrDict:
+def for_comparison(config: Config, shrink: bool, world_size: int | None = None) -> Config:
     """A copy that starts from the model's first weights, and has no dropout among its `Model` keys."""
     config = copy.deepcopy(config)
     if config.Engine.save_load.ckpt_dir is not None:
@@ -39,11 +39,11 @@ def is_dropout_rate(name: object, value: object) -> bool:
     return "drop" in str(name).lower() and isinstance(value, float) and 0 < value <= 1
 
 
-def _shrink_model(config: AttrDict) -> None:
+def _shrink_model(config: Config) -> None:
     """Keep one block for each pipeline chunk, and every count that tensor parallelism divides."""
     model, layout = config.Model, config.Distributed
     layers = max(2, layout.pp_degree * layout.virtual_pp_degree)
-    schema = MODULES.get(model.get("module"))
+    schema = MODULES.get(model.get("module", ""))
     if schema is None and not isinstance(model.get("num_layers"), int):
         raise ConfigError(
             "--shrink knows the built-in modules, and others that read Model.num_layers. "
@@ -63,7 +63,7 @@ def _shrink_model(config: AttrDict) -> None:
         model.pop("head_dim", None)
 
 
-def _shrink_batch(config: AttrDict) -> None:
+def _shrink_batch(config: Config) -> None:
     """Keep enough micro-batches for a pipeline to reach its steady state."""
     sizes, layout = config.Global, config.Distributed
     local = sizes.micro_batch_size * 2 * layout.pp_degree

@@ -10,7 +10,7 @@ import numpy as np
 from paddle import nn
 
 from ppfleetx import device
-from ppfleetx.config import AttrDict
+from ppfleetx.config import Config
 from ppfleetx.core import EagerEngine
 from ppfleetx.core.learner import Gradients
 from ppfleetx.core.performance import advising_on_memory
@@ -29,7 +29,7 @@ _MOST_SKIPS = 64
 class Trial(EagerEngine):
     """All ranks call each method together. Only the first gets the arrays."""
 
-    def __init__(self, config: AttrDict) -> None:
+    def __init__(self, config: Config) -> None:
         module = build_module(config)
         _turn_off_dropout(module)
         super().__init__(config, module)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from ppfleetx.cli.launch.job import add_job_arguments, run_in_one_process
-from ppfleetx.config import AttrDict
+from ppfleetx.config import Config
 from ppfleetx.log import report
 
 
@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> int:
     return run_in_one_process(args, _export)
 
 
-def _export(config: AttrDict) -> None:
+def _export(config: Config) -> None:
     from ppfleetx.core import EagerEngine
     from ppfleetx.models import build_module
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ppfleetx.cli.launch.job import add_job_arguments, run_in_one_process
-from ppfleetx.config import AttrDict
+from ppfleetx.config import Config
 from ppfleetx.errors import ConfigError, DataError, UserError
 from ppfleetx.log import report
 
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
     return run_in_one_process(args, partial(_infer, save=args.save and args.save.expanduser()))
 
 
-def _infer(config: AttrDict, save: Path | None) -> None:
+def _infer(config: Config, save: Path | None) -> None:
     import numpy as np
 
     from ppfleetx.data import Tokenizer
@@ -54,7 +54,7 @@ def _infer(config: AttrDict, save: Path | None) -> None:
                 raise UserError(f"--save: cannot write to {save}: {error.strerror}.") from error
 
 
-def _batches(module: Any, config: AttrDict) -> Iterator[Any]:
+def _batches(module: Any, config: Config) -> Iterator[Any]:
     """The micro-batches of `Engine.test_iters` global batches."""
     from ppfleetx.data import build_dataloader
     from ppfleetx.data.loading.feed import Feed

@@ -12,7 +12,7 @@ import math
 import re
 
 from ppfleetx.cli.arguments import add_config_arguments
-from ppfleetx.config import AttrDict, get_config, resolve
+from ppfleetx.config import Config, get_config, resolve
 from ppfleetx.config.derived import is_derived
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import report
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
     report(json.dumps(plan.as_json()) if args.json else "\n".join(plan.lines(None if args.all else 10)))
 
 
-def _config(args: argparse.Namespace) -> tuple[AttrDict, bool]:
+def _config(args: argparse.Namespace) -> tuple[Config, bool]:
     """And whether its own layout is one for these devices."""
     try:
         return get_config(args.config, args.override, world_size=args.devices), True

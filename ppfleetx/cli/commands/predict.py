@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from ppfleetx.cli.launch.job import add_job_arguments, run_job
-from ppfleetx.config import AttrDict
+from ppfleetx.config import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> int:
     return run_job(args, _predict)
 
 
-def _predict(config: AttrDict) -> None:
+def _predict(config: Config) -> None:
     from ppfleetx.core import EagerEngine
     from ppfleetx.models import build_module
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 
 from ppfleetx.cli.launch.job import add_job_arguments, config_of_ranks, run_job
-from ppfleetx.config import AttrDict
+from ppfleetx.config import Config
 from ppfleetx.config.resolving import launched_ranks
 from ppfleetx.errors import UserError
 from ppfleetx.verification.settings import default_tolerance, for_comparison
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         # A config that cannot be shrunk is refused before any rank starts.
         for_comparison(config_of_ranks(args, args.nproc), args.shrink, args.nproc)
 
-    def compare(config: AttrDict) -> None:
+    def compare(config: Config) -> None:
         from ppfleetx.verification.distributed import verify
 
         verify(for_comparison(config, args.shrink), args.steps, args.tolerance or default_tolerance(config))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ppfleetx import log
 from ppfleetx.cli.arguments import add_config_arguments, at_least
 from ppfleetx.cli.launch import launcher, rank
-from ppfleetx.config import AttrDict, get_config
+from ppfleetx.config import Config, get_config
 from ppfleetx.config.resolving import launched_ranks
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import logger
@@ -23,7 +23,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run_job(args: argparse.Namespace, body: Callable[[AttrDict], None]) -> int:
+def run_job(args: argparse.Namespace, body: Callable[[Config], None]) -> int:
     """Run `body` with the config on every rank, and return the exit status."""
 
     def run_here() -> None:
@@ -55,7 +55,7 @@ def run_job(args: argparse.Namespace, body: Callable[[AttrDict], None]) -> int:
     return launcher.launch(args.argv, nproc, config.Global.device, args.max_restarts, config.Engine.time_limit)
 
 
-def config_of_ranks(args: argparse.Namespace, nproc: int) -> AttrDict:
+def config_of_ranks(args: argparse.Namespace, nproc: int) -> Config:
     """The config as ranks that are yet to start will read it, without the notices that the first of them will give."""
     logger.disabled = True
     try:
@@ -67,7 +67,7 @@ def config_of_ranks(args: argparse.Namespace, nproc: int) -> AttrDict:
 _RANK_VARIABLES = ("PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ENDPOINTS", "PADDLE_LOCAL_SIZE", "PADDLE_GLOBAL_SIZE")
 
 
-def run_in_one_process(args: argparse.Namespace, body: Callable[[AttrDict], None]) -> int:
+def run_in_one_process(args: argparse.Namespace, body: Callable[[Config], None]) -> int:
     """Takes the flags of `add_job_arguments`. Under a launcher the first rank works, and the others end at once."""
     if not log.is_first_rank():
         return 0

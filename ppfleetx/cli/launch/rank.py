@@ -14,7 +14,7 @@ from typing import Any
 
 from ppfleetx import device
 from ppfleetx.backend import require_paddle
-from ppfleetx.config import AttrDict
+from ppfleetx.config import Config
 from ppfleetx.distributed.failure import REPORTS_VARIABLE, STOP_STATUSES, Failure, end
 from ppfleetx.errors import Stopped
 from ppfleetx.log import outlasting_readers
@@ -26,7 +26,7 @@ def is_supervised() -> bool:
     return REPORTS_VARIABLE in os.environ
 
 
-def prepare(config: AttrDict) -> None:
+def prepare(config: Config) -> None:
     """Load Paddle and join the job."""
     handler = signal.getsignal(signal.SIGTERM)
     device.prepare_process()

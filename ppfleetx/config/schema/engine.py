@@ -20,6 +20,8 @@ from ppfleetx.config.schema.section import Section
 from ppfleetx.config.yaml_io import read_number
 
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_DERIVED: Any = None
+"""The default of a key that `resolve` always works out, so that its type has no None."""
 
 
 def _seconds(value: Any) -> Any:
@@ -53,11 +55,11 @@ class GlobalKeys(Section):
     """`auto` (a GPU if there is one), `cpu`, `gpu`, or another Paddle device."""
     seed: int = Field(1024, ge=0, lt=2**32)
     """Decides the initial weights, the order of samples and dropout."""
-    global_batch_size: PositiveInt | None = None
+    global_batch_size: PositiveInt = _DERIVED
     """Samples per update. If it is written, it stays the same on any number of ranks."""
-    local_batch_size: PositiveInt | None = None
+    local_batch_size: PositiveInt = _DERIVED
     """Samples per update on each data rank. Write this or `global_batch_size`."""
-    micro_batch_size: PositiveInt | None = None
+    micro_batch_size: PositiveInt = _DERIVED
     """Samples per forward pass. By default the local batch, or under a pipeline a part of it for each stage."""
     peak_tflops: PositiveFloat | None = None
     """One rank's peak rate in this precision, for MFU. By default a known GPU's, or one measured on a CPU."""
@@ -155,9 +157,9 @@ class EngineKeys(Section):
     """Updates between evaluations, or epochs in epoch mode. 0 is never."""
     eval_iters: CountOrOff = 0
     """Global batches per evaluation. 0 is the whole set."""
-    test_iters: CountOrOff | None = None
+    test_iters: CountOrOff = _DERIVED
     """Global batches to predict. 0 is the whole set. By default ten times `eval_iters`."""
-    accumulate_steps: PositiveInt | None = None
+    accumulate_steps: PositiveInt = _DERIVED
     """Always `local_batch_size` divided by `micro_batch_size`."""
     max_nonfinite_steps: PositiveInt = 5
     """The run stops after this many non-finite updates in a row (in float16, at the lowest scale)."""
@@ -200,7 +202,7 @@ class DistributedKeys(Section):
         "fuse_sequence_parallel_allreduce": "those gradients are always reduced once per update",
     }
 
-    dp_degree: PositiveInt | None = None
+    dp_degree: PositiveInt = _DERIVED
     """Copies of the model. By default, as many as the ranks allow."""
     mp_degree: PositiveInt = 1
     """The ranks that split each layer (tensor parallelism)."""
