@@ -1,10 +1,11 @@
 """The module that a user writes, and the engine that runs it."""
 
-from ppfleetx.core.callbacks import Callback, Step
+from ppfleetx.core.callbacks import Callback, Run, Step
 from ppfleetx.core.engine import BasicEngine, EagerEngine, InferenceEngine, TensorRTConfig
 from ppfleetx.core.learner import Learner
 from ppfleetx.core.module.basic_module import BasicModule
-from ppfleetx.core.types import Loss
+from ppfleetx.core.types import Loss, Totals, Update
+from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.distributed.plan import Plan
 
 __all__ = [
@@ -12,10 +13,14 @@ __all__ = [
     "BasicModule",
     "Callback",
     "EagerEngine",
+    "GlobalBatch",
     "InferenceEngine",
     "Learner",
     "Loss",
     "Plan",
+    "Run",
     "Step",
     "TensorRTConfig",
+    "Totals",
+    "Update",
 ]

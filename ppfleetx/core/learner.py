@@ -6,8 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import paddle
@@ -20,10 +19,10 @@ from ppfleetx.checkpoint import Checkpoint, LearnerState
 from ppfleetx.config import resolve
 from ppfleetx.core import weights
 from ppfleetx.core.batch_norm import RunningStatistics
-from ppfleetx.core.micro_batches import BatchWork, Hook
-from ppfleetx.core.module.basic_module import BasicModule, check_module
-from ppfleetx.core.module.recompute import recomputed_blocks, recomputing
-from ppfleetx.core.types import Totals
+from ppfleetx.core.hooks import ModuleHooks, check_module
+from ppfleetx.core.micro_batches import MicroBatches
+from ppfleetx.core.recompute import recomputed_blocks, recomputing
+from ppfleetx.core.types import Hook, Totals, Update
 from ppfleetx.data.loading.feed import GlobalBatch
 from ppfleetx.distributed import startup, topology
 from ppfleetx.distributed.executor import Held
@@ -42,25 +41,12 @@ from ppfleetx.optims.state import keep_state_on_host
 Gradients = list[tuple[Held, paddle.Tensor]]
 
 
-@dataclass(frozen=True)
-class Update:
-    """What came of one global batch. It is the same on every rank."""
-
-    totals: Totals
-    lr: float
-    loss_scale: float
-    grad_norm: float
-    """Before clipping."""
-    skipped: Literal["overflow", "not finite", "no targets"] | None
-    """Why it was not applied. An overflow is what a lower loss scale may mend."""
-
-
 class Learner:
     """Without an optimizer it only evaluates. All ranks must call each method together."""
 
     def __init__(
         self,
-        module: BasicModule,
+        module: ModuleHooks,
         config: Mapping[str, Any] | None,
         optimizer: Optimizer | None = None,
         *,
@@ -71,11 +57,12 @@ class Learner:
 
         Without `pretrained`, the module's pretrained weights are not read, as others will be loaded.
         """
-        self.module = check_module(module)
+        check_module(module)
+        self.module = module
         self.config = config = resolve(config)
         self.optimizer = optimizer = None if optimizer is None else binding.unwrap(optimizer)
         self._seed = config.Global.seed
-        self._pending: list[BatchWork] = []
+        self._pending: list[MicroBatches] = []
         self.trained: frozenset[str] = frozenset()
         """The names of the weights that the optimizer updates, on any rank."""
         self._offloaded = self._has_updated = False
@@ -124,7 +111,7 @@ class Learner:
             self._statistics.remember(self.executor)
         try:
             with preserved_streams(), recomputing(self._recomputed):
-                work = BatchWork(self.module, batch, "training_step", self.precision, self._seed, nominal, loss)
+                work = MicroBatches(self.module, batch, "training_step", self.precision, self._seed, nominal, loss)
                 self.executor.run(work)
         except BaseException:
             self.forget_gradients()
@@ -173,7 +160,7 @@ class Learner:
     def evaluate(self, batch: GlobalBatch, hook: Hook = "validation_step") -> tuple[Totals, list[tuple[int, Any]]]:
         """The global batch's totals, and for `test_step` its outputs in sample order. Call it inside `evaluating`."""
         with preserved_streams(), paddle.no_grad():
-            work = BatchWork(self.module, batch, hook, self.precision, self._seed)
+            work = MicroBatches(self.module, batch, hook, self.precision, self._seed)
             self.executor.run(work)
         shares = topology.current().world.gather((work.totals(), work.predictions))
         predictions = sorted((row for _, rows in shares for row in rows), key=lambda row: row[0])

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import nn
 
 from ppfleetx import device
-from ppfleetx.core.module.basic_module import BasicModule
-from ppfleetx.core.types import Loss, Totals
+from ppfleetx.core.hooks import ModuleHooks
+from ppfleetx.core.types import Hook, Loss, Totals
 from ppfleetx.data.loading.feed import GlobalBatch
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.rng import seed_streams
@@ -20,10 +20,8 @@ from ppfleetx.errors import ModuleError
 from ppfleetx.ops import bounds
 from ppfleetx.optims.precision import Precision
 
-Hook = Literal["training_step", "validation_step", "test_step"]
 
-
-class BatchWork:
+class MicroBatches:
     """The `Work` that an executor runs.
 
     The global batch's weight is known only after its last forward pass. So each loss is divided by a nominal weight,
@@ -32,7 +30,7 @@ class BatchWork:
 
     def __init__(
         self,
-        module: BasicModule,
+        module: ModuleHooks,
         batch: GlobalBatch,
         hook: Hook,
         precision: Precision,
@@ -92,7 +90,7 @@ class BatchWork:
 
     def _pretreat(self, index: int) -> Any:
         batch = self._micro_batches[index].batch
-        if getattr(self._module.pretreating_batch, "__func__", None) is BasicModule.pretreating_batch:
+        if getattr(self._module.pretreating_batch, "__func__", None) is ModuleHooks.pretreating_batch:
             return batch
         seed_streams(*self._keys, self._micro_batches[index].index, "batch")
         return self._module.pretreating_batch(batch)

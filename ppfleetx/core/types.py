@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import paddle
 
+from ppfleetx.data.loading.batches import GlobalBatch
+
 Number: TypeAlias = paddle.Tensor | float
+Hook = Literal["training_step", "validation_step", "test_step"]
+Task = Literal["fit", "evaluate", "predict"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,45 @@ class Totals:
     def means(self) -> dict[str, float]:
         """A metric whose weight is zero has no mean, and is left out."""
         return {name: value / weight for name, (value, weight) in self.sums.items() if weight != 0}
+
+
+@dataclass(frozen=True)
+class Update:
+    """What came of one global batch. It is the same on every rank."""
+
+    totals: Totals
+    lr: float
+    loss_scale: float
+    grad_norm: float
+    """Before clipping."""
+    skipped: Literal["overflow", "not finite", "no targets"] | None
+    """Why it was not applied. An overflow is what a lower loss scale may mend."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One global batch of training. Its figures cover all ranks."""
+
+    step: int
+    """Updates applied so far, this one included."""
+    update: Update
+    batch: GlobalBatch
+    seconds: float
+    """On this rank, with the wait for data."""
+    spans: dict[str, float]
+    """Those seconds by kind of work: data, forward, backward, communication, optimizer."""
+
+    @property
+    def loss(self) -> float:
+        return self.update.totals.means().get("loss", float("nan"))
+
+    @property
+    def grad_norm(self) -> float:
+        return self.update.grad_norm
+
+    @property
+    def lr(self) -> float:
+        return self.update.lr
 
 
 @dataclass

@@ -11,7 +11,7 @@ from paddle.optimizer import Optimizer
 
 from ppfleetx import device, ops
 from ppfleetx.core import weights
-from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Executor
 from ppfleetx.distributed.parameters import ModelState
@@ -22,7 +22,7 @@ from ppfleetx.log import notice
 from ppfleetx.optims.binding import parameters_of
 
 
-def describe(module: BasicModule, seed: int, optimizer: Optimizer | None, pretrained: bool) -> tuple[ModelState, bool]:
+def describe(module: ModuleHooks, seed: int, optimizer: Optimizer | None, pretrained: bool) -> tuple[ModelState, bool]:
     """The module's record, and whether it starts from pretrained weights."""
     job = topology.current()
     if vars(module).get("_engine_layout") == "split":
@@ -42,12 +42,12 @@ def describe(module: BasicModule, seed: int, optimizer: Optimizer | None, pretra
     return state, vars(module).get("_is_pretrained", source is not None)
 
 
-def keep(module: BasicModule, pretrained: bool) -> None:
+def keep(module: ModuleHooks, pretrained: bool) -> None:
     """The module has the weights that it is meant to have, so a later engine reads no pretrained ones."""
     module.__dict__.setdefault("_is_pretrained", pretrained)
 
 
-def notice_additions(module: BasicModule, state: ModelState) -> None:
+def notice_additions(module: ModuleHooks, state: ModelState) -> None:
     added = [name for name, weight in module.named_parameters() if weight.trainable and not state.knows(weight)]
     if added:
         notice(
@@ -94,7 +94,7 @@ def each_whole(mine: Mapping[str, LocalTensor], state: ModelState) -> Iterator[t
 _OTHER_MODEL = "It belongs to another model: use the Model settings that saved it, or another folder."
 
 
-def _loose_parameters(module: BasicModule, optimizer: Optimizer | None) -> list[paddle.Tensor]:
+def _loose_parameters(module: ModuleHooks, optimizer: Optimizer | None) -> list[paddle.Tensor]:
     """Parameters that the optimizer updates and no layer of the module owns, such as those in a closure."""
     owned = {id(parameter) for parameter in module.parameters()}
     given = [] if optimizer is None else parameters_of(optimizer)
@@ -117,7 +117,7 @@ def _some(names: Collection[str]) -> str:
     return shown if len(names) <= 4 else f"{shown} and {len(names) - 4} more"
 
 
-def fill_on_first_use(module: BasicModule, seed: int) -> None:
+def fill_on_first_use(module: ModuleHooks, seed: int) -> None:
     """A use is a call of any layer, or `state_dict`. The values are those that an engine would give."""
 
     def fill(*_: Any) -> None:
@@ -137,6 +137,6 @@ def fill_on_first_use(module: BasicModule, seed: int) -> None:
     module.__dict__["_first_use"] = hooks
 
 
-def cancel(module: BasicModule) -> None:
+def cancel(module: ModuleHooks) -> None:
     for hook in module.__dict__.pop("_first_use", ()):
         hook.remove()

@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
 
 from ppfleetx.checkpoint import Checkpoint, is_checkpoint
 from ppfleetx.config import AttrDict
-from ppfleetx.core import BasicModule, Learner
+from ppfleetx.core import BasicModule, Learner, Run
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import logger, notice
@@ -21,10 +21,6 @@ from ppfleetx.models.common.spec import SPEC_KEYS
 from ppfleetx.models.gpt.fleetx import is_fleetx_checkpoint
 from ppfleetx.models.hf.pretrained import peek_checkpoint
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
-
-if TYPE_CHECKING:
-    from ppfleetx.core import EagerEngine
-
 
 M = TypeVar("M", bound=BasicModule)
 
@@ -68,7 +64,7 @@ def role_keys(config: Any, role: str, start_from: str | None = None) -> dict[str
     return start | _DROPOUT | own
 
 
-def continued_checkpoint(engine: EagerEngine) -> Checkpoint | None:
+def continued_checkpoint(engine: Run) -> Checkpoint | None:
     """The one whose whole state the engine will take over, if there is one."""
     settings = engine.configs.Engine.save_load
     folders: list[str | None] = [settings.ckpt_dir or settings.output_dir]

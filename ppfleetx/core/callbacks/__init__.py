@@ -1,5 +1,6 @@
-"""Policy: when to log, evaluate, save and stop."""
+"""When to log, evaluate, save and stop."""
 
-from ppfleetx.core.callbacks.base import Callback, Step
+from ppfleetx.core.callbacks.base import Callback, Run
+from ppfleetx.core.types import Step
 
-__all__ = ["Callback", "Step"]
+__all__ = ["Callback", "Run", "Step"]

@@ -1,75 +1,49 @@
-"""The hooks through which the engine tells of a run."""
+"""Callbacks, and the run that they are handed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
-from ppfleetx.core.learner import Update
-from ppfleetx.data.loading.feed import GlobalBatch
-
-if TYPE_CHECKING:
-    from ppfleetx.core.engine import EagerEngine
-
-Task = Literal["fit", "evaluate", "predict"]
-
-
-@dataclass(frozen=True)
-class Step:
-    """One global batch of training. Its figures cover all ranks."""
-
-    step: int
-    """Updates applied so far, this one included."""
-    update: Update
-    batch: GlobalBatch
-    seconds: float
-    """On this rank, with the wait for data."""
-    spans: dict[str, float]
-    """Those seconds by kind of work: data, forward, backward, communication, optimizer."""
-
-    @property
-    def loss(self) -> float:
-        return self.update.totals.means().get("loss", float("nan"))
-
-    @property
-    def grad_norm(self) -> float:
-        return self.update.grad_norm
-
-    @property
-    def lr(self) -> float:
-        return self.update.lr
+from ppfleetx.checkpoint import Store
+from ppfleetx.core.console import Console
+from ppfleetx.core.hooks import ModuleHooks
+from ppfleetx.core.learner import Learner
+from ppfleetx.core.requests import Requests
+from ppfleetx.core.types import Length, Progress, Step, Task
+from ppfleetx.errors import Stopped
 
 
 class Callback:
     """Every rank calls every hook. A hook may call the engine's `request_save` and `request_stop` on any rank."""
 
-    def on_start(self, engine: EagerEngine, task: Task) -> None:
+    def on_start(self, engine: Run, task: Task) -> None:
         """At the start of `fit`, after resuming, or of `evaluate` or `predict` when those are called alone."""
 
-    def on_step_end(self, engine: EagerEngine, step: Step) -> None:
+    def on_step_end(self, engine: Run, step: Step) -> None:
         """After an update."""
 
-    def on_skip(self, engine: EagerEngine, step: Step) -> None:
+    def on_skip(self, engine: Run, step: Step) -> None:
         """After a batch whose update was not applied; `step.update.skipped` says why."""
 
-    def on_epoch_end(self, engine: EagerEngine) -> None: ...
+    def on_epoch_end(self, engine: Run) -> None: ...
 
-    def on_batch_end(self, engine: EagerEngine, task: Task) -> None:
+    def on_batch_end(self, engine: Run, task: Task) -> None:
         """After all else that follows a global batch. An evaluation's have the task `evaluate`, also within `fit`."""
 
-    def on_log(self, engine: EagerEngine, record: dict[str, Any]) -> None:
+    def on_log(self, engine: Run, record: dict[str, Any]) -> None:
         """For each line of metrics.jsonl, that of an evaluation too."""
 
-    def on_text(self, engine: EagerEngine, tag: str, text: str) -> None: ...
+    def on_text(self, engine: Run, tag: str, text: str) -> None: ...
 
-    def on_histogram(self, engine: EagerEngine, tag: str, values: Sequence[float]) -> None: ...
+    def on_histogram(self, engine: Run, tag: str, values: Sequence[float]) -> None: ...
 
-    def on_save(self, engine: EagerEngine, path: Path) -> None:
+    def on_save(self, engine: Run, path: Path) -> None:
         """After a save has begun. It may still be being written."""
 
-    def on_end(self, engine: EagerEngine, task: Task) -> None:
+    def on_end(self, engine: Run, task: Task) -> None:
         """After each `on_start`, also when this rank alone has failed: exchange nothing with other ranks here."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -77,3 +51,65 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Run(ABC):
+    """The state of an engine, and what its callbacks and its module may ask of it. `EagerEngine` is one."""
+
+    learner: Learner
+
+    def __init__(self, configs: Any, module: ModuleHooks, mode: str) -> None:
+        self.configs, self.module, self.mode = configs, module, mode
+        self.requests = Requests(configs.Engine.time_limit)
+        self.progress, self.length, self.console = Progress(), Length(), Console()
+        self.store = Store(configs.Engine.save_load)
+        self.callbacks: list[Callback] = []
+        self.learners: dict[str, Learner] = {}
+        """All that checkpoints hold, by name."""
+        self.resumed_own_run = False
+        """Whether the checkpoint that was loaded lies in `output_dir`."""
+        self._task: Task | None = None
+
+    @abstractmethod
+    def save(
+        self,
+        epoch: int | None = None,
+        step: int | None = None,
+        *,
+        tag: str | None = None,
+        state: Mapping[str, Any] | None = None,
+    ) -> Path: ...
+
+    @abstractmethod
+    def evaluate(self, epoch: int | None = 1, valid_data_loader: Any = None) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def validate(self) -> bool: ...
+
+    def request_save(self) -> None:
+        """Save when this step's hooks have run."""
+        self.requests.save = True
+
+    def request_stop(self) -> None:
+        """End `fit`, with a checkpoint, when this step's hooks have run."""
+        self.requests.stop = True
+
+    def log(self, record: dict[str, Any]) -> None:
+        """Add a line to metrics.jsonl. It needs a `kind`, and gets the current `step`."""
+        self.emit("on_log", {"kind": record["kind"], "step": self.progress.step, **record})
+
+    def log_text(self, tag: str, text: str) -> None:
+        """Show a text in VisualDL. The first rank's counts."""
+        self.emit("on_text", tag, text)
+
+    def log_histogram(self, tag: str, values: Sequence[float]) -> None:
+        self.emit("on_histogram", tag, values)
+
+    def emit(self, hook: str, *arguments: Any) -> None:
+        for callback in self.callbacks:
+            try:
+                getattr(callback, hook)(self, *arguments)
+            except Stopped:
+                # A signal has cut the hook's own evaluation short. `fit` stops too, but only once it has saved.
+                if self._task != "fit" or not self.requests.signal:
+                    raise

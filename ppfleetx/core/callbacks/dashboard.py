@@ -8,17 +8,15 @@ import time
 from collections.abc import Sequence
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ppfleetx.config import dump
-from ppfleetx.core.callbacks.base import Callback, Step, Task
+from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.output import writing
+from ppfleetx.core.types import Step, Task
 from ppfleetx.log import is_first_rank
-
-if TYPE_CHECKING:
-    from ppfleetx.core.engine import EagerEngine
 
 _NOT_CURVES = ("kind", "step")
 _LENGTH = struct.Struct("<Q")
@@ -35,13 +33,13 @@ class Dashboard(Callback):
         self._size_at_checkpoint: int | None = 0
         self._starting = False
 
-    def on_start(self, engine: EagerEngine, task: Task) -> None:
+    def on_start(self, engine: Run, task: Task) -> None:
         self._starting = task == "fit"
 
-    def on_step_end(self, engine: EagerEngine, step: Step) -> None:
+    def on_step_end(self, engine: Run, step: Step) -> None:
         self._append(engine, [])
 
-    def on_log(self, engine: EagerEngine, record: dict[str, Any]) -> None:
+    def on_log(self, engine: Run, record: dict[str, Any]) -> None:
         if is_first_rank():
             curves = {
                 f"{record['kind']}/{name}": value
@@ -52,11 +50,11 @@ class Dashboard(Callback):
                 engine, [_record("scalar", tag, record["step"], float(value)) for tag, value in curves.items()]
             )
 
-    def on_text(self, engine: EagerEngine, tag: str, text: str) -> None:
+    def on_text(self, engine: Run, tag: str, text: str) -> None:
         if is_first_rank():
             self._append(engine, [_record("text", tag, engine.progress.step, text.encode(errors="replace").decode())])
 
-    def on_histogram(self, engine: EagerEngine, tag: str, values: Sequence[float]) -> None:
+    def on_histogram(self, engine: Run, tag: str, values: Sequence[float]) -> None:
         array = np.asarray(values, float)
         if is_first_rank() and len(finite := array[np.isfinite(array)]):
             counts, edges = np.histogram(finite, bins=20)
@@ -70,14 +68,14 @@ class Dashboard(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._size_at_checkpoint = state["size"]
 
-    def _append(self, engine: EagerEngine, records: list[bytes]) -> None:
+    def _append(self, engine: Run, records: list[bytes]) -> None:
         if not is_first_rank() or not (records or self._starting):
             return
         with writing(self._path), self._path.open("a+b") as file:
             if self._starting:
                 if self._size_at_checkpoint is not None:
                     # After a power cut the file may be shorter than it was, and end inside a record.
-                    whole = file.tell() >= self._size_at_checkpoint and engine.persistence.resumed_own_run
+                    whole = file.tell() >= self._size_at_checkpoint and engine.resumed_own_run
                     file.truncate(self._size_at_checkpoint if whole else _whole_records(file, engine.progress.step))
                 records = [_record("text", "config", engine.progress.step, dump(engine.configs)), *records]
                 self._starting, self._size_at_checkpoint = False, None

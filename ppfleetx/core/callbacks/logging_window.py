@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ppfleetx import device
-from ppfleetx.core.callbacks.base import Callback, Step, Task
+from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.performance import Efficiency, RankTimes
-from ppfleetx.core.types import Totals
+from ppfleetx.core.types import Step, Task, Totals
 from ppfleetx.distributed import topology
-
-if TYPE_CHECKING:
-    from ppfleetx.core.engine import EagerEngine
 
 
 class LoggingWindow(Callback):
@@ -25,23 +22,23 @@ class LoggingWindow(Callback):
         self._latest: Step | None = None
         self._reset()
 
-    def on_step_end(self, engine: EagerEngine, step: Step) -> None:
+    def on_step_end(self, engine: Run, step: Step) -> None:
         self._totals.include(step.update.totals)
         self._last = {"grad_norm": step.grad_norm, "lr": step.lr, "loss_scale": step.update.loss_scale}
         self._add(step, updates=1, samples=step.batch.samples, flops=step.update.totals.flops)
         if step.step % self._every == 0 or engine.length.reached(engine.progress):
             self._log(engine, step)
 
-    def on_skip(self, engine: EagerEngine, step: Step) -> None:
+    def on_skip(self, engine: Run, step: Step) -> None:
         self._add(step, skipped=1, not_finite=step.update.skipped != "no targets")
         if self._counts["updates"] and engine.length.reached(engine.progress):
             self._log(engine, step)
 
-    def on_epoch_end(self, engine: EagerEngine) -> None:
+    def on_epoch_end(self, engine: Run) -> None:
         engine.module.training_epoch_end({"epoch": engine.progress.epoch, "train_cost": self._epoch_seconds})
         self._epoch_seconds = 0.0
 
-    def on_batch_end(self, engine: EagerEngine, task: Task) -> None:
+    def on_batch_end(self, engine: Run, task: Task) -> None:
         """A run that ends within a window or an epoch still reports it. One that is interrupted will go on."""
         if task != "fit" or not (engine.requests.stop or engine.length.reached(engine.progress)):
             return
@@ -50,7 +47,7 @@ class LoggingWindow(Callback):
         if self._epoch_seconds:
             self.on_epoch_end(engine)
 
-    def on_start(self, engine: EagerEngine, task: Task) -> None:
+    def on_start(self, engine: Run, task: Task) -> None:
         self._epoch_seconds = 0.0
 
     def state_dict(self) -> dict[str, Any]:
@@ -75,7 +72,7 @@ class LoggingWindow(Callback):
             self._counts[name] += count
         self._epoch_seconds += step.seconds
 
-    def _log(self, engine: EagerEngine, step: Step) -> None:
+    def _log(self, engine: Run, step: Step) -> None:
         counts, means, length = self._counts, self._totals.means(), engine.length
         step_time = counts["seconds"] / counts["updates"]
         times = RankTimes(topology.current().pp.rank, counts["seconds"], counts["data_seconds"], counts["busy_seconds"])

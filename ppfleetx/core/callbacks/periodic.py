@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ppfleetx.core.callbacks.base import Callback, Step, Task
+from ppfleetx.core.callbacks.base import Callback, Run
+from ppfleetx.core.types import Step, Task
 from ppfleetx.distributed import topology
 from ppfleetx.errors import DataError, RunError
 from ppfleetx.log import logger
-
-if TYPE_CHECKING:
-    from ppfleetx.core.engine import EagerEngine
 
 _MOST_BATCHES_WITHOUT_TARGETS = 1000
 
@@ -23,19 +21,19 @@ class Periodic(Callback):
         self._by_epoch = settings.run_mode == "epoch"
         self._evaluation_owed = False
 
-    def on_start(self, engine: EagerEngine, task: Task) -> None:
+    def on_start(self, engine: Run, task: Task) -> None:
         if task == "fit" and self._evaluation_owed:
             self._evaluate(engine)
             if not self._evaluation_owed:
                 engine.save()  # Or the next resume would repeat it, and keep_best would not know this step's loss.
 
-    def on_step_end(self, engine: EagerEngine, step: Step) -> None:
+    def on_step_end(self, engine: Run, step: Step) -> None:
         if not self._by_epoch and _is_due(step.step, self._settings.eval_freq):
             self._evaluate(engine)
         if _is_due(step.step, self._settings.save_load.save_steps):
             engine.request_save()
 
-    def on_epoch_end(self, engine: EagerEngine) -> None:
+    def on_epoch_end(self, engine: Run) -> None:
         if self._by_epoch and _is_due(engine.progress.epochs_done, self._settings.eval_freq):
             self._evaluate(engine)
         if self._by_epoch and _is_due(engine.progress.epochs_done, self._settings.save_load.save_epoch):
@@ -47,7 +45,7 @@ class Periodic(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._evaluation_owed = state["evaluation_owed"]
 
-    def _evaluate(self, engine: EagerEngine) -> None:
+    def _evaluate(self, engine: Run) -> None:
         # One that a signal cuts short is made up for after the resume.
         self._evaluation_owed = not engine.validate()
 
@@ -60,10 +58,10 @@ class SkipGuard(Callback):
         self._not_finite = 0
         self._without_targets = 0
 
-    def on_step_end(self, engine: EagerEngine, step: Step) -> None:
+    def on_step_end(self, engine: Run, step: Step) -> None:
         self._not_finite = self._without_targets = 0
 
-    def on_skip(self, engine: EagerEngine, step: Step) -> None:
+    def on_skip(self, engine: Run, step: Step) -> None:
         update = f"Update {step.step + 1}"
         if step.update.skipped == "overflow":
             logger.info("%s overflowed. The loss scale is now %g.", update, engine.learner.precision.loss_scale)

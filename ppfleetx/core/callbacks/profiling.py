@@ -6,19 +6,17 @@ import gc
 import shlex
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paddle import profiler
 
 from ppfleetx import device
-from ppfleetx.core.callbacks.base import Callback, Task
+from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.output import replacing
 from ppfleetx.core.performance import advice, shares
+from ppfleetx.core.types import Task
 from ppfleetx.distributed import timers, topology
 from ppfleetx.log import is_first_rank, logger, report
-
-if TYPE_CHECKING:
-    from ppfleetx.core.engine import EagerEngine
 
 _VIEWS = {
     "device": profiler.SummaryView.DeviceView,
@@ -43,17 +41,17 @@ class Profiling(Callback):
         self._profiler: profiler.Profiler | None = None
         self._recording = False
 
-    def on_start(self, engine: EagerEngine, task: Task) -> None:
+    def on_start(self, engine: Run, task: Task) -> None:
         self._task, self._batches, self._recorded = task, 0, 0
         self._at_boundary()
 
-    def on_batch_end(self, engine: EagerEngine, task: Task) -> None:
+    def on_batch_end(self, engine: Run, task: Task) -> None:
         if task == self._task:  # An evaluation in the course of training is a part of its step.
             self._batches += 1
             self._recorded += self._recording
             self._at_boundary()
 
-    def on_end(self, engine: EagerEngine, task: Task) -> None:
+    def on_end(self, engine: Run, task: Task) -> None:
         if self._recording:
             self._stop_recording()
         if self._recorded:
@@ -103,7 +101,7 @@ class Profiling(Callback):
                 file.writelines(line.replace(b'"span_index"', b'"span_indx"') for line in lines)
             raw.unlink()
 
-    def _report(self, engine: EagerEngine) -> None:
+    def _report(self, engine: Run) -> None:
         assert self._profiler is not None
         views = [view for key, view in _VIEWS.items() if self._settings.detailed or self._settings.summary[key]]
         if views:

@@ -6,15 +6,13 @@ import json
 import mmap
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ppfleetx.config import dump
-from ppfleetx.core.callbacks.base import Callback, Step, Task
+from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.output import json_line, replacing, writing
+from ppfleetx.core.types import Step, Task
 from ppfleetx.log import is_first_rank
-
-if TYPE_CHECKING:
-    from ppfleetx.core.engine import EagerEngine
 
 
 class RunFolder(Callback):
@@ -25,13 +23,13 @@ class RunFolder(Callback):
         self._metrics = folder / "metrics.jsonl"
         self._resumed_at: int | None = None
 
-    def on_start(self, engine: EagerEngine, task: Task) -> None:
+    def on_start(self, engine: Run, task: Task) -> None:
         self._resumed_at = engine.progress.step if task == "fit" else None
 
-    def on_step_end(self, engine: EagerEngine, step: Step) -> None:
+    def on_step_end(self, engine: Run, step: Step) -> None:
         self._begin(engine)
 
-    def on_log(self, engine: EagerEngine, record: dict[str, Any]) -> None:
+    def on_log(self, engine: Run, record: dict[str, Any]) -> None:
         if not is_first_rank():
             return
         self._begin(engine)
@@ -40,7 +38,7 @@ class RunFolder(Callback):
                 file.write(b"\n")  # A killed run left half a line.
             file.write(json_line(record))
 
-    def _begin(self, engine: EagerEngine) -> None:
+    def _begin(self, engine: Run) -> None:
         if self._resumed_at is None or not is_first_rank():
             return
         with replacing(self._folder / "config.yaml") as file:

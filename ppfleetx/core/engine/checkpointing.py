@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ppfleetx.checkpoint import Checkpoint, Snapshot, Store, check_resume
-from ppfleetx.core.callbacks import Callback
+from ppfleetx.checkpoint import Checkpoint, Snapshot, check_resume
+from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.engine import resuming
 from ppfleetx.core.loops import restore_learners, schedules_of, trained_by
 from ppfleetx.core.types import Progress
@@ -20,18 +20,13 @@ from ppfleetx.distributed.timers import span
 from ppfleetx.errors import CheckpointError, ConfigError, DataError, FleetXError
 from ppfleetx.log import logger, notice
 
-if TYPE_CHECKING:
-    from ppfleetx.core.engine import EagerEngine
-
 
 class Persistence:
-    def __init__(self, engine: EagerEngine) -> None:
+    def __init__(self, engine: Run) -> None:
         self._engine = engine
         self._settings = engine.configs.Engine.save_load
-        self.store = Store(self._settings)
+        self.store = engine.store
         self.users_state: dict[str, Any] = {}
-        self.resumed_own_run = False
-        """Whether the checkpoint that was loaded lies in `output_dir`."""
         self._has_state = False
         """Whether the engine has loaded, trained or saved, after which nothing is loaded unasked."""
         self._refusal: resuming.OtherRun | None = None
@@ -230,8 +225,8 @@ class Persistence:
                     callbacks[name].load_state_dict(saved)
                 elif saved:
                     notice(f"The checkpoint holds the state of the callback {name}, which this run does not have.")
-            self.resumed_own_run = checkpoint.path.parent.resolve() == self.store.path.resolve()
-            self._saved = engine.progress if self.resumed_own_run else None
+            engine.resumed_own_run = checkpoint.path.parent.resolve() == self.store.path.resolve()
+            self._saved = engine.progress if engine.resumed_own_run else None
         verb = "Resumed from" if training and self._refusal is None else "Loaded"
         logger.info("%s %s, at step %d.", verb, checkpoint.path, checkpoint.step)
 

@@ -10,7 +10,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from ppfleetx.config import construct, load_named
 from ppfleetx.core.callbacks import Callback
-from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.errors import ModuleError
 from ppfleetx.log import notice
 from ppfleetx.optims.binding import unwrap
@@ -19,13 +19,13 @@ from ppfleetx.optims.optimizer import build_optimizer, optimizer_settings
 
 
 def choose_optimizer(
-    module: BasicModule, config: Any, optimizer: Any, lr: LRScheduler | float | None
+    module: ModuleHooks, config: Any, optimizer: Any, lr: LRScheduler | float | None
 ) -> tuple[Optimizer, Mapping[str, Any] | None]:
     """The one passed, else the configured one, else the module's. With it, the schedule that is still to be built."""
     if optimizer is None and config.Optimizer is None:
         optimizer, own_lr = _from_module(module)
         lr = own_lr if lr is None else lr
-    elif optimizer is None and type(module).configure_optimizers is not BasicModule.configure_optimizers:
+    elif optimizer is None and type(module).configure_optimizers is not ModuleHooks.configure_optimizers:
         notice(f"{type(module).__name__}.configure_optimizers is not called, as the config has an Optimizer section.")
     if not isinstance(lr, LRScheduler | int | float | None):
         raise ModuleError(f"lr must be a number or a paddle.optimizer.lr.LRScheduler, not {type(lr).__name__}.")
@@ -56,7 +56,7 @@ def users_callbacks(config: Any, passed: Iterable[Any] | None) -> list[Callback]
     return callbacks
 
 
-def _from_module(module: BasicModule) -> tuple[Any, Any]:
+def _from_module(module: ModuleHooks) -> tuple[Any, Any]:
     result = module.configure_optimizers()
     if not isinstance(result, list | tuple):
         return result, None

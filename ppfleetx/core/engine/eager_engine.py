@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -16,22 +16,21 @@ from paddle import nn
 from ppfleetx import device
 from ppfleetx.config import resolve
 from ppfleetx.config.derived import is_derived
-from ppfleetx.core.callbacks.base import Callback, Step, Task
+from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.callbacks.dashboard import Dashboard
 from ppfleetx.core.callbacks.logging_window import LoggingWindow
 from ppfleetx.core.callbacks.periodic import Periodic, SkipGuard
 from ppfleetx.core.callbacks.profiling import Profiling
 from ppfleetx.core.callbacks.run_folder import RunFolder
-from ppfleetx.core.console import Console
 from ppfleetx.core.engine import construction, evaluation
 from ppfleetx.core.engine.basic_engine import BasicEngine
 from ppfleetx.core.engine.checkpointing import Persistence
-from ppfleetx.core.engine.requests import Requests
+from ppfleetx.core.hooks import check_module
 from ppfleetx.core.learner import Learner
 from ppfleetx.core.loops import micro_batch_multiple
-from ppfleetx.core.module.basic_module import BasicModule, check_module
+from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.performance import advising_on_memory
-from ppfleetx.core.types import Length, Progress
+from ppfleetx.core.types import Length, Progress, Step, Task
 from ppfleetx.data import build_dataloader
 from ppfleetx.data.loading.feed import Feed
 from ppfleetx.distributed import startup, timers, topology
@@ -42,8 +41,10 @@ from ppfleetx.log import logger, notice
 _MODES = ("train", "eval", "predict", "test", "export", "inference")
 
 
-class EagerEngine(BasicEngine):
+class EagerEngine(Run, BasicEngine):
     """Runs a module in the layout of `configs`. Every rank builds one, and calls the same methods on it."""
+
+    module: BasicModule
 
     def __init__(
         self,
@@ -56,20 +57,15 @@ class EagerEngine(BasicEngine):
     ) -> None:
         if mode not in _MODES:
             raise ConfigError(f"mode is {mode!r}. It must be one of {', '.join(_MODES)}.")
-        self.mode = mode
-        self.module = check_module(module)
-        self.configs = config = resolve(configs)
+        check_module(module)
+        super().__init__(config := resolve(configs), module, mode)
         self._has_max_steps = config.Engine.max_steps is not None and not is_derived(config, "Engine.max_steps")
-        self.requests = Requests(config.Engine.time_limit)
-        self.progress, self.length, self.console = Progress(), Length(), Console()
         self._validation: Feed | None = None
-        self._task: Task | None = None
         self._failure: Exception | None = None
         self._inference: InferenceEngine | None = None
         startup.start(config)
         self._device = paddle.get_device()
         self.persistence = Persistence(self)
-        self.store = self.persistence.store
         self.callbacks = [
             RunFolder(self.store.path),
             Dashboard(self.store.path),
@@ -86,9 +82,8 @@ class EagerEngine(BasicEngine):
                 self.learner = Learner(module, config, optimizer, schedule=schedule, pretrained=pretrained)
             elif mode != "inference":
                 self.learner = Learner(module, config, pretrained=pretrained)
-            self.learners = {} if mode == "inference" else {"main": self.learner}
-            """All that checkpoints hold, by name."""
             if mode != "inference":
+                self.learners["main"] = self.learner
                 module.setup(self)
 
     def fit(self, epoch: int | None = None, train_data_loader: Any = None, valid_data_loader: Any = None) -> None:
@@ -129,7 +124,7 @@ class EagerEngine(BasicEngine):
             feed = self._open(stack, valid_data_loader, "Eval")
             stack.enter_context(self._running("evaluate"))
             for index in range(epoch or 1):
-                if (record := evaluation.evaluate(self, feed, index)) is None:
+                if (record := evaluation.evaluate(self, self.module, feed, index)) is None:
                     raise Stopped(self.requests.signal)
         assert record is not None
         return record
@@ -140,7 +135,7 @@ class EagerEngine(BasicEngine):
         with contextlib.ExitStack() as stack:
             feed = self._open(stack, test_data_loader, "Test")
             stack.enter_context(self._running("predict"))
-            return evaluation.predict(self, feed, epoch, collect)
+            return evaluation.predict(self, self.module, feed, epoch, collect)
 
     def save(
         self,
@@ -178,22 +173,12 @@ class EagerEngine(BasicEngine):
             self._inference = InferenceEngine.from_config(self.configs)
         return self._inference.predict(data)
 
-    # For callbacks
-
-    def request_save(self) -> None:
-        """Save when this step's hooks have run."""
-        self.requests.save = True
-
-    def request_stop(self) -> None:
-        """End `fit`, with a checkpoint, when this step's hooks have run."""
-        self.requests.stop = True
-
     def validate(self) -> bool:
         """Evaluate in the course of `fit`. False if it was cut short, by a signal or a failure that ends `fit`."""
         if self._validation is None:
             return True
         try:
-            record = evaluation.evaluate(self, self._validation, self.progress.epoch)
+            record = evaluation.evaluate(self, self.module, self._validation, self.progress.epoch)
         except Exception as error:
             if topology.current().world.size > 1 and not (isinstance(error, FleetXError) and error.on_all_ranks):
                 raise
@@ -207,26 +192,6 @@ class EagerEngine(BasicEngine):
                 for tag, text in self.module.sample_texts().items():
                     self.log_text(tag, text)
         return record is not None
-
-    def log(self, record: dict[str, Any]) -> None:
-        """Add a line to metrics.jsonl. It needs a `kind`, and gets the current `step`."""
-        self.emit("on_log", {"kind": record["kind"], "step": self.progress.step, **record})
-
-    def log_text(self, tag: str, text: str) -> None:
-        """Show a text in VisualDL. The first rank's counts."""
-        self.emit("on_text", tag, text)
-
-    def log_histogram(self, tag: str, values: Sequence[float]) -> None:
-        self.emit("on_histogram", tag, values)
-
-    def emit(self, hook: str, *arguments: Any) -> None:
-        for callback in self.callbacks:
-            try:
-                getattr(callback, hook)(self, *arguments)
-            except Stopped:
-                # A signal has cut the hook's own evaluation short. `fit` stops too, but only once it has saved.
-                if self._task != "fit" or not self.requests.signal:
-                    raise
 
     def _train(self, feed: Feed) -> None:
         for layer in (self.module, self.module.model):

@@ -6,34 +6,32 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ppfleetx import ops
-from ppfleetx.core.micro_batches import Hook
+from ppfleetx.core.callbacks.base import Run
+from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.output import json_line, replacing
-from ppfleetx.core.types import Totals
+from ppfleetx.core.types import Hook, Totals
 from ppfleetx.data.loading.feed import Feed
 from ppfleetx.distributed.timers import timed
 from ppfleetx.errors import DataError, Stopped
 from ppfleetx.log import is_first_rank, logger
 
-if TYPE_CHECKING:
-    from ppfleetx.core.engine import EagerEngine
-
 Rows = list[tuple[int, Any]]
 
 
-def evaluate(engine: EagerEngine, feed: Feed, epoch: int) -> dict[str, Any] | None:
+def evaluate(engine: Run, module: BasicModule, feed: Feed, epoch: int) -> dict[str, Any] | None:
     """The figures over the whole pass, or None if a signal cut it short."""
 
     def log(log_dict: dict[str, Any], seconds: float) -> None:
         log_dict["eval_cost"] = seconds
         engine.console.evaluating(log_dict)
-        engine.module.validation_step_end(log_dict)
+        module.validation_step_end(log_dict)
 
     started = time.perf_counter()
     totals, samples = Totals(), 0
-    for batch_totals, batch_samples, _ in _run(engine, feed, "validation_step", epoch, log):
+    for batch_totals, batch_samples, _ in _run(engine, module, feed, "validation_step", epoch, log):
         totals.include(batch_totals)
         samples += batch_samples
     if engine.requests.signal:
@@ -42,22 +40,22 @@ def evaluate(engine: EagerEngine, feed: Feed, epoch: int) -> dict[str, Any] | No
         raise DataError(f"No target counts in the {samples} evaluation samples. Check their labels and masks.")
     means = totals.means()
     seconds = time.perf_counter() - started
-    record = {"kind": "eval", "step": engine.progress.step, **means, **engine.module.summarize(means)}
+    record = {"kind": "eval", "step": engine.progress.step, **means, **module.summarize(means)}
     record.update(samples=samples, seconds=seconds)
     engine.log(record)
     engine.console.evaluated(record)
-    engine.module.validation_epoch_end({"epoch": epoch, "eval_cost": seconds, **means})
+    module.validation_epoch_end({"epoch": epoch, "eval_cost": seconds, **means})
     return record
 
 
-def predict(engine: EagerEngine, feed: Feed, epoch: int, collect: bool) -> list[dict[str, Any]]:
+def predict(engine: Run, module: BasicModule, feed: Feed, epoch: int, collect: bool) -> list[dict[str, Any]]:
     def log(log_dict: dict[str, Any], seconds: float) -> None:
-        engine.module.test_step_end({**log_dict, "test_cost": seconds})
+        module.test_step_end({**log_dict, "test_cost": seconds})
 
     path = engine.store.path / "predictions.jsonl"
     collected, count = [], 0
     with replacing(path) if is_first_rank() else contextlib.nullcontext() as file:
-        for _, _, predictions in _run(engine, feed, "test_step", epoch, log):
+        for _, _, predictions in _run(engine, module, feed, "test_step", epoch, log):
             rows = [{"index": index, **outputs} for index, outputs in predictions]
             count += len(rows)
             collected += rows if collect else []
@@ -70,7 +68,7 @@ def predict(engine: EagerEngine, feed: Feed, epoch: int, collect: bool) -> list[
 
 
 def _run(
-    engine: EagerEngine, feed: Feed, hook: Hook, epoch: int, log: Callable[[dict[str, Any], float], None]
+    engine: Run, module: BasicModule, feed: Feed, hook: Hook, epoch: int, log: Callable[[dict[str, Any], float], None]
 ) -> Iterator[tuple[Totals, int, Rows]]:
     """Each global batch's totals, sample count and predictions. `log` gets each window, the last short one too."""
     settings = engine.configs.Engine
@@ -87,7 +85,7 @@ def _run(
     ):
         started = time.perf_counter()
         for index, batch in enumerate(itertools.islice(timed(batches), limit)):
-            totals, predictions = engine.module.run_evaluation(engine.learner, batch, hook)
+            totals, predictions = module.run_evaluation(engine.learner, batch, hook)
             yield totals, batch.samples, predictions
             window.append(totals)
             if len(window) == settings.logging_freq or batch.ends_epoch or index + 1 == limit:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import numpy as np
 from paddle.static import InputSpec
 
+from ppfleetx.core import EagerEngine, Run
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.generation import Completion, Generator, recipe
 from ppfleetx.generation.generator import Prompt
 from ppfleetx.log import report
 from ppfleetx.models.tasks.language_batch import read_batch
 from ppfleetx.models.tasks.language_modeling import TextModule
-
-if TYPE_CHECKING:
-    from ppfleetx.core import EagerEngine
 
 _WHOLE_LAYERS = (
     "GPTGenerationModule cannot generate with Distributed.pp_degree above 1, sharding_stage 3 or sequence_parallel. "
@@ -29,8 +27,8 @@ class GPTGenerationModule(TextModule):
 
     _engine: EagerEngine | None = None
 
-    def setup(self, engine: EagerEngine) -> None:
-        self._engine = engine
+    def setup(self, engine: Run) -> None:
+        self._engine = cast(EagerEngine, engine)
 
     @property
     def generation(self) -> dict[str, Any]:

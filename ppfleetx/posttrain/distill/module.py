@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ppfleetx.config.schema.posttrain import DistillKeys
-from ppfleetx.core import Learner, Loss
-from ppfleetx.core.learner import Update
-from ppfleetx.core.micro_batches import Hook
-from ppfleetx.core.types import Totals
+from ppfleetx.core import Learner, Loss, Run
+from ppfleetx.core.types import Hook, Totals, Update
 from ppfleetx.data.datasets.distill import DistillDataset, Examples
 from ppfleetx.data.datasets.prompts import PromptDataset
 from ppfleetx.data.loading.batches import GlobalBatch
@@ -30,9 +28,6 @@ from ppfleetx.posttrain.roles import FrozenRole, continued_checkpoint, refuse_lo
 from ppfleetx.posttrain.rollout import Collector, Rollout
 from ppfleetx.posttrain.rollout.record import RolloutPlots, rollout_totals
 
-if TYPE_CHECKING:
-    from ppfleetx.core import EagerEngine
-
 _KL = Divergence("forward_kl")
 
 
@@ -46,7 +41,7 @@ class DistillModule(CausalLMModule):
         self._divergence = Divergence(settings.divergence, settings.jsd_beta, settings.temperature)
         return without_dropout(configs)
 
-    def setup(self, engine: EagerEngine) -> None:
+    def setup(self, engine: Run) -> None:
         refuse_loss_fn(self)
         if engine.mode in ("export", "inference"):
             return

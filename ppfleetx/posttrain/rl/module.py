@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import paddle
@@ -13,10 +13,8 @@ import paddle
 from ppfleetx import ops
 from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config.schema.posttrain import PolicyKeys
-from ppfleetx.core import Learner, Loss
-from ppfleetx.core.learner import Update
-from ppfleetx.core.micro_batches import Hook
-from ppfleetx.core.types import Totals
+from ppfleetx.core import Learner, Loss, Run
+from ppfleetx.core.types import Hook, Totals, Update
 from ppfleetx.data.datasets.prompts import Prompt
 from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.distributed import topology
@@ -38,9 +36,6 @@ from ppfleetx.posttrain.roles import (
 from ppfleetx.posttrain.rollout import Collector, Rollout
 from ppfleetx.posttrain.rollout.record import RolloutPlots, rollout_totals
 
-if TYPE_CHECKING:
-    from ppfleetx.core import EagerEngine
-
 _FILLER = Rollout(Prompt((0,), {}, "a filler"), [0, 0], [False, True], [0.0])
 
 
@@ -55,7 +50,7 @@ class PolicyModule(CausalLMModule):
         self.settings: Any = self.keys.model_validate(written(configs["Model"]))
         return without_dropout(configs)
 
-    def setup(self, engine: EagerEngine) -> None:
+    def setup(self, engine: Run) -> None:
         refuse_loss_fn(self)
         if engine.mode in ("export", "inference"):
             return
@@ -77,7 +72,7 @@ class PolicyModule(CausalLMModule):
         self._plots = RolloutPlots(self.settings.rollout.plot_every)
         engine.callbacks.append(self._plots)
 
-    def build_critic(self, engine: EagerEngine, continued: Checkpoint | None) -> Learner | None:
+    def build_critic(self, engine: Run, continued: Checkpoint | None) -> Learner | None:
         return None
 
     def extra_state(self) -> dict[str, Any]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config.schema.posttrain import PPOKeys
-from ppfleetx.core import Learner, Loss, loops
+from ppfleetx.core import Learner, Loss, Run, loops
 from ppfleetx.core.types import Totals
 from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.errors import CheckpointError
@@ -20,9 +20,6 @@ from ppfleetx.posttrain.rl.formulas import generalised_advantages, value_loss, w
 from ppfleetx.posttrain.rl.module import PolicyModule, repeat_updates
 from ppfleetx.posttrain.rl.rewards import ScoringModule
 from ppfleetx.posttrain.roles import build_role, check_reads_same_tokens, role_keys
-
-if TYPE_CHECKING:
-    from ppfleetx.core import EagerEngine
 
 
 class CriticModule(ScoringModule):
@@ -46,7 +43,7 @@ class CriticModule(ScoringModule):
 class PPOModule(PolicyModule):
     keys = PPOKeys
 
-    def build_critic(self, engine: EagerEngine, continued: Checkpoint | None) -> Learner:
+    def build_critic(self, engine: Run, continued: Checkpoint | None) -> Learner:
         config, rate = engine.configs, self.settings.critic_lr
         if continued is not None:
             _require_critic(continued)

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ppfleetx.core import Callback, Step, loops
+from ppfleetx.core import Callback, Run, Step, loops
 from ppfleetx.core.types import Totals
 from ppfleetx.data.datasets.prompts import Prompt
-
-if TYPE_CHECKING:
-    from ppfleetx.core import EagerEngine
 
 
 @dataclass
@@ -69,7 +66,7 @@ class RolloutPlots(Callback):
         self._every = every
         self.rollouts: Sequence[Rollout] = ()
 
-    def on_step_end(self, engine: EagerEngine, step: Step) -> None:
+    def on_step_end(self, engine: Run, step: Step) -> None:
         if not self._every or step.step % self._every:
             return
         engine.log_histogram("rollout/length", loops.gather([sum(rollout.own) for rollout in self.rollouts]))

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from paddle import nn
 
 from ppfleetx import ops
-from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.distributed.plan import find_layers
 
 
-def recomputed_blocks(module: BasicModule) -> list[nn.Layer]:
+def recomputed_blocks(module: ModuleHooks) -> list[nn.Layer]:
     """The members with weights of the model's outermost lists of layers, or else the model as one block."""
     model = module.model
     blocks = _members_of_lists(model if isinstance(model, nn.Layer) else module)
