@@ -74,6 +74,26 @@ def plain(value: Any) -> Any:
     return value
 
 
+def copied(value: Any) -> Any:
+    """Copy AttrDicts and lists all the way down. Unlike `deepcopy`, leave a user's objects in them alone."""
+    if isinstance(value, AttrDict):
+        result = type(value)()
+        dict.update(result, zip(value, map(copied, value.values()), strict=True))
+        result._derived.update(value._derived)
+        return result
+    return list(map(copied, value)) if type(value) is list else value
+
+
+def is_unchanged(value: Any, earlier: Any) -> bool:
+    """Since `earlier` was `copied` from it. For `==`, 1 is 1.0 and True, and a user's array has no answer."""
+    if isinstance(value, AttrDict) and isinstance(earlier, AttrDict):
+        has_same_keys = list(value) == list(earlier) and value._derived == earlier._derived
+        return has_same_keys and all(map(is_unchanged, value.values(), earlier.values()))
+    if type(value) is type(earlier) is list:
+        return len(value) == len(earlier) and all(map(is_unchanged, value, earlier))
+    return value is earlier
+
+
 def _wrapped(value: Any) -> Any:
     if type(value) is dict:
         return AttrDict(value)

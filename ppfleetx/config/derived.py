@@ -1,7 +1,7 @@
 """Remembering which values of a resolved config follow from others.
 
 Resolving it again works them out anew, so that a changed key, or another number of ranks, takes effect. An AttrDict
-marks them until they are assigned. In a file, and while resolving, they are listed with their values under `_derived_`.
+marks them until they are assigned. In a file they are listed with their values under `_derived_`.
 """
 
 from __future__ import annotations
@@ -29,12 +29,14 @@ def is_derived(config: Mapping[str, Any], key: str) -> bool:
     return name in value_at(config, section)._derived
 
 
-def set_derived(config: dict[str, Any], key: str, value: Any) -> None:
+def set_derived(config: Config, key: str, value: Any) -> None:
     section, _, name = key.rpartition(".")
-    value_at(config, section)[name] = config[DERIVED][key] = value
+    values = value_at(config, section)
+    values[name] = value
+    values._derived.add(name)
 
 
-def derive_if_unset(config: dict[str, Any], key: str, value: Any) -> None:
+def derive_if_unset(config: Config, key: str, value: Any) -> None:
     if value_at(config, key) is None:
         set_derived(config, key, value)
 
@@ -45,15 +47,6 @@ def listing_derived(config: Mapping[str, Any]) -> dict[str, Any]:
     if marked := dict(_marked(config, "")):
         values[DERIVED] = marked
     return values
-
-
-def marking_derived(values: dict[str, Any]) -> Config:
-    """The reverse of `listing_derived`."""
-    config = Config(values)
-    for key in config.pop(DERIVED):
-        section, _, name = key.rpartition(".")
-        value_at(config, section)._derived.add(name)
-    return config
 
 
 def forget_derived(config: dict[str, Any]) -> None:

@@ -9,13 +9,14 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ppfleetx import log
+from ppfleetx.config import fleetx
+from ppfleetx.config.attrdict import AttrDict, copied, is_unchanged
 from ppfleetx.config.degrees import check_layout, derive_batch_sizes, derive_degrees
 from ppfleetx.config.derived import (
     DERIVED,
     derive_if_unset,
     forget_derived,
     listing_derived,
-    marking_derived,
     pin_global_batch,
     set_derived,
     value_at,
@@ -49,13 +50,7 @@ FIXED_SECTIONS: dict[str, type[BaseModel]] = {
     "Export": ExportKeys,
     "Inference": InferenceKeys,
 }
-SECTIONS = ["Global", "Engine", "Model", "Data", "Optimizer", *list(FIXED_SECTIONS)[2:], "Offline_Eval"]
-_OLDER_PLACES = {
-    "Engine.mix_precision.enable": "Engine.mix_precision.use_pure_fp16",
-    "Distributed.virtual_pp_degree": "Model.virtual_pp_degree",
-    "Distributed.sequence_parallel": "Model.sequence_parallel",
-    "Distributed.tensor_fusion": "Optimizer.tensor_fusion",
-}
+SECTIONS = list(Config.__annotations__)
 
 
 class OwnModelKeys(Section):
@@ -79,8 +74,18 @@ def resolve(configs: Mapping[str, Any] | None, *, world_size: int | None = None,
     """Check a config, and return a copy with every default and every derived value filled in.
 
     `world_size` is by default the launcher's. `one_process` drops the layout and keeps the global batch.
+    A result that has not changed since, and is for as many ranks, is only copied.
     """
+    if isinstance(configs, Config) and "_checked" in vars(configs) and not one_process:
+        ranks, earlier = vars(configs)["_checked"]
+        if ranks == (launched_ranks() if world_size is None else world_size) and is_unchanged(configs, earlier):
+            return _as_checked(copied(earlier), ranks, earlier)
     return Resolver(configs).resolve(world_size, one_process)
+
+
+def _as_checked(config: Config, ranks: int, earlier: Config) -> Config:
+    vars(config)["_checked"] = ranks, earlier  # Not a key, and not kept by `copy` or pickle.
+    return config
 
 
 def check_schedule(lr: Any) -> ScheduleKeys:
@@ -98,12 +103,12 @@ def check_schedule(lr: Any) -> ScheduleKeys:
 class Resolver:
     def __init__(self, configs: Mapping[str, Any] | None) -> None:
         self.written = listing_derived(as_mapping(configs, "A config"))
-        self.config: dict[str, Any] = {**dict.fromkeys(SECTIONS), DERIVED: {}}
+        self.config = Config(dict.fromkeys(SECTIONS))
         self.unchecked: set[str] = set()
         """The keys that were passed on as they are, because the user's own code defines them."""
 
     def resolve(self, world_size: int | None, one_process: bool) -> Config:
-        _move_fused_section(self.written)
+        fleetx.move_fused_section(self.written)
         if one_process:
             _drop_layout(self.written)
         forget_derived(self.written)
@@ -117,17 +122,19 @@ class Resolver:
             self.config["Offline_Eval"] = keys.model_dump()
         self._data()
         self._optimizer()
-        self._take_from_older_places()
+        config = self.config
+        fleetx.take_from_older_places(config, self.written)
         self._run_length()
 
-        derive_degrees(self.config, 1 if one_process else launched_ranks() if world_size is None else world_size)
-        derive_batch_sizes(self.config)
+        ranks = 1 if one_process else launched_ranks() if world_size is None else world_size
+        derive_degrees(config, ranks)
+        fleetx.follow_the_sampler(config)
+        derive_batch_sizes(config)
         self._fill_in_data()
-        config = marking_derived(self.config)
         check_layout(config)
         notice_idle_keys(config, self.written)
         notice_shared_documents(config.Data)
-        return config
+        return _as_checked(config, ranks, copied(config))
 
     def _check(self, schema: type[BaseModel], values: Any, key: str, *, defaults: bool) -> dict[str, Any]:
         keys = check(schema, values, key)
@@ -161,7 +168,7 @@ class Resolver:
                 self.unchecked.add(name)
 
     def _data(self) -> None:
-        data = self.config["Data"] = {}
+        data = self.config.Data = AttrDict()
         for mode, values in as_mapping(self.written.get("Data"), "Data").items():
             if mode in MODES:
                 if values is not None:
@@ -188,11 +195,11 @@ class Resolver:
         }
 
     def _fill_in_data(self) -> None:
-        model, seed = self.config["Model"], self.config["Global"]["seed"]
-        for mode in [mode for mode in MODES if mode in self.config["Data"]]:
-            derive_if_unset(self.config, f"Data.{mode}.sampler.batch_size", self.config["Global"]["local_batch_size"])
+        model, seed = self.config.Model, self.config.Global.seed
+        for mode in [mode for mode in MODES if mode in self.config.Data]:
+            derive_if_unset(self.config, f"Data.{mode}.sampler.batch_size", self.config.Global.local_batch_size)
             derive_if_unset(self.config, f"Data.{mode}.sampler.seed", seed)
-            dataset = self.config["Data"][mode]["dataset"]
+            dataset = self.config.Data[mode].dataset
             if is_users_own(dataset["name"]):
                 continue
             filled = {"mode": mode, "seed": seed, "tokenizer": model.get("tokenizer") or model.get("pretrained")}
@@ -213,44 +220,30 @@ class Resolver:
             for key in sorted(others & set(values)):
                 if values.pop(key) is not None:
                     log.notice(f"Optimizer.{key} has no effect: {name} does not use it.")
-        optimizer = self.config["Optimizer"] = self._check(schema, values, "Optimizer", defaults=True)
+        optimizer = self.config["Optimizer"] = AttrDict(self._check(schema, values, "Optimizer", defaults=True))
         for key in schema.model_fields.keys() - OwnOptimizerKeys.model_fields.keys():
             if values.get(key) is None:  # Defaults differ between optimizers.
                 set_derived(self.config, f"Optimizer.{key}", optimizer[key])
-        if optimizer["grad_clip"] and optimizer["grad_clip"]["clip_norm"] == 0:
-            optimizer["grad_clip"] = None
+        if optimizer.grad_clip and optimizer.grad_clip.clip_norm == 0:
+            optimizer.grad_clip = None
 
         schedule = check_schedule(values.get("lr"))
         extra = schedule.model_extra or {}
         self.unchecked.update(f"Optimizer.lr.{key}" for key in extra)
-        optimizer["lr"] = schedule.model_dump(exclude_none=True, exclude=set(extra)) | extra
-
-    def _take_from_older_places(self) -> None:
-        for key, older in _OLDER_PLACES.items():
-            section, _, name = older.rpartition(".")
-            values = value_at(self.config, section) or {}
-            stays = section == "Model" and has_own_module(self.config)  # The user's module may read it there.
-            old_value = values.get(name) if stays else values.pop(name, None)
-            if value_at(self.written, key) is not None:
-                if old_value not in (None, value_at(self.config, key)):
-                    log.notice(f"{older} has no effect, because {key} is set.")
-                continue
-            set_derived(self.config, key, value_at(self.config, key) if old_value is None else old_value)
-            if old_value is not None and not stays:
-                del self.config[DERIVED][key]
+        optimizer.lr = schedule.model_dump(exclude_none=True, exclude=set(extra)) | extra
 
     def _run_length(self) -> None:
-        engine = self.config["Engine"]
-        derive_if_unset(self.config, "Engine.test_iters", 10 * engine["eval_iters"])
-        if engine["run_mode"] == "step":
+        engine = self.config.Engine
+        derive_if_unset(self.config, "Engine.test_iters", 10 * engine.eval_iters)
+        if engine.run_mode == "step":
             if value_at(self.written, "Engine.max_steps") == -1:
                 raise ConfigError("Engine.max_steps must be above 0, unless Engine.run_mode is epoch.")
             derive_if_unset(self.config, "Engine.max_steps", DEFAULT_MAX_STEPS)
         lr = value_at(self.config, "Optimizer.lr") or {}
         is_cosine = lr.get("name") == "CosineAnnealingWithWarmupDecay"
         is_length_written = value_at(self.written, "Engine.max_steps") is not None
-        if is_cosine and is_length_written and engine["run_mode"] == lr["run_mode"] == "step":
-            derive_if_unset(self.config, "Optimizer.lr.decay_steps", engine["max_steps"])
+        if is_cosine and is_length_written and engine.run_mode == lr["run_mode"] == "step":
+            derive_if_unset(self.config, "Optimizer.lr.decay_steps", engine.max_steps)
 
 
 def _is_misspelt_section(name: Any, values: Any) -> bool:
@@ -265,17 +258,6 @@ def _is_misspelt_section(name: Any, values: Any) -> bool:
     return any(key in known for key in values)
 
 
-def _move_fused_section(written: dict[str, Any]) -> None:
-    """PaddleFleetX's vision recipes have a section for this one key."""
-    if not isinstance(written.get("Fused"), dict) or list(written["Fused"]) != ["tensor_fusion"]:
-        return
-    fused = written.pop("Fused")["tensor_fusion"]
-    if fused and value_at(written, "Distributed.tensor_fusion") is not None:
-        log.notice("Fused.tensor_fusion has no effect, because Distributed.tensor_fusion is set.")
-    elif fused:
-        written["Distributed"] = {**as_mapping(written.get("Distributed"), "Distributed"), "tensor_fusion": fused}
-
-
 def _drop_layout(written: dict[str, Any]) -> None:
     if value_at(written, "Global.global_batch_size") is not None:
         written[DERIVED] = as_mapping(written.get(DERIVED), DERIVED)
@@ -283,10 +265,7 @@ def _drop_layout(written: dict[str, Any]) -> None:
         written[DERIVED].pop("Global.micro_batch_size", None)
     check(DistributedKeys, written.get("Distributed"), "Distributed")  # A mistake in it is still one.
     written["Distributed"] = {"timeout": value_at(written, "Distributed.timeout")}
-    for older in _OLDER_PLACES.values():
-        section, _, name = older.rpartition(".")
-        if section in ("Model", "Optimizer") and value_at(written, older) is not None:
-            written[section][name] = False if name != "virtual_pp_degree" else 1
+    fleetx.drop_older_layout(written)
 
 
 def launched_ranks() -> int:
