@@ -1,37 +1,28 @@
-"""Text files as people save them: with a byte-order mark, in UTF-16, with any line ending, or gzipped."""
+"""Reading text as people save it (UTF-8, 16 or 32, any line ending, gzipped), and writing files whole or not at all."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
+import errno
 import gzip
 import io
+import json
 import os
+import tarfile
+import tempfile
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from ppfleetx.errors import DataError
 
 MAX_LINE_CHARACTERS = 16 * 2**20
-_BLOCK_BYTES = 2**18
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_OTHER_FORMATS = (
-    (0, b"PK\x03\x04", "a zip archive"),
-    (0, b"\xfd7zXZ\x00", "compressed with xz"),
-    (0, b"\x28\xb5\x2f\xfd", "compressed with zstd"),
-    (3, b"91AY&SY", "compressed with bzip2"),
-    (0, b"PAR1\x15", "a Parquet file"),
-    # Its headers and padding are valid UTF-8, and would become training text.
-    (257, b"ustar\x00", "a tar archive"),
-    (257, b"ustar  \x00", "a tar archive"),
-)
+_BLOCK_CHARACTERS = 2**18
+# An undecodable byte becomes a lone surrogate, so that its line is known. `surrogateescape` does so only in UTF-8.
+codecs.register_error("ppfleetx.mark", lambda error: (chr(0xDC00 + error.object[error.start]), error.end))  # type: ignore
 
 Advance = Callable[[int], None]
 """Called with the number of further bytes read from the disk."""
@@ -70,38 +61,20 @@ def read_lines(path: str | os.PathLike[str], advance: Advance | None = None) -> 
 
 def read_blocks(path: str | os.PathLike[str], advance: Advance | None = None) -> Iterator[str]:
     """The text in pieces of bounded size, with `\\n` line endings."""
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    blocks = _byte_blocks(path, advance)
-    encoding, block = _detect_encoding(path, next(blocks, b""))
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line = 1
-    while True:
-        try:
-            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
-        except UnicodeDecodeError as error:
-            line += newlines.decode(error.object[: error.start].decode(encoding), final=True).count("\n")
-            raise DataError(
-                f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()}. "
-                "Save the file as UTF-8."
-            ) from None
-        line += text.count("\n")
-        if text:
-            yield text
-        if not block:
-            return
-        block = next(blocks, b"")
-
-
-def _byte_blocks(path: str | os.PathLike[str], advance: Advance | None) -> Iterator[bytes]:
     try:
         with open(Path(path).expanduser(), "rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            reported = 0
-            while block := stream.read(_BLOCK_BYTES):
-                if advance and file.seekable():
-                    advance(file.tell() - reported)
-                    reported = file.tell()
-                yield block
+            head = stream.peek(tarfile.BLOCKSIZE)[: tarfile.BLOCKSIZE]
+            _refuse_archive(path, head)
+            with io.TextIOWrapper(stream, json.detect_encoding(head), "ppfleetx.mark") as text:
+                line, reported = 1, 0
+                while block := text.read(_BLOCK_CHARACTERS):
+                    _refuse_undecodable(path, block, line, text.encoding)
+                    line += block.count("\n")
+                    if advance and file.seekable():
+                        advance(file.tell() - reported)
+                        reported = file.tell()
+                    yield block
     except FileNotFoundError:
         where = "" if Path(path).expanduser().is_absolute() else f" The path is relative to {Path.cwd()}."
         raise DataError(f"{path} does not exist.{where}") from None
@@ -113,17 +86,72 @@ def _byte_blocks(path: str | os.PathLike[str], advance: Advance | None) -> Itera
         raise DataError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
-def _detect_encoding(path: str | os.PathLike[str], start: bytes) -> tuple[str, bytes]:
-    """The encoding, and the first block without its mark."""
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding, start[len(mark) :]
-    for offset, signature, kind in _OTHER_FORMATS:
-        if start.startswith(signature, offset):
-            raise DataError(f"{path} is {kind}, not text. Unpack or convert it; only gzip is read directly.")
-    # Without a mark, UTF-16 shows by the zero half of each ASCII character.
-    head = start[:512]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 4:
-        return ("utf-16-be" if even > odd else "utf-16-le"), start
-    return "utf-8", start
+def _refuse_archive(path: str | os.PathLike[str], head: bytes) -> None:
+    """An archive's headers and padding can be valid UTF-8, and would become training text."""
+    with contextlib.suppress(tarfile.HeaderError):
+        tarfile.TarInfo.frombuf(head, "utf-8", "replace")
+        raise DataError(f"{path} is a tar archive, not text. Unpack it; only gzip is read directly.")
+    if (file := Path(path).expanduser()).is_file() and zipfile.is_zipfile(file):
+        raise DataError(f"{path} is a zip archive, not text. Unpack it; only gzip is read directly.")
+
+
+def _refuse_undecodable(path: str | os.PathLike[str], block: str, line: int, encoding: str) -> None:
+    try:
+        block.encode()
+    except UnicodeEncodeError as error:
+        line += block.count("\n", 0, error.start)
+        raise DataError(
+            f"{path}, line {line}: byte 0x{ord(block[error.start]) - 0xDC00:02x} is not valid "
+            f"{encoding.removesuffix('-sig').upper()}. Save the file as UTF-8 text, or unpack it if it is compressed "
+            "with xz, zstd or bzip2."
+        ) from None
+
+
+def sync(path: Path) -> None:
+    """Make a file's bytes, or the names in a folder, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder, as they change it synchronously.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def staged_files(folder: Path, prefix: str, last: str = "") -> Iterator[Path]:
+    """A temporary folder whose files move into `folder` if the block ends well. The one named `last` moves last."""
+    # Within an existing folder, which may be a mount point.
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder if folder.exists() else folder.parent) as staging:
+        yield Path(staging)
+        files = sorted(filter(Path.is_file, Path(staging).rglob("*")), key=lambda file: (file.name == last, file))
+        for file in files:
+            sync(file)
+        for file in files:
+            target = folder / file.relative_to(staging)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """The file that was there stays until the new one is whole."""
+    with staged_files(path.parent, f".{path.name}.") as staging, (staging / path.name).open("w+b") as file:
+        yield file
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and wait for other processes to leave it. The lock is on the folder, so no file is left."""
+    import filelock  # Slow to import, and a config is read without it.
+
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder.
+            filelock.lock_descriptor(descriptor)
+        yield
+    finally:
+        os.close(descriptor)

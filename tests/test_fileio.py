@@ -30,7 +30,7 @@ def file(tmp_path_factory):
 def test_any_encoding_line_ending_and_block_size_give_the_same_lines(file, lines, encoding, ending, packed, block):
     content = MARKED.get(encoding, b"") + "".join(line + ending for line in lines).encode(encoding or "utf-8")
     file.write_bytes(gzip.compress(content) if packed else content)
-    with mock.patch.object(fileio, "_BLOCK_BYTES", block):
+    with mock.patch.object(fileio, "_BLOCK_CHARACTERS", block):
         assert list(read_lines(file)) == list(enumerate(lines, 1))
         assert read_text(file) == "".join(line + "\n" for line in lines)
 
@@ -39,7 +39,7 @@ def test_any_encoding_line_ending_and_block_size_give_the_same_lines(file, lines
 def test_an_undecodable_byte_is_reported_with_its_line(file, lines, ending, block):
     file.write_bytes("".join(line + ending for line in lines).encode() + b"\xe9 caf\n")
     expected = re.escape(f"{file}, line {len(lines) + 1}: byte 0xe9")
-    with mock.patch.object(fileio, "_BLOCK_BYTES", block), pytest.raises(DataError, match=expected):
+    with mock.patch.object(fileio, "_BLOCK_CHARACTERS", block), pytest.raises(DataError, match=expected):
         read_text(file)
 
 

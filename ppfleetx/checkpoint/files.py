@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import stat
 import zlib
@@ -51,19 +50,6 @@ def write_durably(path: Path, chunks: Iterable[bytes | memoryview]) -> tuple[int
                 rest, size = rest[written:], size + written
         os.fsync(file.fileno())
     return size, checksums
-
-
-def sync_folder(path: Path) -> None:
-    """Make the names in a folder survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network file systems cannot sync a folder, as they change it synchronously.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
 
 
 class CheckedFile:

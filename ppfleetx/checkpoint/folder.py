@@ -16,10 +16,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ppfleetx.checkpoint.files import Damaged, sync_folder
+from ppfleetx.checkpoint.files import Damaged
 from ppfleetx.checkpoint.manifest import MANIFEST, read_manifest
 from ppfleetx.checkpoint.state import STATE_ARRAYS, STATE_JSON
 from ppfleetx.errors import CheckpointError
+from ppfleetx.fileio import sync
 from ppfleetx.log import logger
 
 RECEIPTS = ".receipts"
@@ -148,7 +149,7 @@ def staging_path(target: Path, token: str) -> Path:
 
 def publish(staging: Path, target: Path, tag: str | None) -> None:
     """The commit: give a finished folder its name."""
-    sync_folder(staging)
+    sync(staging)
     old = _make_room(target, tag)
     try:
         staging.rename(target)
@@ -156,7 +157,7 @@ def publish(staging: Path, target: Path, tag: str | None) -> None:
         if old is not None:
             old.rename(target)
         raise
-    sync_folder(target.parent)
+    sync(target.parent)
     if old is not None:
         _delete(old, target)
 
@@ -178,7 +179,7 @@ def _make_room(target: Path, tag: str | None) -> Path | None:
 
 def set_aside(path: Path) -> Path:
     moved = path.rename(_free_name(path, "damaged"))
-    sync_folder(path.parent)
+    sync(path.parent)
     return moved
 
 
@@ -193,7 +194,7 @@ def _free_name(path: Path, suffix: str) -> Path:
 
 def remove(path: Path) -> None:
     hidden = path.rename(path.with_name(f".{path.name}.removed"))
-    sync_folder(path.parent)
+    sync(path.parent)
     _delete(hidden, path)
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import secrets
 import socket
 import time
-import weakref
-from collections.abc import Callable
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
@@ -19,54 +18,48 @@ LOCK_FILE = ".lock"
 # A killed job takes a moment to die, and a network file system to show a new file.
 PATIENCE_SECONDS = 3.0
 
-_held: weakref.WeakSet[FolderLock] = weakref.WeakSet()
-
 
 class FolderLock:
-    """Held by rank 0. The file stays afterwards: deleting it would let two jobs lock two files of one name."""
+    """Held by rank 0, and not by the workers that it forks."""
 
     def __init__(self, run: Path) -> None:
         self.token = secrets.token_hex(8)
+        # The file stays afterwards: deleting it would let two jobs lock two files of one name.
+        self._lock = FileLock(run / LOCK_FILE, PATIENCE_SECONDS, thread_local=False, preserve_lock_file=True)
         try:
             run.mkdir(parents=True, exist_ok=True)
-            self._file = (run / LOCK_FILE).open("a+b", buffering=0)
+            self._acquire(run)
+            (run / LOCK_FILE).write_text(f"{self.token} process {os.getpid()} on {socket.gethostname()}\n")
         except OSError as error:
-            raise _unwritable(run, error) from error
-        try:
-            if not _soon(lambda: self._try_lock(run)):
-                holder = _read(run).partition(" ")[2].strip()
-                raise ConfigError(
-                    f"Another job{f' ({holder})' if holder else ''} is using {run}. "
-                    "Wait for it to end, or choose another Engine.save_load.output_dir."
-                )
-            self._file.truncate(0)
-            self._file.write(f"{self.token} process {os.getpid()} on {socket.gethostname()}\n".encode())
-            os.fsync(self._file.fileno())
-        except BaseException as error:
             self.release()
-            if isinstance(error, OSError):
-                raise _unwritable(run, error) from error
-            raise
-        _held.add(self)
+            raise ConfigError(
+                f"Cannot write to {run}: {error.strerror}. Fix that, or change Engine.save_load.output_dir."
+            ) from error
 
     def release(self) -> None:
-        self._file.close()
+        self._lock.release()
 
-    def _try_lock(self, run: Path) -> bool:
+    def _acquire(self, run: Path) -> None:
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
+            self._lock.acquire()
+        except Timeout:
+            holder = _read(run).partition(" ")[2].strip()
+            raise ConfigError(
+                f"Another job{f' ({holder})' if holder else ''} is using {run}. "
+                "Wait for it to end, or choose another Engine.save_load.output_dir."
+            ) from None
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
                 raise
             notice(f"The file system of {run} has no locks, so nothing stops a second job from using that folder.")
-        return True
 
 
 def sees_lock(run: Path, token: str) -> bool:
     """Whether `run` is the folder in which rank 0 has just written this token."""
-    return _soon(lambda: _read(run).startswith(token))
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (seen := _read(run).startswith(token)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return seen
 
 
 def _read(run: Path) -> str:
@@ -74,25 +67,3 @@ def _read(run: Path) -> str:
         return (run / LOCK_FILE).read_text(errors="replace")
     except OSError:
         return ""
-
-
-def _soon(condition: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.05)
-    return True
-
-
-def _unwritable(run: Path, error: OSError) -> ConfigError:
-    return ConfigError(f"Cannot write to {run}: {error.strerror}. Mend that, or change Engine.save_load.output_dir.")
-
-
-def _drop_inherited_locks() -> None:
-    """A forked data worker that outlived its killed job would otherwise keep the folder locked."""
-    for lock in _held:
-        lock.release()
-
-
-os.register_at_fork(after_in_child=_drop_inherited_locks)

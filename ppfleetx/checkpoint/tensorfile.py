@@ -191,18 +191,23 @@ def serialize(arrays: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryview]:
     """The bytes of a safetensors file, in chunks. No array is copied whole."""
     # The widest types go first, so that every tensor is aligned.
     ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
-    header = {}
+    yield header_bytes({name: (_NAMES[array.dtype.newbyteorder("<")], array.shape) for name, array in ordered})
+    for _, array in ordered:
+        yield from _chunks(array)
+
+
+def header_bytes(tensors: Mapping[str, tuple[str, Shape]], **metadata: str) -> bytes:
+    """The start of a file whose tensors, given by type and shape, follow in this order."""
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     position = 0
-    for name, array in ordered:
-        offsets = [position, position := position + array.nbytes]
-        header[name] = {"dtype": dtype_name(array.dtype), "shape": array.shape, "data_offsets": offsets}
+    for name, (dtype, shape) in tensors.items():
+        offsets = [position, position := position + math.prod(shape) * STORED_TYPES[dtype].itemsize]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
         raise ValueError(f"{len(header):,} arrays are too many for the header of one file")
-    yield len(text).to_bytes(8, "little") + text
-    for _, array in ordered:
-        yield from _chunks(array)
+    return len(text).to_bytes(8, "little") + text
 
 
 def _chunks(array: np.ndarray) -> Iterator[memoryview]:

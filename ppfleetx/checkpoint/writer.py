@@ -20,13 +20,14 @@ from pathlib import Path
 import numpy as np
 
 from ppfleetx.checkpoint import folder
-from ppfleetx.checkpoint.files import sync_folder, write_durably
+from ppfleetx.checkpoint.files import write_durably
 from ppfleetx.checkpoint.manifest import MANIFEST, Contents, FileRecord, Manifest, read_manifest
 from ppfleetx.checkpoint.retention import Retention
 from ppfleetx.checkpoint.snapshot import Share
 from ppfleetx.checkpoint.tensorfile import serialize
 from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import CheckpointError, RunError
+from ppfleetx.fileio import sync
 from ppfleetx.log import notice
 
 # The host memory from which an asynchronous save is written. It is reused, as new pages cost more than the copy.
@@ -138,7 +139,7 @@ class Writer:
             size, checksums = write_durably(self._staging / name, chunks)
             contents.files[name] = FileRecord(size=size, crc32=checksums)
         if self._world.rank != 0:
-            sync_folder(self._staging)
+            sync(self._staging)
             draft = self._receipts / f"{self._world.rank}.draft"
             draft.write_text(contents.model_dump_json(), encoding="utf-8")
             draft.rename(draft.with_suffix(".json"))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping
+from os.path import abspath
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +14,7 @@ import numpy as np
 import paddle
 
 from ppfleetx.errors import ModuleError, RunError
+from ppfleetx.fileio import atomic_write
 
 
 def json_line(record: Mapping[str, Any]) -> bytes:
@@ -30,7 +31,7 @@ def writing(path: Path) -> Iterator[None]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        if error.filename is not None and not str(error.filename).startswith(str(path.parent)):
+        if error.filename is not None and not abspath(str(error.filename)).startswith(abspath(path.parent)):
             raise  # It is about another file.
         raise RunError(
             f"Cannot write {path}: {error.strerror}. Free some space, or choose another Engine.save_load.output_dir."
@@ -40,14 +41,8 @@ def writing(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """The file that was there stays until the new one is whole."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with writing(path):
-        try:
-            with draft.open("wb") as file:
-                yield file
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with writing(path), atomic_write(path) as file:
+        yield file
 
 
 def _finite(value: Any) -> Any:

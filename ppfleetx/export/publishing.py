@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +10,7 @@ from typing import Any
 
 from ppfleetx.errors import CheckpointError, ConfigError, RunError
 from ppfleetx.export.folder import MANIFEST, Manifest, read_manifest
+from ppfleetx.fileio import locked, sync
 
 
 def destination_of(config: Mapping[str, Any]) -> Path:
@@ -25,8 +24,7 @@ def publishing(destination: Path) -> Iterator[Path]:
     destination = destination.resolve()
     staging, retired = (destination.with_name(f".{destination.name}.{state}") for state in ("partial", "old"))
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(destination.parent):
+        with locked(destination.parent):
             _finish_replacing(retired, destination)
             _require_replaceable(destination)
             shutil.rmtree(staging, ignore_errors=True)
@@ -34,11 +32,11 @@ def publishing(destination: Path) -> Iterator[Path]:
             try:
                 yield staging
                 for path in (*staging.iterdir(), staging):
-                    _flush(path)
+                    sync(path)
                 if destination.exists():
                     destination.rename(retired)
                 staging.rename(destination)
-                _flush(destination.parent)
+                sync(destination.parent)
             finally:
                 _finish_replacing(retired, destination)
                 shutil.rmtree(staging, ignore_errors=True)
@@ -81,22 +79,3 @@ def _finish_replacing(retired: Path, destination: Path) -> None:
             if path.name not in ours and not (destination / path.name).exists():
                 path.rename(destination / path.name)
     shutil.rmtree(retired)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

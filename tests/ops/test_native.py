@@ -102,8 +102,9 @@ def test_concurrent_builds_compile_once_and_changed_sources_rebuild(native, monk
     monkeypatch.setattr(build, "SOURCES", tmp_path)
     commands, run = [], build._run
     monkeypatch.setattr(build, "_run", lambda command: (commands.append(command), run(command)))
+    monkeypatch.setattr(library, "_folders", lambda: [tmp_path / "cache"])
     with ThreadPoolExecutor(4) as pool:
-        (path,) = set(pool.map(lambda _: build.build("sse2", tmp_path / "cache"), range(4)))
+        (path,) = set(pool.map(lambda _: library._find_or_build(["sse2"]), range(4)))
     assert len(commands) == 2 and list(path.parent.iterdir()) == [path]
     (tmp_path / "one.cc").write_text("int one() { return 2; }")
     assert build.build("sse2", tmp_path / "cache") != path

@@ -7,7 +7,6 @@ a JSON summary; then the summary's length.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -20,12 +19,14 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+from filelock import FileLock
 
 from ppfleetx import log
 from ppfleetx.data.formats.corpus import MappedArray
 from ppfleetx.data.formats.jsonl import read_rows
 from ppfleetx.data.text.encoding import IGNORED, Draft, Encoded, RowEncoder
 from ppfleetx.errors import DataError
+from ppfleetx.fileio import atomic_write
 
 CACHED_FROM_BYTES = 4 * 2**20
 _FORMAT = 1
@@ -97,22 +98,17 @@ def cache_folder() -> Path:
 
 def _open_cached(target: Path, stamp: str, path: str, max_seq_len: int, encoder: RowEncoder) -> RowStore:
     target.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with open(target.with_suffix(".lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(target.with_suffix(".lock"), preserve_lock_file=True):
         # Missing, damaged or out of date: each is mended by writing it again.
         with contextlib.suppress(OSError, ValueError, TypeError), open(target, "rb") as file:
             if (store := RowStore(file)).summary.source == stamp:
                 return store
         log.logger.info("Tokenizing %s once, into %s", path, target)
-        partial = target.with_suffix(".partial")
-        try:
-            with open(partial, "w+b") as file:
-                _write(file, stamp, path, max_seq_len, encoder)
-                os.fsync(file.fileno())
-                partial.replace(target)
-                return RowStore(file)
-        finally:
-            partial.unlink(missing_ok=True)
+        for left_by_a_kill in target.parent.glob(f".{target.name}.*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        with atomic_write(target) as draft:
+            _write(draft, stamp, path, max_seq_len, encoder)
+            return RowStore(draft)
 
 
 def _write(file: IO[bytes], stamp: str, path: str, max_seq_len: int, encoder: RowEncoder) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +17,7 @@ from ppfleetx.data.formats.corpus import CorpusWriter
 from ppfleetx.data.formats.jsonl import check_text, describe, files_under, read_rows
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import DataError, RunError
-from ppfleetx.fileio import Advance, read_blocks, read_lines
+from ppfleetx.fileio import Advance, read_blocks, read_lines, staged_files
 
 PIECE_CHARACTERS = 2**15
 _CONTEXT = 128
@@ -176,7 +175,7 @@ def write_corpus(
     if tokenizer.eos_id is None:
         log.notice("The tokenizer has no end-of-text token, so nothing marks where a document ends.")
     try:
-        with tempfile.TemporaryDirectory(prefix=f".{prefix.name}.partial-", dir=prefix.parent) as staging:
+        with staged_files(prefix.parent, f".{prefix.name}.partial-") as staging:
             with CorpusWriter(Path(staging, prefix.name), tokenizer.vocab_size) as writer:
                 _tokenize(documents, tokenizer, writer, threads, advance)
             if not writer.tokens:
@@ -185,7 +184,6 @@ def write_corpus(
             Path(staging, f"{prefix.name}_tokenizer").mkdir()
             for name, content in tokenizer.files().items():
                 Path(staging, f"{prefix.name}_tokenizer", name).write_bytes(content)
-            _publish(Path(staging), prefix.parent)
     except OSError as error:
         raise RunError(f"The corpus could not be written in {prefix.parent}: {error.strerror}.") from error
     if documents.empty:
@@ -233,14 +231,3 @@ def _batches(pieces: Iterator[Piece], characters: int) -> Iterator[list[Piece]]:
             batch, held = [], 0
     if batch:
         yield batch
-
-
-def _publish(staging: Path, folder: Path) -> None:
-    files = sorted(path for path in staging.rglob("*") if path.is_file())
-    for path in files:
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-    for path in files:
-        target = folder / path.relative_to(staging)
-        target.parent.mkdir(exist_ok=True)
-        path.replace(target)

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import json
-import math
 import os
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
+from ppfleetx.checkpoint.tensorfile import header_bytes
+from ppfleetx.distributed.slices import Shape
 from ppfleetx.errors import CheckpointError, RunError, UserError
+from ppfleetx.fileio import staged_files
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.hf.loading import with_tokenizer
 from ppfleetx.models.hf.pretrained import Pretrained, config_file, layout_of
-from ppfleetx.models.hf.weight_names import Layout, their_shapes, their_tensors
+from ppfleetx.models.hf.weight_names import their_shapes, their_tensors
 
-_STORED = {"float32": ("F32", 4), "bfloat16": ("BF16", 2), "float16": ("F16", 2)}
+_STORED = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
 
 def convert_to_hf(source: str, destination: str | os.PathLike[str], dtype: str = "auto") -> str:
@@ -43,51 +42,28 @@ def convert_to_hf(source: str, destination: str | os.PathLike[str], dtype: str =
 
     files = {"config.json": config_file(spec, dtype=dtype, torch_dtype=dtype), **pretrained.side_files}
     files |= {} if tokenizer is None else tokenizer.files()
-    contents: dict[str, Iterable[bytes | memoryview]] = {name: [data] for name, data in files.items()}
-    contents["model.safetensors"] = _safetensors(layout, their_tensors(layout, weights), dtype)
-    _publish(folder, contents)
+    staging = None
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with staged_files(folder, ".convert-", last="config.json") as staging:
+            for name, content in files.items():
+                (staging / name).write_bytes(content)
+            _write_weights(staging / "model.safetensors", their_shapes(layout), their_tensors(layout, weights), dtype)
+    except OSError as error:
+        kind = RunError if staging else UserError
+        raise kind(f"{folder} cannot be written: {error.strerror}. Name another folder.") from None
     return dtype
 
 
-def _publish(folder: Path, contents: dict[str, Iterable[bytes | memoryview]]) -> None:
-    """The files appear only once all are whole, and config.json last."""
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # An existing folder may be a mount point, or someone's working directory.
-        draft = Path(tempfile.mkdtemp(prefix=".convert-", dir=folder if folder.exists() else folder.parent))
-    except OSError as error:
-        raise UserError(f"{folder} cannot be written: {error.strerror}. Name another folder.") from None
-    try:
-        for name, chunks in contents.items():
-            with (draft / name).open("wb") as file:
-                file.writelines(chunks)
-                file.flush()
-                os.fsync(file.fileno())
-        folder.mkdir(exist_ok=True)
-        for name in sorted(contents, key="config.json".__eq__):
-            (draft / name).rename(folder / name)
-    except OSError as error:
-        raise RunError(f"Writing {folder} failed: {error.strerror}.") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _safetensors(layout: Layout, tensors: Iterable[tuple[str, np.ndarray]], dtype: str) -> Iterator[bytes | memoryview]:
-    """The library's writer wants the whole model in memory, and has no bfloat16 for NumPy."""
-    code, size = _STORED[dtype]
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    position = 0
-    for name, shape in their_shapes(layout).items():
-        offsets = [position, position := position + math.prod(shape) * size]
-        header[name] = {"dtype": code, "shape": shape, "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    for name, array in tensors:
-        narrowed = _narrow(array, dtype)
-        if dtype == "float16" and (np.isinf(narrowed) & np.isfinite(array)).any():
-            raise UserError(f"{name} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
-        yield narrowed.reshape(-1).view(np.uint8).data
+def _write_weights(path: Path, shapes: dict[str, Shape], tensors: Iterable[tuple[str, np.ndarray]], dtype: str) -> None:
+    """One tensor is in memory at a time."""
+    with path.open("wb") as file:
+        file.write(header_bytes({name: (_STORED[dtype], shape) for name, shape in shapes.items()}, format="pt"))
+        for name, array in tensors:
+            narrowed = _narrow(array, dtype)
+            if dtype == "float16" and (np.isinf(narrowed) & np.isfinite(array)).any():
+                raise UserError(f"{name} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
+            file.write(narrowed.data)
 
 
 def _narrow(array: np.ndarray, dtype: str) -> np.ndarray:

@@ -71,30 +71,20 @@ def _run(command: list[str]) -> None:
 
 
 def build(variant: str, folder: Path) -> Path:
-    """Compile one variant into `folder`, unless it is there. Of several processes, one builds and the others wait."""
+    """Compile one variant into `folder`, unless it is there. If several processes do, the file is still whole."""
     target = folder / file_name(variant)
     if target.exists():
         return target
     compiler = _compiler()
     flags = [*_FLAGS, *(f"-m{feature.replace('_', '')}" for feature in VARIANTS[variant])]
     folder.mkdir(parents=True, exist_ok=True)
-    import fcntl  # absent on Windows, which `_compiler` has refused by now
-
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        # Where locks do not work, each process builds, and the rename still leaves one whole file.
-        with contextlib.suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        if not target.exists():
-            with tempfile.TemporaryDirectory(dir=folder, prefix=".build-") as work:
-                objects = {source: f"{work}/{source.stem}.o" for source in sorted(SOURCES.glob("*.cc"))}
-                commands = [[*compiler, *flags, "-c", str(source), "-o", output] for source, output in objects.items()]
-                with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-                    list(pool.map(_run, commands))
-                _run([*compiler, "-shared", *objects.values(), "-o", f"{work}/kernels.so"])
-                os.replace(f"{work}/kernels.so", target)
-    finally:
-        os.close(lock)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".build-") as scratch:
+        objects = {source: f"{scratch}/{source.stem}.o" for source in sorted(SOURCES.glob("*.cc"))}
+        commands = [[*compiler, *flags, "-c", str(source), "-o", output] for source, output in objects.items()]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(_run, commands))
+        _run([*compiler, "-shared", *objects.values(), "-o", f"{scratch}/kernels.so"])
+        os.replace(f"{scratch}/kernels.so", target)
     return target
 
 

@@ -13,6 +13,7 @@ import paddle
 
 from ppfleetx import device, log
 from ppfleetx.errors import ConfigError, RunError
+from ppfleetx.fileio import locked
 from ppfleetx.ops.native import build
 
 
@@ -108,7 +109,8 @@ def _find_or_build(variants: list[str]) -> Path:
         if failure is None:
             folder = next((path.parent for path in paths if os.access(path.parent, os.W_OK)), paths[-1].parent)
             try:
-                return build.build(variant, folder)
+                with locked(folder):  # One rank builds, and the others wait.
+                    return build.build(variant, folder)
             except (build.BuildError, OSError) as error:
                 failure = error
     raise build.BuildError(failure)
