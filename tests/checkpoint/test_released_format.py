@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from ppfleetx.checkpoint import open_checkpoint
 from ppfleetx.models.hf.loading import load_language_model
+from tests.fixtures import make_runs
 from tests.fixtures.make_checkpoint import SCHEDULE
 from tests.support.resuming import tensors
 from tests.support.runs import FIXTURES, tiny_config, train
@@ -31,6 +32,15 @@ def test_training_goes_on_to_the_figures_of_transformers(tmp_path, notices):
     assert run.column("lr") == pytest.approx([0.01, 0.01, 0.01, 0.005])
     for figure, expected in json.loads((FIXTURE / "expected.json").read_text())["adamw"].items():
         assert run.column(figure)[:3] == pytest.approx(expected[3:], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", make_runs.RUNS)
+def test_a_run_of_the_first_release_goes_on_as_it_did_there(name):
+    found, expected = make_runs.continued(name), json.loads((make_runs.TARGET / "expected.json").read_text())[name]
+    assert found["step"] == [3, 4, 5]
+    for figure in ("loss", "grad_norm"):
+        # PPO's loss is near 0, as a mean of advantages of about 1.
+        assert found[figure] == pytest.approx(expected[figure], rel=1e-5, abs=1e-6)
 
 
 def test_it_holds_a_tokenizer_and_the_users_state():
