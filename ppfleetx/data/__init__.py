@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ppfleetx.data.datasets.images import ImageFolder as ImageFolder
     from ppfleetx.data.datasets.jsonl import JsonlDataset as JsonlDataset
     from ppfleetx.data.datasets.prompts import PromptDataset as PromptDataset
+    from ppfleetx.data.loading.language_batch import LanguageBatch as LanguageBatch
     from ppfleetx.data.loading.loader import Loader as Loader
     from ppfleetx.data.loading.sampler import GPTBatchSampler as GPTBatchSampler
     from ppfleetx.data.text.tokenizer import Tokenizer as Tokenizer
@@ -26,6 +27,7 @@ _HOMES = {
     "GeneralClsDataset": "datasets.images",
     "ImageFolder": "datasets.images",
     "JsonlDataset": "datasets.jsonl",
+    "LanguageBatch": "loading.language_batch",
     "Loader": "loading.loader",
     "PromptDataset": "datasets.prompts",
     "Tokenizer": "text.tokenizer",

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from ppfleetx.data.loading.language_batch import read_batch
 from ppfleetx.models.common.spec import language_spec
-from ppfleetx.models.tasks.language_batch import read_batch
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def _inputs(module: Any, batch: Any, names: list[str]) -> Any:
     """A batch holds the model's inputs first, and may hold labels after them."""
     import paddle
 
-    from ppfleetx.models.tasks.language_batch import read_batch
+    from ppfleetx.data.loading.language_batch import read_batch
     from ppfleetx.models.tasks.language_modeling import CausalLMModule
 
     batch = module.pretreating_batch(batch)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ppfleetx.data.loading.language_batch import LanguageBatch
 from ppfleetx.data.text.encoding import IGNORED
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,17 +31,17 @@ def shifted_sample(ids: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
 
 
 @pure
-def gpt_collate_fn(batch: Sequence[Sample]) -> list[np.ndarray]:
+def gpt_collate_fn(batch: Sequence[Sample]) -> LanguageBatch:
     """Stack each field. Shorter rows are padded on the right, with a mask of 0 and positions that count on."""
     if all(len({np.shape(value) for value in field}) == 1 for field in zip(*batch, strict=True)):
-        return [np.stack(field) for field in zip(*batch, strict=True)]
+        return _checked([np.stack(field) for field in zip(*batch, strict=True)])
     fields = _lay_out([[sample] for sample in batch])
     for row, sample in enumerate(batch):
         fields[1][row, len(sample[1]) :] = np.arange(len(sample[1]), fields[1].shape[1])
-    return fields
+    return _checked(fields)
 
 
-def pack(batch: Sequence[Sample], max_seq_len: int) -> list[np.ndarray]:
+def pack(batch: Sequence[Sample], max_seq_len: int) -> LanguageBatch:
     """Put whole rows end to end, longest first, each into the first sequence with room. Positions restart at 0."""
     sequences: list[list[Sample]] = []
     room: list[int] = []
@@ -51,7 +52,13 @@ def pack(batch: Sequence[Sample], max_seq_len: int) -> list[np.ndarray]:
             room.append(max_seq_len)
         sequences[chosen].append(sample)
         room[chosen] -= len(sample[0])
-    return _lay_out(sequences)
+    return _checked(_lay_out(sequences))
+
+
+def _checked(fields: list[np.ndarray]) -> LanguageBatch:
+    batch = LanguageBatch(fields)
+    batch.check_on_host()  # Here it is a data worker's job.
+    return batch
 
 
 def _lay_out(sequences: Sequence[Sequence[Sample]]) -> list[np.ndarray]:

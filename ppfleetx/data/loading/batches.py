@@ -6,13 +6,14 @@ import copy
 import hashlib
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import paddle
 
 from ppfleetx import device, log
+from ppfleetx.data.loading.language_batch import LanguageBatch
 from ppfleetx.distributed.topology import Axis
 
 
@@ -39,6 +40,11 @@ class GlobalBatch:
     ends_epoch: bool
     position: dict[str, Any]
     """Where the data stands after this batch."""
+
+    def holding(self, batches: Sequence[Any]) -> GlobalBatch:
+        """The same, with other contents for its micro-batches."""
+        pairs = zip(self.micro_batches, batches, strict=True)
+        return replace(self, micro_batches=[replace(micro, batch=batch) for micro, batch in pairs])
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -95,11 +101,15 @@ def _leaves(batch: Any) -> Iterator[Any]:
     if isinstance(batch, Mapping | list | tuple) and not _is_column(batch):
         for part in batch.values() if isinstance(batch, Mapping) else batch:
             yield from _leaves(part)
+        if isinstance(batch, LanguageBatch):
+            yield from _leaves(batch.extras)
     else:
         yield batch
 
 
 def _map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(batch, LanguageBatch):
+        return batch.uploaded(to_tensors) if change is _to_tensor else batch.mapped(lambda x: _map_leaves(x, change))
     if isinstance(batch, Mapping):
         mapped = copy.copy(batch) if isinstance(batch, dict | UserDict) else dict(batch)
         mapped.update({key: _map_leaves(part, change) for key, part in batch.items()})

@@ -11,7 +11,7 @@ import paddle.nn.functional as F
 from paddle import nn
 from paddle.static import InputSpec
 
-from ppfleetx import device, ops
+from ppfleetx import ops
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.types import Loss
 from ppfleetx.distributed.plan import Plan
@@ -21,6 +21,7 @@ from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, Execution,
 from ppfleetx.models.hf.pretrained import config_file, find_origin, saved_model, spec_of, starting_weights
 from ppfleetx.models.hf.resizing import fit_vit_weights
 from ppfleetx.models.vit.model import ViT, ViTSpec, vit_spec
+from ppfleetx.ops import bounds
 
 
 class GeneralClsModule(BasicModule):
@@ -164,13 +165,14 @@ class GeneralClsModule(BasicModule):
                 f"The labels of {count} images are {labels.dtype} of shape {list(labels.shape)}. "
                 f"Give a whole number for each, or a vector of Model.model.class_num ({classes}) entries."
             )
-        values = device.host_array(labels)
-        if values.min() < 0 or values.max() >= classes:
-            raise DataError(
-                f"The batch has the label {values.min() if values.min() < 0 else values.max()}, but the model's "
+
+        def message(lowest: int, highest: int) -> str:
+            return (
+                f"The batch has the label {lowest if lowest < 0 else highest}, but the model's "
                 f"classes are 0 to {classes - 1}. Mend the label, or set Model.model.class_num."
             )
-        return F.one_hot(labels.astype("int64").reshape([count]), classes)
+
+        return F.one_hot(bounds.checked(labels.astype("int64").reshape([count]), classes, message), classes)
 
     def parallel_plan(self) -> Plan:
         return self.model.parallel_plan()

@@ -13,10 +13,12 @@ import paddle
 from paddle import nn
 from paddle.static import InputSpec
 
+from ppfleetx import device
 from ppfleetx.config.schema.model import LoraKeys
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.types import Loss
 from ppfleetx.data.formats.corpus import corpus_tokenizer
+from ppfleetx.data.loading.language_batch import CheckedBatch, read_batch
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.plan import Plan
@@ -33,7 +35,7 @@ from ppfleetx.models.hf.loading import with_tokenizer
 from ppfleetx.models.hf.pretrained import config_file, find_origin, saved_model, spec_of, starting_weights
 from ppfleetx.models.hf.resizing import fit_language_weights, grow_vocabulary
 from ppfleetx.models.hf.weight_names import Weights
-from ppfleetx.models.tasks.language_batch import LanguageBatch, read_batch
+from ppfleetx.ops import bounds
 
 _SAMPLING = Sampling(max_new_tokens=48, temperature=0.8, top_k=40, seed=0)
 
@@ -70,11 +72,11 @@ class CausalLMModule(BasicModule):
     model: CausalLM
     tokenizer: Tokenizer | None
     _lora: LoraKeys | None = None
+    _last: tuple[Any, CheckedBatch, Context] | None = None
 
     def get_model(self) -> CausalLM:
         self._keys = keys = written((self.configs or {}).get("Model"))
         self._origin = find_origin(self.configs or {}, described=bool(SIZE_KEYS & keys.keys()))
-        self._last: tuple[Any, LanguageBatch, Context] | None = None
         base = None if self._origin is None else spec_of(self._origin, LanguageSpec)
         self.tokenizer = self._find_tokenizer()
         if base is None and "vocab_size" not in keys:
@@ -122,17 +124,28 @@ class CausalLMModule(BasicModule):
 
     # One step
 
-    def _read(self, batch: Any) -> tuple[LanguageBatch, Context]:
+    def _read(self, batch: Any) -> CheckedBatch:
+        """Its ids are in range, so an accelerator need not check them again."""
+        return read_batch(batch, self.model.spec, self._last[1] if self._last and self._last[0] is batch else None)
+
+    def _inputs(self, batch: Any) -> tuple[paddle.Tensor, paddle.Tensor, Context]:
         # A pipeline asks once for each unit.
         if self._last is None or self._last[0] is not batch:
-            rows = read_batch(batch, self.model.spec)
-            self._last = batch, rows, self.model.context(rows.position_ids, rows.starts)
-        return self._last[1:]
+            rows = self._read(batch)
+            starts = None if rows.starts is None else device.to_tensor(rows.starts)
+            self._last = batch, rows, self.model.context(rows.tensors[1], starts)
+        _, rows, context = self._last
+        return rows.tensors[0], rows.tensors[1], context
 
     def _run_layers(self, batch: Any) -> paddle.Tensor:
         self._last = None  # The caller may have changed the batch in place.
-        rows, context = self._read(batch)
-        return self.model.run_layers(rows.tokens, rows.position_ids, context)
+        with bounds.deferred(None):
+            return self.model.run_layers(*self._inputs(batch))
+
+    def _token_losses(self, hidden: paddle.Tensor, batch: Any) -> paddle.Tensor:
+        """Of shape [batch, length], and 0 where the mask is."""
+        with bounds.deferred(None):
+            return self.model.head(hidden, self._read(batch).tensors[2])
 
     def training_step(self, batch: Any) -> Any:
         return self.loss_from_output(self._run_layers(batch), batch)
@@ -141,37 +154,39 @@ class CausalLMModule(BasicModule):
         return self.predict_from_output(self._run_layers(batch), batch)
 
     def run_unit(self, unit: nn.Layer, hidden: Any, batch: Any) -> Any:
-        rows, context = self._read(batch)
-        return unit(rows.tokens, rows.position_ids) if hidden is None else unit(hidden, context)
+        tokens, positions, context = self._inputs(batch)
+        with bounds.deferred(None):
+            return unit(tokens, positions) if hidden is None else unit(hidden, context)
 
     def loss_from_output(self, output: Any, batch: Any) -> Any:
         """`output` is that of the last block."""
-        rows, _ = self._read(batch)
-        hidden = self.model.norm(output)
+        rows, hidden = self._read(batch), self.model.norm(output)
+        _, _, labels, mask = rows.tensors
         if (loss_fn := getattr(self, "loss_fn", None)) is None:
-            return Loss(self.model.head(hidden, rows.labels, rows.loss_mask), rows.weight)
+            with bounds.deferred(None):
+                return Loss(self.model.head(hidden, labels, mask), rows.weight)
         logits = self.model.head(hidden)
         if not rows.weight:  # A mean over no tokens would not be a number.
             return Loss(logits.sum() * 0, 0.0)
-        return loss_fn(logits, rows.labels.clip(min=0), rows.loss_mask)
+        return loss_fn(logits, labels.clip(min=0), mask.clone())  # It may write to them.
 
     def predict_from_output(self, output: Any, batch: Any) -> Any:
         """Each row's mean loss, and the weight of the tokens that it is taken over."""
-        rows, _ = self._read(batch)
-        sums = (self.model.head(self.model.norm(output), rows.labels) * rows.loss_mask).sum(axis=1)
+        rows = self._read(batch)
+        sums = (self._token_losses(self.model.norm(output), batch) * rows.tensors[3]).sum(axis=1)
         weights = rows.loss_mask.sum(axis=1).tolist()
         losses = [total / weight if weight else None for total, weight in zip(sums.tolist(), weights, strict=True)]
         return Loss(sums.sum(), rows.weight, predictions={"loss": losses, "tokens": weights})
 
     def loss_weight(self, batch: Any) -> float:
         self._last = None
-        return read_batch(batch, self.model.spec).weight
+        return self._read(batch).weight
 
     def count_tokens(self, batch: Any) -> int:
-        return read_batch(batch, self.model.spec).token_count
+        return self._read(batch).token_count
 
     def count_flops(self, batch: Any) -> float | None:
-        spec, (rows, _) = self.model.spec, self._read(batch)
+        spec, rows = self.model.spec, self._read(batch)
         blocks = spec.num_layers * block_products(spec.block(), rows.token_count, rows.attention_pairs)
         products = blocks + rows.token_count * spec.hidden_size * spec.vocab_size
         return TRAINING_FLOPS_PER_PRODUCT * products if self._lora is None else None  # Frozen weights cost less.

@@ -148,7 +148,7 @@ class GPTEvalModule(TextModule):
         if self.model.training:
             return super().loss_from_output(output, batch)
         # Most positions are only context, and need no logits.
-        labels = self._read(batch)[0].labels.numpy()
+        labels = self._read(batch).labels
         scored = np.flatnonzero(labels >= 0)
         hidden = paddle.gather(self.model.norm(output).flatten(0, 1), paddle.to_tensor(scored))
         targets = labels.ravel()[scored]

@@ -13,7 +13,6 @@ from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.generation import Completion, Generator, recipe
 from ppfleetx.generation.generator import Prompt
 from ppfleetx.log import report
-from ppfleetx.models.tasks.language_batch import read_batch
 from ppfleetx.models.tasks.language_modeling import TextModule
 
 _WHOLE_LAYERS = (
@@ -75,13 +74,13 @@ class GPTGenerationModule(TextModule):
 
     def prompts_of(self, batch: Any) -> list[Prompt]:
         """What precedes a row's first token with loss, or the whole row if the loss starts at once."""
-        rows = read_batch(batch, self.model.spec)
+        rows = self._read(batch)
         if rows.starts is not None:
             raise DataError("GPTGenerationModule cannot continue packed rows. Give each row its own sequence.")
         if len(batch) == 2:
             return rows.tokens.tolist()
         prompts: list[Prompt] = []
-        for tokens, labels in zip(rows.tokens.tolist(), rows.labels.numpy(), strict=True):
+        for tokens, labels in zip(rows.tokens.tolist(), rows.labels, strict=True):
             scored = np.flatnonzero(labels >= 0)
             if not scored.size:
                 raise DataError("A row of Data.Test has no token with loss, so the end of its prompt is unknown.")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ppfleetx import device
 from ppfleetx.config.schema.posttrain import DistillKeys
 from ppfleetx.core import Learner, Loss, Run
 from ppfleetx.core.types import Hook, Totals, Update
@@ -20,7 +21,7 @@ from ppfleetx.errors import ConfigError, DataError, ModuleError
 from ppfleetx.log import notice
 from ppfleetx.models.common.blocks import written
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
-from ppfleetx.posttrain.distill.batch import Lesson, as_sampled, as_written, holding
+from ppfleetx.posttrain.distill.batch import DistillBatch, as_sampled, as_written
 from ppfleetx.posttrain.distill.loss import Divergence, token_losses, weighted_loss
 from ppfleetx.posttrain.distill.served import ServedTeacher
 from ppfleetx.posttrain.distill.teacher import LocalTeacher, Teacher
@@ -106,8 +107,8 @@ class DistillModule(CausalLMModule):
     # A global batch
 
     def run_update(self, learner: Learner, batch: GlobalBatch) -> Update:
-        lessons, figures = self._prepare(batch, training=True)
-        update = learner.update(lessons)
+        taught, figures = self._prepare(batch, training=True)
+        update = learner.update(taught)
         update.totals.include(figures)
         return update
 
@@ -116,7 +117,7 @@ class DistillModule(CausalLMModule):
         return learner.evaluate(self._prepare(batch, training=False)[0], hook)
 
     def _prepare(self, batch: GlobalBatch, training: bool) -> tuple[GlobalBatch, Totals]:
-        """The student's lessons with their targets, and figures on what was sampled."""
+        """The student's batches with their targets, and figures on what was sampled."""
         figures = Totals()
         if isinstance(batch.micro_batches[0].batch, Examples):
             sampled: dict[int, Rollout] = {}
@@ -128,11 +129,13 @@ class DistillModule(CausalLMModule):
             raise ConfigError("Model.sampled_share needs prompts. Set the dataset's name to DistillDataset.")
         else:
             spec = self.model.spec
-            ours = theirs = [Lesson.of_batch(micro.batch, spec, not micro.samples) for micro in batch.micro_batches]
-        self._teacher.teach(holding(batch, theirs))
-        for lesson, taught in zip(ours, theirs, strict=True):
-            lesson.targets = taught.targets
-        return holding(batch, ours), figures
+            ours = theirs = [
+                DistillBatch.of_batch(micro.batch, spec, not micro.samples) for micro in batch.micro_batches
+            ]
+        self._teacher.teach(batch.holding(theirs))
+        for one, taught in zip(ours, theirs, strict=True):
+            one.targets = taught.targets
+        return batch.holding(ours), figures
 
     def _sample(self, batch: GlobalBatch, training: bool) -> dict[int, Rollout]:
         """By sample id. Which rows are sampled, and from what seeds, is the same in every layout."""
@@ -157,8 +160,10 @@ class DistillModule(CausalLMModule):
             self._plots.rollouts = rollouts
         return dict(zip(mine, rollouts, strict=True))
 
-    def _lay_out(self, batch: GlobalBatch, sampled: Mapping[int, Rollout]) -> tuple[list[Lesson], list[Lesson]]:
-        """The student's lessons, and the teacher's."""
+    def _lay_out(
+        self, batch: GlobalBatch, sampled: Mapping[int, Rollout]
+    ) -> tuple[list[DistillBatch], list[DistillBatch]]:
+        """The student's batches, and the teacher's."""
         ours, theirs = [], []
         for micro in batch.micro_batches:
             pairs = [
@@ -170,32 +175,33 @@ class DistillModule(CausalLMModule):
             if not pairs:
                 pairs = [(filler := Rollout.start(micro.batch.rows[0].student.prompt), filler)]
                 del filler.token_ids[1:], filler.own[1:]
-            ours.append(Lesson.of_rollouts([pair[0] for pair in pairs], micro.batch.packing))
-            theirs.append(Lesson.of_rollouts([pair[1] for pair in pairs], micro.batch.packing))
+            ours.append(DistillBatch.of_rollouts([pair[0] for pair in pairs], micro.batch.packing))
+            theirs.append(DistillBatch.of_rollouts([pair[1] for pair in pairs], micro.batch.packing))
         return ours, theirs
 
     # A micro-batch
 
     def loss_from_output(self, output: Any, batch: Any) -> Loss:
-        hidden, weights = self._pick(output, batch), batch.picked_weights()
+        hidden, on_host = self._pick(output, batch), batch.weights()
+        weights = device.to_tensor(on_host)
         total = weighted_loss(self.model.head, hidden, weights, batch.targets, self._divergence)
         metrics = {}
         if not self.training:
             is_kl = self.settings.divergence == "forward_kl" and self.settings.temperature == 1
             metrics["kl"] = total if is_kl else weighted_loss(self.model.head, hidden, weights, batch.targets, _KL)
-        return Loss(total, float(batch.weights.sum(dtype=np.float64)), metrics)
+        return Loss(total, float(on_host.sum(dtype=np.float64)), metrics)
 
     def predict_from_output(self, output: Any, batch: Any) -> Loss:
         """Each row's mean divergence, and the weight of the tokens that it is taken over."""
         losses = token_losses(self.model.head, self._pick(output, batch), batch.targets, self._divergence)
-        losses = losses * batch.picked_weights()
-        ends = np.cumsum(batch.rows)
-        sums, weights = ([float(row.sum()) for row in np.split(x, ends)[:-1]] for x in (losses.numpy(), batch.weights))
+        on_host, ends = batch.weights(), np.cumsum(batch.lengths)
+        losses = losses * device.to_tensor(on_host)
+        sums, weights = ([float(row.sum()) for row in np.split(x, ends)[:-1]] for x in (losses.numpy(), on_host))
         means = [total / weight if weight else None for total, weight in zip(sums, weights, strict=True)]
         return Loss(losses.sum(), sum(weights), predictions={"loss": means, "tokens": weights})
 
     def _pick(self, output: Any, batch: Any) -> Any:
-        if not isinstance(batch, Lesson):
+        if not isinstance(batch, DistillBatch):
             raise ModuleError("DistillModule needs its teacher's targets. Run it with an EagerEngine.")
         return batch.pick(self.model.norm(output))
 

@@ -26,7 +26,7 @@ from ppfleetx.distributed.topology import all_or_none
 from ppfleetx.errors import ConfigError, DataError, RunError
 from ppfleetx.log import logger, notice
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
-from ppfleetx.posttrain.distill.batch import Lesson
+from ppfleetx.posttrain.distill.batch import DistillBatch
 from ppfleetx.posttrain.distill.loss import ABSENT, TopTargets
 from ppfleetx.posttrain.distill.teacher import check_top_k
 
@@ -129,14 +129,14 @@ class ServedTeacher:
 
     def teach(self, batch: GlobalBatch) -> None:
         job = topology.current()
-        lessons = [micro.batch for micro in batch.micro_batches]
+        batches = [micro.batch for micro in batch.micro_batches]
         computes_loss = job.pp.rank == job.pp.size - 1
         # One rank asks for its tensor-parallel group, as a server's last digits may differ between requests.
         with span("forward"):
-            tops = all_or_none(lambda: self._score(lessons) if computes_loss and job.mp.rank == 0 else [])
-        for lesson, (ids, logprobs) in zip(lessons, job.mp.gather(tops)[0], strict=computes_loss):
+            tops = all_or_none(lambda: self._score(batches) if computes_loss and job.mp.rank == 0 else [])
+        for one, (ids, logprobs) in zip(batches, job.mp.gather(tops)[0], strict=computes_loss):
             with_rest = self._top_k < self.vocab_size
-            lesson.targets = TopTargets(device.to_tensor(ids), device.to_tensor(logprobs), with_rest)
+            one.targets = TopTargets(device.to_tensor(ids), device.to_tensor(logprobs), with_rest)
 
     def _find_card(self) -> dict[str, Any]:
         answer, wanted = self._client.ask("models"), self._settings.model
@@ -173,9 +173,9 @@ class ServedTeacher:
         if not compared:
             notice(f"{self._client.name} or the student has no tokenizer, so their tokens could not be compared.")
 
-    def _score(self, lessons: Sequence[Lesson]) -> list[_Tops]:
-        shapes = [(lesson.size, self._top_k) for lesson in lessons]
-        # A lesson without places keeps these, at a weight of 0.
+    def _score(self, batches: Sequence[DistillBatch]) -> list[_Tops]:
+        shapes = [(one.size, self._top_k) for one in batches]
+        # A batch without places keeps these, at a weight of 0.
         tops = [(np.tile(np.arange(k), (size, 1)), np.full((size, k), -np.log(k), np.float32)) for size, k in shapes]
 
         def fill(target: _Tops, prompt: list[int], positions: np.ndarray, numbers: np.ndarray) -> None:
@@ -184,7 +184,7 @@ class ServedTeacher:
 
         pool = ThreadPoolExecutor(self._settings.concurrency)
         try:
-            pairs = zip(tops, lessons, strict=True)
+            pairs = zip(tops, batches, strict=True)
             for done in as_completed([pool.submit(fill, top, *row) for top, one in pairs for row in _prompts(one)]):
                 done.result()
         finally:
@@ -228,11 +228,11 @@ class ServedTeacher:
         return RunError(f"{self._client.name} did not give {wanted}. Use `ppfleetx serve` or vLLM.")
 
 
-def _prompts(lesson: Lesson) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
+def _prompts(batch: DistillBatch) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
     """Each row, packed or not, up to its last target; where its targets stand in that; and their numbers."""
-    tokens, positions, labels = (part.numpy().reshape(-1) for part in lesson[:3])
-    places = lesson.places
-    starts = places - np.minimum(positions[places], places % lesson[0].shape[1])
+    rows, places = batch.checked, batch.places
+    tokens, positions, labels = rows.tokens.ravel(), rows.position_ids.ravel(), rows.labels.ravel()
+    starts = places - np.minimum(positions[places], places % rows.tokens.shape[1])
     for start, group in itertools.groupby(range(len(places)), key=starts.__getitem__):
         numbers = np.array(list(group))
         last = places[numbers[-1]]

@@ -12,7 +12,7 @@ from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.ops import loss
-from ppfleetx.posttrain.distill.batch import Lesson
+from ppfleetx.posttrain.distill.batch import DistillBatch
 from ppfleetx.posttrain.distill.loss import TopTargets, WholeTargets, chunks, softmax
 from ppfleetx.posttrain.roles import FrozenRole, check_reads_same_tokens
 
@@ -28,7 +28,7 @@ class Teacher(Protocol):
         ...
 
     def teach(self, batch: GlobalBatch) -> None:
-        """Give each micro-batch, which is a `Lesson`, its targets."""
+        """Give each micro-batch, which is a `DistillBatch`, its targets."""
         ...
 
 
@@ -73,7 +73,7 @@ class _TeacherModule(CausalLMModule):
         self._kept: list[paddle.Tensor] = []
         return super().get_model()
 
-    def loss_from_output(self, output: Any, batch: Lesson) -> Loss:
+    def loss_from_output(self, output: Any, batch: DistillBatch) -> Loss:
         head, hidden = self.model.head, batch.pick(self.model.norm(output))
         if self.top_k is None:
             batch.targets = WholeTargets(hidden, head(hidden, fused=self._output_weight), head.shard)

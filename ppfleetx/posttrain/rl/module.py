@@ -90,12 +90,8 @@ class PolicyModule(CausalLMModule):
         groups, rewards = self._sample(batch, self.settings.group_size, greedy=False)
         self._plots.rollouts = [rollout for group in groups for rollout in group]
         packed = self._packed_length(groups)
-        micro_batches = [
-            dataclasses.replace(micro, batch=Experience.of(group or [_FILLER], packed))
-            for micro, group in zip(batch.micro_batches, groups, strict=True)
-        ]
-        batch = dataclasses.replace(batch, micro_batches=micro_batches)
-        for micro, group in zip(micro_batches, groups, strict=True):
+        batch = batch.holding([Experience.of(group or [_FILLER], packed) for group in groups])
+        for micro, group in zip(batch.micro_batches, groups, strict=True):
             micro.batch.figures["sampled"] = np.concatenate([rollout.logprobs for rollout in group or [_FILLER]])
             if self._reference is not None:
                 with self._reference.predicting():
@@ -176,8 +172,7 @@ def token_logprobs(module: Any, experience: Experience, temperature: float) -> p
     hidden = module.model.norm(module._run_layers(experience.batch))
     if temperature != 1:  # The head has no bias, so this divides the logits.
         hidden = ops.to_float32(hidden) / temperature
-    _, _, labels, mask = experience.batch
-    return -experience.pick(module.model.head(hidden, paddle.where(mask > 0, labels, paddle.full_like(labels, -1))))
+    return -experience.pick(module._token_losses(hidden, experience.batch))
 
 
 def repeat_updates(learner: Learner, batch: GlobalBatch, count: int) -> Update:

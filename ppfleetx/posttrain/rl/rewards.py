@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from ppfleetx import device, ops
+from ppfleetx import ops
 from ppfleetx.config.schema.posttrain import RewardKeys
 from ppfleetx.core import Learner
 from ppfleetx.data.datasets.collate import gpt_collate_fn, next_token_sample
@@ -66,7 +66,7 @@ class RewardModule(ScoringModule):
     """A published model for sequence classification, with one label."""
 
     def get_model(self) -> CausalLM:
-        self._keys, self._last = written(self.configs["Model"]), None
+        self._keys = written(self.configs["Model"])
         self._published = Pretrained(self._keys["pretrained"], scoring=True)
         self.tokenizer = self._published.tokenizer
         spec = spec_of(self._published, LanguageSpec)
@@ -157,7 +157,7 @@ class Rewards:
             for start in range(0, len(rows), self._batch_size):
                 part = [np.array(ids) for ids in rows[start : start + self._batch_size]]
                 batch = gpt_collate_fn([next_token_sample(ids, ids, np.ones(len(ids))) for ids in part])
-                found = self._learner.module.scores([device.to_tensor(field) for field in batch]).numpy()
+                found = self._learner.module.scores(batch).numpy()
                 scores += [float(found[row, len(ids) - 1]) for row, ids in enumerate(part)]
         return scores
 
