@@ -18,7 +18,7 @@ MAX_BASES = 32
 
 
 @dataclass(frozen=True)
-class Origin:
+class Location:
     source: str
     line: int | None = None
 
@@ -29,19 +29,19 @@ class Origin:
 @dataclass
 class WrittenConfig:
     values: dict[str, Any] = field(default_factory=dict)
-    origins: dict[KeyPath, Origin] = field(default_factory=dict)
+    locations: dict[KeyPath, Location] = field(default_factory=dict)
     created: dict[KeyPath, list[str]] = field(default_factory=dict)
     """The keys that an override without `+` created, each with the keys that stood beside it."""
 
     def located(self, message: str) -> str:
         """Put before a message the place where the first key that it names was written."""
         present = set(key_paths(self.values))
-        places = {dotted(path): origin for path, origin in self.origins.items() if path and path in present}
+        places = {dotted(path): location for path, location in self.locations.items() if path and path in present}
         names = re.findall(r"[\w-]+(?:\.[\w-]+)*", message)
         names = [name for index, name in enumerate(names) if "." in name or index == 0]
         found = [places[name] for name in names if name in places]
         # An override is the likelier cause when keys disagree.
-        found.sort(key=lambda origin: origin.line is not None)
+        found.sort(key=lambda location: location.line is not None)
         if not found:  # A key that is missing is best shown by its section, and one with odd characters by its start.
             starts = [name for name in places if message.startswith(name) and not message[len(name) :][:1].isalnum()]
             found = [places[max(starts, key=len)]] if starts else []
@@ -50,14 +50,14 @@ class WrittenConfig:
         return f"{found[0]}: {message}{_inheritance_hint(message, places)}"
 
 
-def _inheritance_hint(message: str, places: dict[str, Origin]) -> str:
+def _inheritance_hint(message: str, places: dict[str, Location]) -> str:
     """A section that was given another `name` still has the keys of the old one."""
     key, is_unknown, _ = message.partition(" is not a known key")
     section = key.rpartition(".")[0]
     renamed = places.get(f"{section}.module") or places.get(f"{section}.name")
     if not is_unknown or not renamed or key not in places or places[key].line is None:
         return ""
-    sources = list(dict.fromkeys(origin.source for origin in places.values()))
+    sources = list(dict.fromkeys(location.source for location in places.values()))
     if renamed.line is None:
         return f" To drop the file's keys, override the whole of {section} with a {{mapping}}."
     if sources.index(renamed.source) > sources.index(places[key].source):
@@ -122,12 +122,12 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> WrittenConfig:
     if not isinstance(parsed.value, dict):
         kind = "a list" if isinstance(parsed.value, list) else "plain text"
         raise ConfigError(f"{path}, line 1: a config is a mapping of sections such as `Model:`, but this is {kind}.")
-    origins = {key: Origin(str(path), line) for key, line in parsed.lines.items()}
+    locations = {key: Location(str(path), line) for key, line in parsed.lines.items()}
 
     written = WrittenConfig()
     base = parsed.value.pop("_base_", None)
     if base is not None:
-        asked_at = f"{origins['_base_',]}: _base_ "
+        asked_at = f"{locations['_base_',]}: _base_ "
         if not isinstance(base, str):
             raise ConfigError(f"{asked_at}must name one file or shipped recipe, not {base!r}.")
         base_path = _find(base, path.parent, asked_at)
@@ -138,9 +138,9 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> WrittenConfig:
         if len(chain) > MAX_BASES:
             raise ConfigError(f"{asked_at}may be followed {MAX_BASES} times.")
         written = _read_file(base_path, chain)
-    written.values = _merged(written.values, parsed.value, (), origins)
+    written.values = _merged(written.values, parsed.value, (), locations)
     # In the order of writing, bases first.
-    written.origins = {key: origin for key, origin in written.origins.items() if key not in origins} | origins
+    written.locations = {key: place for key, place in written.locations.items() if key not in locations} | locations
     return written
 
 
@@ -151,64 +151,66 @@ def _read_limited(path: Path) -> str:
         raise ConfigError(str(error)) from None
 
 
-def _merged(base: Any, new: Any, path: KeyPath, origins: dict[KeyPath, Origin]) -> Any:
+def _merged(base: Any, new: Any, path: KeyPath, locations: dict[KeyPath, Location]) -> Any:
     if not isinstance(new, dict):
         return new
     inherited = new.get("_inherited_", True)
     if not isinstance(inherited, bool):
-        raise ConfigError(f"{origins[(*path, '_inherited_')]}: _inherited_ must be true or false, not {inherited!r}.")
+        raise ConfigError(f"{locations[(*path, '_inherited_')]}: _inherited_ must be true or false, not {inherited!r}.")
     merged = dict(base) if inherited and isinstance(base, dict) else {}
     for key, value in new.items():
         if key == "_base_":
             raise ConfigError(
-                f"{origins[(*path, key)]}: _base_ belongs at the top level of a file, without indentation."
+                f"{locations[(*path, key)]}: _base_ belongs at the top level of a file, without indentation."
             )
         if key != "_inherited_":
-            merged[key] = _merged(merged.get(key), value, (*path, key), origins)
+            merged[key] = _merged(merged.get(key), value, (*path, key), locations)
     return merged
 
 
 def _apply_override(written: WrittenConfig, override: str) -> None:
-    origin = Origin(f"-o {override if len(override) < 100 else override[:96] + '...'}")
+    location = Location(f"-o {override if len(override) < 100 else override[:96] + '...'}")
     name, equals, text = override.partition("=")
     name = name.strip()
     parts = name.removeprefix("+").split(".")
     if not equals or not all(parts) or len(parts) > MAX_DEPTH:
-        raise ConfigError(f"{origin}: an override is KEY=VALUE, as in -o Engine.max_steps=100.")
+        raise ConfigError(f"{location}: an override is KEY=VALUE, as in -o Engine.max_steps=100.")
     if {"_base_", "_inherited_"} & set(parts):
-        raise ConfigError(f"{origin}: _base_ and _inherited_ can only be written in a file.")
-    value = _override_value(text.strip(), origin)
+        raise ConfigError(f"{location}: _base_ and _inherited_ can only be written in a file.")
+    value = _override_value(text.strip(), location)
 
     container: Any = written.values
     path: KeyPath = ()
     for position, part in enumerate(parts):
-        key = _key_within(container, part, path, origin)
+        key = _key_within(container, part, path, location)
         path = (*path, key)
         if isinstance(container, dict) and key not in container:
             if not name.startswith("+"):
                 written.created[path] = [str(sibling) for sibling in container]
-            written.origins[path] = origin
+            written.locations[path] = location
             container[key] = None
         if position == len(parts) - 1:
             container[key] = value
         elif container[key] is None:
             container[key] = {}
         container = container[key]
-    written.origins.update(dict.fromkeys(key_paths(value, path), origin))
+    written.locations.update(dict.fromkeys(key_paths(value, path), location))
 
 
-def _override_value(text: str, origin: Origin) -> Any:
+def _override_value(text: str, location: Location) -> Any:
     if text.startswith("#") or (" #" in text and text[0] not in "[{'\""):
         return text  # A command line has no comments.
-    return parse_yaml(text, str(origin), name_lines=False).value
+    return parse_yaml(text, str(location), name_lines=False).value
 
 
-def _key_within(container: Any, part: str, path: KeyPath, origin: Origin) -> Any:
+def _key_within(container: Any, part: str, path: KeyPath, location: Location) -> Any:
     index = int(part) if re.fullmatch(r"-?[0-9]{1,18}", part) else None
     if isinstance(container, dict):
         return index if index is not None and index in container else part
     if not isinstance(container, list):
-        raise ConfigError(f"{origin}: {dotted(path)} is {container!r}, which has no keys.")
+        raise ConfigError(f"{location}: {dotted(path)} is {container!r}, which has no keys.")
     if index is None or not -len(container) <= index < len(container):
-        raise ConfigError(f"{origin}: {dotted(path)} is a list of {len(container)}, counted from 0: it has no {part}.")
+        raise ConfigError(
+            f"{location}: {dotted(path)} is a list of {len(container)}, counted from 0: it has no {part}."
+        )
     return index % len(container)

@@ -59,8 +59,8 @@ def _keep_what_was_written_later(written: WrittenConfig) -> None:
     """An override, or a file over a run's config.yaml, may give a key the very value that was derived for it."""
     derived = written.values.get(DERIVED)
     for key in list(derived) if isinstance(derived, dict) else ():
-        origin = written.origins.get(tuple(str(key).split(".")))
-        if origin and origin.source != written.origins[DERIVED, key].source:
+        location = written.locations.get(tuple(str(key).split(".")))
+        if location and location.source != written.locations[DERIVED, key].source:
             del written.values[DERIVED][key]
 
 
@@ -71,5 +71,5 @@ def _refuse_unmarked_additions(written: WrittenConfig, unchecked: set[str]) -> N
             match = nearest(path[-1], siblings) or usual_place(path[-1])
             hint = f"Did you mean {match}? To add it" if match else "To add it"
             raise ConfigError(
-                f"{written.origins[path]}: {dotted(path)} is not in the config. {hint}, write -o +KEY=VALUE."
+                f"{written.locations[path]}: {dotted(path)} is not in the config. {hint}, write -o +KEY=VALUE."
             )

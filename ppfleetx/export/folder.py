@@ -86,15 +86,15 @@ class Export:
     def _check_files(self) -> None:
         """The ONNX model may be left behind, and the tokenizer's files may be edited."""
         sizes = {name: size for name, size in self.manifest.sizes.items() if not name.startswith(f"{MODEL}.onnx")}
-        mend = "Copy the whole export again, or export again."
+        fix = "Copy the whole export again, or export again."
         for name in (*sizes, *self.manifest.tokenizer_files):
             path = self.path / name
             if not path.is_file():
-                raise CheckpointError(f"{path} is missing. {mend}")
+                raise CheckpointError(f"{path} is missing. {fix}")
             if name in sizes and path.stat().st_size != sizes[name]:
-                raise CheckpointError(f"{path} has {path.stat().st_size} bytes in place of {sizes[name]}. {mend}")
+                raise CheckpointError(f"{path} has {path.stat().st_size} bytes in place of {sizes[name]}. {fix}")
             if name in sizes and name in self.manifest.crc32 and checksum(path) != self.manifest.crc32[name]:
-                raise CheckpointError(f"{path} has changed since it was exported: its checksum differs. {mend}")
+                raise CheckpointError(f"{path} has changed since it was exported: its checksum differs. {fix}")
 
 
 def checksum(path: Path) -> int:

@@ -13,6 +13,7 @@ import paddle
 
 from ppfleetx import device as devices
 from ppfleetx import ops
+from ppfleetx.config import Config
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.export.decoding import ExportedDecoder
@@ -72,10 +73,11 @@ class InferenceEngine:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> InferenceEngine:
         """From a resolved config."""
-        keys = config["Inference"]
-        folder = keys["model_dir"] or destination_of(config)
-        engine = cls(folder, keys["mp_degree"] or 1, keys["TensorRT"], config["Global"]["device"])
-        if engine._generation not in ({}, config["Generation"]):
+        resolved = Config(config)
+        keys = resolved.Inference
+        folder = keys.model_dir or destination_of(resolved)
+        engine = cls(folder, keys.mp_degree or 1, keys.TensorRT, resolved.Global.device)
+        if engine._generation not in ({}, resolved.Generation):
             notice(f"{engine.model_dir} keeps the Generation settings that it was made with. Export again for these.")
         return engine
 

@@ -12,6 +12,7 @@ from paddle.base.data_feeder import convert_dtype
 from paddle.static import InputSpec
 
 from ppfleetx import device
+from ppfleetx.config import Config
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError, RunError
 from ppfleetx.export.checking import Example, compare, compare_decoding, run_examples
@@ -29,11 +30,12 @@ def export_model(module: Any, config: Mapping[str, Any]) -> Path:
     """Export a module that holds its whole weights, as a resolved config says. Returns the folder."""
     if topology.current().world.size > 1:
         raise ConfigError("An export is written by one process. Save a checkpoint, then run `ppfleetx export`.")
-    if config["Export"]["onnx"]:
+    resolved = Config(config)
+    if resolved.Export.onnx:
         require_onnx()
     inputs = _inputs_of(module)
     language = _language_of(module.model)
-    destination = destination_of(config)
+    destination = destination_of(resolved)
     # TF32 alone moves logits by more than the comparison allows.
     with publishing(destination) as folder, evaluating(module), device.full_float32():
         examples = run_examples(module, inputs, language)
@@ -43,7 +45,7 @@ def export_model(module: Any, config: Mapping[str, Any]) -> Path:
             outputs=["logits"] if language is not None and outputs == ["output"] else outputs,
             language=language,
             generation=getattr(module, "generation", None) if language is not None else None,
-            seed=config["Global"]["seed"],
+            seed=resolved.Global.seed,
         )
         save_program(module, flat_forward, inputs, folder / MODEL)
         differences = [_compare_model(folder, examples)]
@@ -51,7 +53,7 @@ def export_model(module: Any, config: Mapping[str, Any]) -> Path:
             _save_decoding_step(module.model, language, folder)
             manifest.sizes = _sizes(folder)
             differences.append(compare_decoding(ExportedDecoder(Export(folder, manifest)), module.model))
-        if config["Export"]["onnx"]:
+        if resolved.Export.onnx:
             differences.append(write_onnx(folder, manifest, examples))
         manifest.sizes = _sizes(folder)
         manifest.crc32 = {name: checksum(folder / name) for name in manifest.sizes}

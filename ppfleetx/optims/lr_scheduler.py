@@ -14,7 +14,7 @@ from typing import Any
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
-from ppfleetx.config import AttrDict, construct, load_named
+from ppfleetx.config import construct, load_named
 from ppfleetx.config.resolving import check_schedule
 from ppfleetx.config.schema import optimizer as keys
 from ppfleetx.errors import ConfigError
@@ -168,7 +168,7 @@ class Rate:
         saved = self.state_dict()
         lengths = {"total_steps": total_steps, "epochs": epochs, "step_each_epoch": step_each_epoch}
         known = {key: length for key, length in lengths.items() if self._settings.get(key) is None}
-        use_rate(self._optimizer, build_lr_scheduler(AttrDict({**self._settings, **known})))
+        use_rate(self._optimizer, build_lr_scheduler({**self._settings, **known}))
         self.load_state_dict(saved)
 
     def after_update(self) -> None:

@@ -11,12 +11,13 @@ from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
 from ppfleetx import ops
-from ppfleetx.config import construct, load_named, resolve
+from ppfleetx.config import Config, construct, load_named, resolve
+from ppfleetx.config.derived import is_derived
 from ppfleetx.config.schema.optimizer import OptimizerKeys
 from ppfleetx.errors import ModuleError
 from ppfleetx.optims.lr_scheduler import build_lr_scheduler
 
-_NOT_ARGUMENTS = ("name", "lr", "grad_clip", "tensor_fusion", "multi_precision")
+_NOT_ARGUMENTS = ("name", "lr", "grad_clip")
 
 
 class AdamW(paddle.optimizer.AdamW):
@@ -80,14 +81,26 @@ def build_optimizer(
     config: Mapping[str, Any] | None, model: nn.Layer, lr_scheduler: LRScheduler | float | None = None
 ) -> Optimizer:
     """The optimizer of a config's `Optimizer` section, over the trainable parameters of `model`."""
-    settings = optimizer_settings(config)
+    settings = resolve({"Optimizer": dict(config or {})}, world_size=1)["Optimizer"]
+    return create_optimizer(settings, model, lr_scheduler)
+
+
+def optimizer_settings(config: Config) -> OptimizerKeys:
+    """A copy of the `Optimizer` section, or without one the defaults, for a run that will give its own length."""
+    config = resolve(config) if config.Optimizer else resolve({"Optimizer": {}}, world_size=1)
+    if is_derived(config, "Optimizer.lr.decay_steps"):  # A limit on the epochs may end the run before `max_steps`.
+        del config["Optimizer"].lr.decay_steps
+    return config["Optimizer"]
+
+
+def create_optimizer(settings: OptimizerKeys, model: nn.Layer, lr_scheduler: LRScheduler | float | None) -> Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.trainable]
     if not parameters:
         raise ModuleError(f"{type(model).__name__} has no trainable parameters. Keep its layers as attributes.")
     rate = build_lr_scheduler(settings.lr) if lr_scheduler is None else lr_scheduler
-    arguments = {key: value for key, value in settings.items() if key not in _NOT_ARGUMENTS}
+    arguments = {key: value for key, value in dict(settings).items() if key not in _NOT_ARGUMENTS}
     arguments.update(parameters=parameters, learning_rate=rate if isinstance(rate, LRScheduler) else float(rate))
-    if settings.grad_clip and settings.grad_clip.clip_norm:
+    if settings.grad_clip:
         arguments["grad_clip"] = nn.ClipGradByGlobalNorm(settings.grad_clip.clip_norm)
     if settings.name == "FusedAdamW":
         exempt = {parameter.name for parameter in parameters if len(parameter.shape) < 2}
@@ -97,8 +110,3 @@ def build_optimizer(
     optimizer = construct(load_named(settings.name, _OPTIMIZERS, "Optimizer.name"), arguments, "Optimizer")
     optimizer.built_from_config = True
     return optimizer
-
-
-def optimizer_settings(config: OptimizerKeys | Mapping[str, Any] | None) -> Any:
-    """An `Optimizer` section, checked and with its defaults."""
-    return resolve({"Optimizer": {"name": "AdamW", **dict(config or {})}}, world_size=1)["Optimizer"]

@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ppfleetx import device, ops
+from ppfleetx.config.schema.engine import PrecisionKeys
 
 
 class Precision:
     """Weights, gradient sums and optimizer state are float32 under every setting."""
 
-    def __init__(self, settings: Any) -> None:
+    def __init__(self, settings: PrecisionKeys) -> None:
         self._settings = settings
         self.dtype: str = settings.dtype if settings.enable else "float32"
         ops.check_precision(self.dtype)
@@ -23,8 +24,7 @@ class Precision:
         if self.dtype == "float32":
             return ops.autocast("float32")
         settings = self._settings
-        white, black = settings.custom_white_list or (), settings.custom_black_list or ()
-        return ops.autocast(settings.dtype, settings.level, white, black)
+        return ops.autocast(settings.dtype, settings.level, settings.custom_white_list, settings.custom_black_list)
 
     def after_finite_gradients(self) -> None:
         self._good_updates += 1

@@ -85,3 +85,5 @@ def test_any_value_anywhere_is_resolved_for_good_or_refused(path, junk, one_proc
     with contextlib.suppress(ConfigError):
         resolved = resolve(config, one_process=one_process)
     assert resolved is None or resolve(resolved) == resolved
+    if resolved is not None:  # A copy is checked anew, where the config itself would only be copied.
+        assert resolve(resolved.copy()) == resolved

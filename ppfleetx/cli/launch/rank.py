@@ -39,13 +39,13 @@ def prepare(config: Config) -> None:
     startup.start(config)
 
 
-def run(work: Callable[[], None]) -> int:
+def run(body: Callable[[], None]) -> int:
     """Do a rank's work. If it fails, tell the other ranks and end the process."""
     if is_supervised() or "PADDLE_LOG_DIR" in os.environ:
         die_with_parent(os.getppid())
     try:
         with stopping_on_sigterm():
-            work()
+            body()
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
             return 0

@@ -62,7 +62,7 @@ class GPTDatasetKeys(Section):
         None, description="Each corpus's share of the training samples. By default its share of the tokens."
     )
     split: list[NonNegativeFloat] = Field(
-        [969, 30, 1], min_length=1, max_length=3, description="Shares of the documents for Train, Eval and Test."
+        [969.0, 30.0, 1.0], min_length=1, max_length=3, description="Shares of documents for Train, Eval and Test."
     )
     max_seq_len: PositiveInt = Field(1024, description="Tokens in a sample.")
     eos_id: NonNegativeInt | None = Field(

@@ -15,7 +15,7 @@ from ppfleetx.errors import ModuleError
 from ppfleetx.log import notice
 from ppfleetx.optims.binding import unwrap
 from ppfleetx.optims.lr_scheduler import use_rate
-from ppfleetx.optims.optimizer import build_optimizer, optimizer_settings
+from ppfleetx.optims.optimizer import create_optimizer, optimizer_settings
 
 
 def choose_optimizer(
@@ -31,10 +31,10 @@ def choose_optimizer(
         raise ModuleError(f"lr must be a number or a paddle.optimizer.lr.LRScheduler, not {type(lr).__name__}.")
 
     if optimizer is None:
-        settings = optimizer_settings(config.Optimizer)
+        settings = optimizer_settings(config)
         if config.Optimizer is None and lr is None:
             notice(f"No optimizer is given, so AdamW is used at a rate of {settings.lr.learning_rate:g}.")
-        return build_optimizer(settings, module, 0.0 if lr is None else lr), settings.lr if lr is None else None
+        return create_optimizer(settings, module, 0.0 if lr is None else lr), settings.lr if lr is None else None
     optimizer = unwrap(optimizer)
     if config.Optimizer is not None and not getattr(optimizer, "built_from_config", False):
         notice("The config's Optimizer section, with its grad_clip, is not used, as an optimizer was passed.")

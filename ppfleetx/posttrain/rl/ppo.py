@@ -14,7 +14,7 @@ from ppfleetx.core.types import Totals
 from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.errors import CheckpointError
 from ppfleetx.log import logger
-from ppfleetx.optims.optimizer import build_optimizer, optimizer_settings
+from ppfleetx.optims.optimizer import create_optimizer, optimizer_settings
 from ppfleetx.posttrain.rl.experience import Experience
 from ppfleetx.posttrain.rl.formulas import generalised_advantages, value_loss, whitened
 from ppfleetx.posttrain.rl.module import PolicyModule, repeat_updates
@@ -52,8 +52,8 @@ class PPOModule(PolicyModule):
         module = build_role(CriticModule, config, "critic", keys)
         check_reads_same_tokens(module, self, "critic")
         module.clip_range = self.settings.value_clip_range
-        settings = optimizer_settings(config.Optimizer)
-        optimizer = build_optimizer(settings, module, rate or 0.0)
+        settings = optimizer_settings(config)
+        optimizer = create_optimizer(settings, module, rate or 0.0)
         schedule = None if rate else settings.lr
         self._critic = Learner(module, config, optimizer, schedule=schedule, pretrained=continued is None)
         if self.settings.rollout.offload_optimizer:
