@@ -36,7 +36,7 @@ class Cache:
         value_buffer[: self._rows, self._written : self.end] = values
         return key_buffer[: self._rows, self._first : self.end], value_buffer[: self._rows, self._first : self.end]
 
-    def window(self, layer: int, kv_heads: int, head_dim: int, dtype: paddle.dtype) -> list[paddle.Tensor]:
+    def views(self, layer: int, kv_heads: int, head_dim: int, dtype: paddle.dtype) -> list[paddle.Tensor]:
         """The views that `extend` returns, for a kernel that writes this step's columns itself."""
         buffers = self._buffers.get(layer) or self._allocate(layer, [kv_heads, head_dim], dtype)
         return [buffer[: self._rows, self._first : self.end] for buffer in buffers]

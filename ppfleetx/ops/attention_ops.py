@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 
 from ppfleetx.ops import gpu, reference
@@ -47,6 +49,17 @@ def _each_row(starts: paddle.Tensor | None, batch: int) -> paddle.Tensor | None:
     return starts if starts is None or starts.shape[0] == batch else starts.expand([batch, -1])
 
 
+def _windowed(starts: paddle.Tensor | None, q: paddle.Tensor, k: paddle.Tensor, causal: bool, window: int) -> Any:
+    """A sliding window is a later first key for each query, which every kernel already takes."""
+    if window < 1 or not causal:
+        raise ValueError(f"a window needs causal attention and at least one key, not causal={causal} and {window}")
+    queries, keys = reference.lengths(q, k)
+    if paddle.in_dynamic_mode() and keys <= window:
+        return starts
+    firsts = (paddle.arange(queries, dtype="int64") + (keys - queries + 1 - window)).clip(min=0).unsqueeze(0)
+    return firsts if starts is None else paddle.maximum(starts.cast("int64"), firsts)
+
+
 def _native(
     inputs: tuple[paddle.Tensor, ...],
     sizes: tuple[int, int, int],
@@ -89,6 +102,7 @@ def attention(
     *,
     causal: bool = True,
     starts: paddle.Tensor | None = None,
+    window: int | None = None,
     dropout: float = 0.0,
     scale: float | None = None,
     implementation: str = "auto",
@@ -97,12 +111,15 @@ def attention(
 
     With `causal`, the last query lines up with the last key. `starts`, [batch, queries], is the first key that each
     query may see, and never falls along a row. A query always sees its last key, so padding gives finite values.
+    With a `window` it sees at most that many keys, its own included.
     """
     shape, key_shape = q.shape, k.shape
     if paddle.in_dynamic_mode():
         if v.shape != key_shape:
             raise ValueError(f"keys and values must have one shape, not {key_shape} and {v.shape}")
         _check(shape, key_shape, causal, starts, dropout, scale, implementation)
+    if window is not None:
+        starts = _windowed(starts, q, k, causal, window)
     scale = scale or shape[3] ** -0.5
     if implementation != "eager" and takes(q, k, v):
         return _native((q, k, v), (shape[2], key_shape[2], shape[3]), causal, starts, None, scale, dropout)
@@ -124,6 +141,7 @@ def self_attention(
     rotary: tuple[paddle.Tensor, paddle.Tensor] | None = None,
     causal: bool = True,
     starts: paddle.Tensor | None = None,
+    window: int | None = None,
     dropout: float = 0.0,
     scale: float | None = None,
     implementation: str = "auto",
@@ -133,6 +151,8 @@ def self_attention(
         raise ValueError(f"a tensor of shape {qkv.shape} does not hold {heads} query and {kv_heads} key-value heads")
     batch, length, width = qkv.shape
     dim = width // (heads + 2 * kv_heads)
+    if window is not None:
+        starts = _windowed(starts, qkv, qkv, causal, window)
     if implementation != "eager" and takes(qkv) and (rotary is None or _native_angles(*rotary)):
         shape = [batch, length, heads, dim]
         _check(shape, [batch, length, kv_heads, dim], causal, starts, dropout, scale, implementation)
@@ -161,6 +181,7 @@ def cached_attention(
     *,
     rotary: tuple[paddle.Tensor, paddle.Tensor] | None = None,
     starts: paddle.Tensor | None = None,
+    window: int | None = None,
 ) -> paddle.Tensor:
     """Causal `self_attention` for a few new tokens, which it first writes into the last columns of `keys` and `values`.
 
@@ -172,6 +193,8 @@ def cached_attention(
     if width % dim or shape[2] < 1 or values.shape != key_shape or not takes(qkv, keys, values, *(rotary or ())):
         raise ValueError(f"a tensor of shape {qkv.shape} cannot be added to a cache of shape {key_shape}")
     _check(shape, key_shape, True, starts, 0.0, None, "auto")
+    if window is not None:
+        starts = _windowed(starts, qkv, keys, True, window)
     if rotary is not None:
         _check_angles(shape, *rotary)
         rotary = dense(rotary[0]), dense(rotary[1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import paddle
 import paddle.nn.functional as F
@@ -60,12 +61,14 @@ def rotary(x: paddle.Tensor, cos: paddle.Tensor, sin: paddle.Tensor) -> paddle.T
     return cast(paddle.concat([first * cos - second * sin, second * cos + first * sin], axis=-1), x.dtype)
 
 
+def lengths(q: paddle.Tensor, k: paddle.Tensor) -> tuple[Any, Any]:
+    """The numbers of queries and keys. In an export they are known only when it runs."""
+    return (q.shape[1], k.shape[1]) if paddle.in_dynamic_mode() else (paddle.shape(q)[1], paddle.shape(k)[1])
+
+
 def visible_keys(q: paddle.Tensor, k: paddle.Tensor, causal: bool, starts: paddle.Tensor | None) -> paddle.Tensor:
     """Which keys each query sees, as [batch or 1, 1, queries, keys]. A query always sees its last key."""
-    if paddle.in_dynamic_mode():
-        queries, keys = q.shape[1], k.shape[1]
-    else:
-        queries, keys = paddle.shape(q)[1], paddle.shape(k)[1]
+    queries, keys = lengths(q, k)
     key = paddle.arange(keys, dtype="int64").reshape([1, 1, 1, -1])
     query = paddle.arange(queries, dtype="int64").reshape([1, 1, -1, 1])
     last = query + (keys - queries) if causal else query * 0 + (keys - 1)

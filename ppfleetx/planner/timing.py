@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, block_products
+from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, block_products, pairs_in_row
 from ppfleetx.planner.layouts import Layout
 from ppfleetx.planner.memory import holding
 from ppfleetx.planner.workload import Workload
@@ -65,7 +65,7 @@ def estimate_time(workload: Workload, layout: Layout, hardware: Hardware) -> Tim
     traffic = _Traffic(hardware, pp_span * layout.dp)
 
     forwards = 2 - layout.no_recompute_layers / workload.layers if layout.recompute == "full" else 1
-    pairs = tokens * ((workload.length + 1) / 2 if block.causal else workload.length)
+    pairs = tokens * pairs_in_row(block, workload.length) / workload.length
     in_block = block_products(block, tokens, round(pairs)) * (2 + forwards) / 3
     in_last = holding(workload, layout, layout.pp - 1).layers * in_block + tokens * block.width * workload.vocabulary
     computing = TRAINING_FLOPS_PER_PRODUCT * max(first.layers * in_block, in_last) / layout.mp / hardware.flops

@@ -40,6 +40,8 @@ class BlockSpec:
     mlp_bias: bool = True
     residual_dropout: float = 0.0
     attention_dropout: float = 0.0
+    window: int | None = None
+    """The most keys that a query sees, its own included."""
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
@@ -121,13 +123,16 @@ class Attention(nn.Layer):
         # Tensor parallelism leaves this rank some of the heads.
         parts = sum(spec.qkv_widths) // qkv.shape[-1]
         heads, kv_heads = spec.heads // parts, spec.kv_heads // parts
-        fusable = hasattr(context.cache, "window") and not spec.qk_norm and not self.training
+        fusable = hasattr(context.cache, "views") and not spec.qk_norm and not self.training
         if fusable and ops.fuses_decoding(qkv, self._implementation):
-            keys, values = context.cache.window(self._index, kv_heads, spec.head_dim, qkv.dtype)
-            return ops.cached_attention(qkv, keys, values, rotary=context.rotary, starts=context.starts)
+            keys, values = context.cache.views(self._index, kv_heads, spec.head_dim, qkv.dtype)
+            return ops.cached_attention(
+                qkv, keys, values, rotary=context.rotary, starts=context.starts, window=spec.window
+            )
         options: dict[str, Any] = {
             "causal": spec.causal,
             "starts": context.starts,
+            "window": spec.window,
             "dropout": self.dropout.rate,
             "implementation": self._implementation,
         }
@@ -243,6 +248,12 @@ def _run(part: Callable[..., paddle.Tensor], x: paddle.Tensor, context: Context,
 
 # A multiply and an add, in the forward pass and twice in the backward pass.
 TRAINING_FLOPS_PER_PRODUCT = 6
+
+
+def pairs_in_row(block: BlockSpec, length: int) -> int:
+    """Each of a row's tokens, counted once for every key that it sees."""
+    seen = min(length, block.window or length)
+    return seen * (seen + 1) // 2 + (length - seen) * seen if block.causal else length * length
 
 
 def block_products(block: BlockSpec, tokens: int, pairs: int) -> int:
