@@ -1,27 +1,28 @@
-"""Running a model of which every rank holds all layers: one process, data and tensor parallelism, and stage 1.
-
-Gradients stay local until an update, and are then reduced once.
-"""
+"""Reducing gradients, and running a model without stages 2 and 3 or a pipeline, whose gradients are reduced once."""
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import paddle
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
-from paddle.optimizer import Optimizer
 
 from ppfleetx import device, ops
+from ppfleetx.config import Config
 from ppfleetx.distributed import topology
-from ppfleetx.distributed.executor import Executor, Held, Work
-from ppfleetx.distributed.parameters import Entry, ModelState
-from ppfleetx.distributed.tensor_parallel import sequence
+from ppfleetx.distributed.executor import Executor, MakeOptimizer, MicroBatchRunner
+from ppfleetx.distributed.parameters import SHARDED, Entry, Held, ModelState
 from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import ModuleError
+
+# From this many elements, copying a gradient into a shared buffer costs more than a message of its own.
+_LARGE = 1 << 19
 
 
 def gradient_of(entry: Entry) -> paddle.Tensor | None:
@@ -55,10 +56,36 @@ def used_by_any_rank(axis: Axis, entries: list[Entry]) -> list[Entry]:
     return used
 
 
-MakeOptimizer = Callable[[list[paddle.Tensor]], Optimizer]
+def average_gradients(tensors: Mapping[Entry, paddle.Tensor], fuse_below: float, sharded: bool = False) -> None:
+    """Sum each gradient over the ranks that hold the same elements, and divide by the number of terms in the loss.
 
-# From this many elements, copying a gradient into a shared buffer costs more than a message of its own.
-_LARGE = 1 << 19
+    `sharded` gradients are means over the sharding group already. Those under `fuse_below` elements share messages.
+    """
+    job = topology.current()
+    scale = (job.sharding.size if sharded else 1) / job.loss.size
+    if scale == 1:
+        return
+    together: defaultdict[Axis, list[paddle.Tensor]] = defaultdict(list)
+    for entry, tensor in tensors.items():
+        axis = job.reducing(entry.split | SHARDED if sharded else entry.split)
+        if axis.size > 1 and tensor.size < fuse_below:
+            together[axis].append(tensor)
+        else:
+            with paddle.no_grad():
+                axis.reduce_(tensor._grad_ivar().scale_(scale))
+    for axis, fused in together.items():
+        fused_allreduce_gradients_with_group(fused, axis.group, scale=scale)
+
+
+def sum_partial_gradients(tensors: Mapping[Entry, paddle.Tensor]) -> None:
+    """Sum over the axes in `Entry.partial`, in place and in one message for each."""
+    for name in sorted({name for entry in tensors for name in entry.partial}):
+        found = (tensor._grad_ivar() for entry, tensor in tensors.items() if name in entry.partial)
+        if terms := [gradient for gradient in found if gradient is not None]:
+            with paddle.no_grad():
+                sums = topology.current().axes[name].reduce_(paddle.concat([term.flatten() for term in terms]))
+                for term, total in zip(terms, sums.split([term.size for term in terms]), strict=True):
+                    paddle.assign(total.reshape(term.shape), term)
 
 
 def needs_whole_weights(optimizer: Any) -> bool:
@@ -66,92 +93,50 @@ def needs_whole_weights(optimizer: Any) -> bool:
     return any(kind.__name__ in ("Lamb", "LarsMomentumOptimizer", "Muon", "LBFGS") for kind in type(optimizer).__mro__)
 
 
-class DataParallelUpdate:
-    """The optimizer half of an `Executor`, for weights that are whole within the data-parallel group."""
+class ReplicatedExecutor(Executor):
+    """One process, data and tensor parallelism, and stage 1, in which each weight is updated by one rank."""
 
-    def __init__(self, state: ModelState, entries: list[Entry], make_optimizer: MakeOptimizer, config: Any) -> None:
-        self._state = state
-        self._job = topology.current()
-        self._fused = bool(config.Distributed.tensor_fusion)
-        self._entries = entries
-        self.optimizer = make_optimizer([entry.tensor for entry in self._entries])
+    def __init__(
+        self, module: nn.Layer, state: ModelState, make_optimizer: MakeOptimizer | None, config: Config
+    ) -> None:
+        state.materialise_all()
+        super().__init__(state, make_optimizer)
+        self._fused = config.Distributed.tensor_fusion
         self._sharding: Any = None
-        if self._job.sharding.size > 1 and self.optimizer._parameter_list:
-            # This narrows the optimizer's parameters to those that this rank owns.
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message="nccl reduce_avg")  # It then divides and sums.
-                self._sharding = fleet.distributed_optimizer(self.optimizer)._inner_opt
-        self._owned = [state.entry_of(parameter) for parameter in self.optimizer._parameter_list]
+        shardable = [entry for entry in self._updated if "sharding" in entry.replicated]
+        if self._job.sharding.size > 1 and shardable:
+            self._shard(shardable)
+
+    def run(self, runner: MicroBatchRunner) -> None:
+        for index in range(runner.count):
+            loss = runner.run_whole(index)
+            if loss is not None:
+                with ops.direct_gradients():
+                    runner.backward(loss)
 
     def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:
-        used = dict.fromkeys(used_by_any_rank(self._job.data, self._entries))
+        sum_partial_gradients({entry: entry.tensor for entry in self._trainable if entry.partial})
+        used = {entry: entry.tensor for entry in used_by_any_rank(self._job.loss, self._trainable)}
+        parts = self._parts(entry for entry in self._updated if entry in used)
         if self._sharding is not None and not self._fused:
-            shared = [entry.tensor for entry in used if entry.tensor.name in self._sharding._param2rank]
-            self._sharding.reduce_gradients(shared, self._job.hcg)
-            self._average([entry for entry in self._owned if entry in used], self._job.dp)
-        else:
-            self._average(list(used), self._job.data)
-        return [(self._held(entry), entry.tensor._grad_ivar()) for entry in self._owned if entry in used]
+            self._sharding.reduce_gradients([used[entry] for entry in used if entry in self._shares], self._job.hcg)
+            average_gradients({entry: used[entry] for entry in parts if entry in self._shares}, _LARGE, sharded=True)
+            used = {entry: used[entry] for entry in parts if entry not in self._shares}
+        average_gradients(used, math.inf if self._fused else _LARGE)
+        return [(part, part.tensor._grad_ivar()) for part in parts.values()]
 
     def step(self) -> None:
-        if self._owned:
-            self.optimizer.step()
+        super().step()
         if self._sharding is not None:
             self._sharding._sharding_sync_parameters()
 
-    def clear_gradients(self) -> None:
-        for entry in self._entries:
-            entry.tensor.clear_gradient(False)  # Paddle ignores this as a keyword, and keeps zeros.
-
-    def optimized(self) -> list[Held]:
-        return [self._held(entry) for entry in self._owned]
-
-    def _held(self, entry: Entry) -> Held:
-        return self._state.held(entry, sharded=True)
-
-    def _average(self, entries: list[Entry], axis: topology.Axis) -> None:
-        if axis.size == 1:
-            return
-        together = []
-        for entry in entries:
-            if self._fused or entry.tensor.size < _LARGE:
-                together.append(entry.tensor)
-            else:
-                with paddle.no_grad():
-                    axis.reduce_(entry.tensor._grad_ivar().scale_(1 / axis.size))
-        fused_allreduce_gradients_with_group(together, axis.group)
-
-
-class ReplicatedExecutor(Executor):
-    def __init__(self, module: nn.Layer, state: ModelState, make_optimizer: MakeOptimizer | None, config: Any) -> None:
-        self._state = state
-        state.materialise_all()
-        if make_optimizer is not None:
-            self._update = DataParallelUpdate(state, self._trained(), make_optimizer, config)
-            self.optimizer = self._update.optimizer
-
-    def run(self, work: Work) -> None:
-        for index in range(work.count):
-            loss = work.run_whole(index)
-            if loss is not None:
-                with ops.direct_gradients():
-                    work.backward(loss)
-
-    def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:
-        sequence.reduce_gradients(self._state)
-        return self._update.reduce_gradients()
-
-    def step(self) -> None:
-        self._update.step()
-
-    def clear_gradients(self) -> None:
-        self._update.clear_gradients()
-
-    def weights(self) -> list[Held]:
-        return [self._state.held(entry) for entry in self._state.entries.values()]
-
-    def optimized(self) -> list[Held]:
-        return [] if self.optimizer is None else self._update.optimized()
-
-    def _trained(self) -> list[Entry]:
-        return [entry for entry in self._state.entries.values() if entry.trainable]
+    def _shard(self, entries: list[Entry]) -> None:
+        self._narrow_optimizer(entries)
+        # This narrows the optimizer's parameters to those that this rank owns.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="nccl reduce_avg")  # It then divides and sums.
+            self._sharding = fleet.distributed_optimizer(self.optimizer)._inner_opt
+        owned = [self._state.entry_of(parameter) for parameter in self.optimizer._parameter_list]
+        self._shares = dict.fromkeys(entries) | {entry: self._state.held(entry, sharded=True) for entry in owned}
+        self._updated = owned + [entry for entry in self._updated if entry not in self._shares]
+        self._narrow_optimizer(self._updated)

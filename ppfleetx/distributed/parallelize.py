@@ -4,22 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
+from ppfleetx.config import Config, axes
 from ppfleetx.distributed import placement, topology
-from ppfleetx.distributed.data_parallel import MakeOptimizer, ReplicatedExecutor, needs_whole_weights
-from ppfleetx.distributed.executor import Executor
+from ppfleetx.distributed.data_parallel import ReplicatedExecutor, needs_whole_weights
+from ppfleetx.distributed.executor import Executor, MakeOptimizer
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.errors import ModuleError
 
 
-def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | None, config: Any) -> Executor:
+def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | None, config: Config) -> Executor:
     """Apply the module's plan, give this rank its weights, and bind the optimizer to them."""
     job = topology.current()
     if job.mp.size > 1:
         from ppfleetx.distributed.tensor_parallel.splitting import apply_plan
 
         apply_plan(module.model, module.parallel_plan(), state, config)
-    executor = _executor_class(job, config.Distributed.sharding.sharding_stage)(module, state, make_optimizer, config)
-    if job.mp.size > 1 and needs_whole_weights(executor.optimizer):
+    executor = _executor_class(job, axes.sharding_stage(config))(module, state, make_optimizer, config)
+    if axes.splits_weights(config) and needs_whole_weights(executor.optimizer):
         raise ModuleError(
             f"{type(executor.optimizer).__name__} looks at each weight as a whole, and tensor parallelism gives it "
             "slices. Set Distributed.mp_degree to 1, or use another optimizer."
@@ -36,7 +37,7 @@ def _executor_class(job: topology.Topology, stage: int) -> Any:
         from ppfleetx.distributed.pipeline.executor import PipelineExecutor
 
         return PipelineExecutor
-    if job.sharding.size > 1 and stage > 1:
+    if stage > 1:
         from ppfleetx.distributed.sharded import Stage2Executor, Stage3Executor
 
         return Stage2Executor if stage == 2 else Stage3Executor

@@ -11,27 +11,43 @@ from paddle import nn
 from paddle.base.framework import EagerParamBase
 
 from ppfleetx import device
+from ppfleetx.config.axes import replicating
 from ppfleetx.distributed import fleet_pipeline_layer, placement, topology
-from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.rng import derive_seed
 from ppfleetx.distributed.slices import ArraySource, Shape, Slicing, TensorSource
 from ppfleetx.errors import ModuleError
 
+SHARDED = frozenset(["sharding"])
 _Place = tuple[dict[str, paddle.Tensor], str]
+
+
+@dataclass(frozen=True)
+class Held:
+    """A tensor that this rank holds: a weight or buffer, or the part of a weight that its optimizer updates."""
+
+    name: str
+    tensor: paddle.Tensor
+    slicing: Slicing
+    primary: bool
+    """True on exactly one of the ranks that hold these elements. That rank saves them and counts them in a norm."""
 
 
 @dataclass(eq=False)
 class Entry:
-    """A parameter or a persistent buffer."""
+    """A parameter or a persistent buffer. The first broadcast, its reductions and `Held.primary` follow from this."""
 
     name: str
     slicing: Slicing
+    split: frozenset[str]
+    """The axes whose ranks hold different parts of it. Sharding is not recorded here, but by its executor."""
     stages: tuple[int, ...]
     """The pipeline stages that hold it."""
     places: list[_Place] = field(repr=False)
     """Every layer's table in which it is registered. A tied weight has several."""
     original: paddle.Tensor = field(repr=False)
     """The tensor as the module built it."""
+    partial: frozenset[str] = frozenset()
+    """Axes that replicate it and its loss, but whose ranks each find only a term of its gradient."""
     filled: bool = False
 
     @property
@@ -45,9 +61,9 @@ class Entry:
         return isinstance(self.tensor, EagerParamBase) and self.tensor.trainable
 
     @property
-    def split(self) -> bool:
-        """Whether the ranks of a tensor-parallel group hold different values."""
-        return self.slicing.axis is not None or _is_split_by_module(self.original)
+    def replicated(self) -> list[str]:
+        """The axes whose ranks all hold the same values."""
+        return replicating(self.split)
 
 
 class ModelState:
@@ -84,8 +100,8 @@ class ModelState:
     def knows(self, tensor: paddle.Tensor) -> bool:
         return id(tensor) in self._by_identity
 
-    def replace(self, old: paddle.Tensor, new: paddle.Tensor, slicing: Slicing) -> None:
-        """Put `new`, which will hold `slicing` of the weight, wherever `old` is registered."""
+    def replace(self, old: paddle.Tensor, new: paddle.Tensor, slicing: Slicing, axis: str) -> None:
+        """Split a weight over `axis`: put `new`, which will hold `slicing` of it, wherever `old` is registered."""
         entry = self.entry_of(old)
         # Optimizers know a parameter by these.
         new.name, new.stop_gradient = old.name, old.stop_gradient
@@ -93,7 +109,7 @@ class ModelState:
             setattr(new, attribute, getattr(old, attribute))
         for table, key in entry.places:
             table[key] = new
-        entry.slicing, entry.filled = slicing, False
+        entry.slicing, entry.split, entry.filled = slicing, entry.split | {axis}, False
         self._by_identity[id(new)] = entry
 
     def keep_on_stages(self, name: str, stages: Iterable[int]) -> None:
@@ -140,12 +156,8 @@ class ModelState:
     ) -> Held:
         """`sharded` says that no other rank of the sharding group has these elements."""
         job = topology.current()
-        primary = (
-            job.dp.rank == 0
-            and (sharded or job.sharding.rank == 0)
-            and (entry.split or job.mp.rank == 0)
-            and job.pp.rank == entry.stages[0]
-        )
+        replicas = job.replicas(entry.split | SHARDED if sharded else entry.split)
+        primary = job.pp.rank == entry.stages[0] and not any(axis.rank for axis in replicas)
         return Held(entry.name, entry.tensor if tensor is None else tensor, slicing or entry.slicing, primary)
 
     def _initialise(self, entry: Entry) -> paddle.Tensor:
@@ -161,30 +173,25 @@ class ModelState:
     def _find_whole_model(self, job: topology.Topology) -> dict[str, Shape]:
         """A module built on fleet's layers holds only its own part, so ask the other ranks."""
         mine = {name: entry.slicing.global_shape for name, entry in self.entries.items()}
-        stages = job.pp.gather({name: shape for part in job.mp.gather(mine) for name, shape in part.items()})
+        parts = job.world.gather((job.pp.rank, mine))
         for name, entry in self.entries.items():
-            entry.stages = tuple(stage for stage, names in enumerate(stages) if name in names)
-        if any(other != mine for other in job.data.gather(mine)):
+            entry.stages = tuple(sorted({stage for stage, shapes in parts if name in shapes}))
+        weights = {name.partition("@")[0]: shape for name, shape in mine.items()}
+        if any(other != weights for other in job.loss.gather(weights)):
             raise ModuleError("The ranks built models with different weights. Build the same model on every rank.")
-        return {name: shape for part in stages for name, shape in part.items()}
+        return {name: shape for _, shapes in parts for name, shape in shapes.items()}
 
     def _agree_on_built_values(self, job: topology.Topology, staged: bool) -> None:
         """Ranks may have built the module under different seeds. The first rank's values stand."""
         for entry in self.entries.values():
-            if not entry.original._is_initialized():
-                continue
-            axes = [job.data, *([] if entry.split else [job.mp]), *([] if staged else [job.pp])]
-            for axis in axes:
-                placement.broadcast(entry.original, axis)
+            if entry.original._is_initialized():
+                for axis in [*job.replicas(entry.split), *([] if staged else [job.pp])]:
+                    placement.broadcast(entry.original, axis)
 
 
 def _was_given_values(tensor: paddle.Tensor) -> bool:
     """Whether a script has set a weight that was built without memory."""
     return getattr(tensor, "_init_func", None) is not None and tensor._is_initialized()
-
-
-def _is_split_by_module(tensor: paddle.Tensor) -> bool:
-    return bool(getattr(tensor, "is_distributed", False)) and topology.current().mp.size > 1
 
 
 def _describe(name: str, place: _Place, job: topology.Topology) -> Entry:
@@ -195,15 +202,17 @@ def _describe(name: str, place: _Place, job: topology.Topology) -> Entry:
         )
     shape = tuple(tensor.shape)
     slicing = Slicing(shape)
-    if _is_split_by_module(tensor):
-        axis = getattr(tensor, "split_axis", None)
+    # A module may hold only a part already. Fleet's layers say so with `is_distributed`, and others name their axes.
+    marked = getattr(tensor, "split_over", ["mp"] if getattr(tensor, "is_distributed", False) else [])
+    if split := frozenset(axis for axis in marked if job.axes[axis].size > 1):
+        (index, count), axis = job.part(split), getattr(tensor, "split_axis", None)
         if axis is None:  # How the parts join is unknown, so each is a tensor of its own.
-            name = f"{name}@{job.mp.rank}/{job.mp.size}"
+            name = f"{name}@{index}/{count}"
         else:
             length = shape[axis]
-            whole = (*shape[:axis], length * job.mp.size, *shape[axis + 1 :])
-            slicing = Slicing(whole, axis, ((job.mp.rank * length, (job.mp.rank + 1) * length),))
-    return Entry(name, slicing, (job.pp.rank,), [place], tensor)
+            whole = (*shape[:axis], length * count, *shape[axis + 1 :])
+            slicing = Slicing(whole, axis, ((index * length, (index + 1) * length),))
+    return Entry(name, slicing, split, (job.pp.rank,), [place], tensor)
 
 
 def _places(module: nn.Layer, loose: Iterable[paddle.Tensor]) -> Iterator[tuple[str, _Place]]:

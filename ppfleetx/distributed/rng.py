@@ -30,11 +30,11 @@ def derive_seed(*keys: int | str) -> int:
 
 
 def seed_streams(*keys: int | str) -> None:
-    """Seed Python, NumPy, Paddle and fleet's tracker. Only `local_seed` differs within a tensor-parallel group."""
-    mp_rank = topology.current().mp.rank
+    """Seed Python, NumPy, Paddle and fleet's tracker. Only `local_seed` differs among ranks with the same samples."""
+    place = topology.current().same_samples.rank
     follow_device()
     tracker = get_rng_state_tracker()
-    for stream, rank in ((REPLICATED_STREAM, 0), (SPLIT_STREAM, mp_rank), (_FLEET_STREAM, mp_rank)):
+    for stream, rank in ((REPLICATED_STREAM, 0), (SPLIT_STREAM, place), (_FLEET_STREAM, place)):
         if stream not in tracker.states_:  # Paddle never frees a stream's state, so each is added only once.
             tracker.add(stream, derive_seed(stream, len(tracker.seeds_)))
         with tracker.rng_state(stream):
@@ -83,6 +83,6 @@ def preserved_streams() -> Iterator[None]:
 
 def split_stream() -> AbstractContextManager[None]:
     """Draw from the stream that differs across tensor-parallel ranks: for dropout on a tensor that they split."""
-    if topology.current().mp.size == 1:
+    if topology.current().same_samples.size == 1:
         return contextlib.nullcontext()
     return get_rng_state_tracker().rng_state(SPLIT_STREAM)

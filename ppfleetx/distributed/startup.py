@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -17,8 +18,7 @@ from paddle.distributed.fleet.utils.log_util import set_log_level
 
 from ppfleetx import device
 from ppfleetx.backend import require_paddle
-from ppfleetx.config import Config
-from ppfleetx.config.schema.engine import DistributedKeys
+from ppfleetx.config import Config, axes
 from ppfleetx.distributed import rng, topology
 from ppfleetx.distributed.topology import Axis, Topology
 from ppfleetx.distributed.watchdog import client
@@ -33,10 +33,9 @@ _job_device: str | None = None
 def start(config: Config) -> Topology:
     """Take this process's place in the layout of a resolved config. Every rank calls it, any number of times."""
     require_paddle()
-    degrees = _degrees(config)
+    degrees = _fleet_degrees(config)
     world_size = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
-    wanted = degrees["dp_degree"] * degrees["mp_degree"] * degrees["pp_degree"] * degrees["sharding_degree"]
-    if wanted != world_size:
+    if (wanted := math.prod(degrees.values())) != world_size:
         layout = ", ".join(f"{key} {value}" for key, value in degrees.items())
         raise ConfigError(f"Distributed ({layout}) needs {wanted} ranks, and has {world_size}. Pass --nproc {wanted}.")
     kind, _, number = config.Global.device.partition(":")
@@ -59,7 +58,7 @@ def start(config: Config) -> Topology:
         os.environ.setdefault("PADDLE_MASTER", "{}:{}".format(*watchdog.master))
         if watchdog.rank > 0 and not dist.is_initialized():
             watchdog.reach_store().close()  # Paddle would sleep for seconds if it came too early.
-    _notice_idle_settings(config.Distributed)
+    _notice_idle_settings(config)
     place = _enter_layout(config)
     topology.set_current(place)
     return place
@@ -69,7 +68,7 @@ def strategy(config: Config) -> fleet.DistributedStrategy:
     """What fleet's wrappers need to know of a resolved config."""
     set_log_level("WARNING")
     result = fleet.DistributedStrategy()
-    result.hybrid_configs = _degrees(config)
+    result.hybrid_configs = _fleet_degrees(config)
     result.pipeline_configs = {
         "accumulate_steps": config.Engine.accumulate_steps,
         "micro_batch_size": config.Global.micro_batch_size,
@@ -97,28 +96,22 @@ def _select_device(config: Config, world_size: int) -> None:
     rng.follow_device()
 
 
-def _notice_idle_settings(layout: DistributedKeys) -> None:
-    sharding = layout.sharding
-    stage = sharding.sharding_stage if sharding.sharding_degree > 1 else 0
+def _notice_idle_settings(config: Config) -> None:
+    layout, stage = config.Distributed, axes.sharding_stage(config)
     for key, stages in (("reduce_overlap", (2,)), ("broadcast_overlap", (2, 3))):
-        if getattr(sharding, key) and stage not in stages:
+        if getattr(layout.sharding, key) and stage not in stages:
             notice(f"Distributed.sharding.{key} has an effect only at sharding stage {' or '.join(map(str, stages))}.")
-    if layout.tensor_fusion and (stage > 1 or layout.dp_degree * sharding.sharding_degree == 1):
+    if layout.tensor_fusion and (stage > 1 or axes.data_ranks(config) == 1):
         notice("Distributed.tensor_fusion has an effect only with data parallelism or sharding stage 1.")
 
 
-def _degrees(config: Config) -> dict[str, int]:
-    layout = config.Distributed
-    return {
-        "dp_degree": layout.dp_degree,
-        "mp_degree": layout.mp_degree,
-        "pp_degree": layout.pp_degree,
-        "sharding_degree": layout.sharding.sharding_degree,
-    }
+def _fleet_degrees(config: Config) -> dict[str, int]:
+    return {f"{name}_degree": degree for name, degree in axes.rank_factors(config).items()}
 
 
 def _enter_layout(config: Config) -> Topology:
-    key = tuple(_degrees(config).values())
+    degrees = axes.degrees(config)
+    key = tuple(degrees.values())
     # `fleet.init` builds groups only while it has none. It is called regardless, as it also keeps the strategy.
     fleet_topology._HYBRID_PARALLEL_GROUP = _layouts[key][0] if key in _layouts else None
     with _tracker_kept(), _quietly():
@@ -128,7 +121,7 @@ def _enter_layout(config: Config) -> Topology:
     fleet.fleet._topology = hcg.topology()
     if key not in _layouts:
         # One process has fleet's groups too, for a module that is built on fleet's layers.
-        _layouts[key] = hcg, _describe(hcg) if hcg.nranks > 1 else Topology()
+        _layouts[key] = hcg, Topology(Axis.of(dist.get_group()), hcg, degrees) if hcg.nranks > 1 else Topology()
         if hcg.nranks > 1:
             dist.barrier()  # The first rank serves the rendezvous, so it must not run ahead and exit.
     return _layouts[key][1]
@@ -149,25 +142,3 @@ def _tracker_kept() -> Iterator[None]:
     streams = dict(tracker.states_)
     yield
     tracker.states_ = {**streams, **tracker.states_}
-
-
-def _describe(hcg: Any) -> Topology:
-    dp, sharding = _axis(hcg.get_data_parallel_group()), _axis(hcg.get_sharding_parallel_group())
-    if dp.size > 1 and sharding.size > 1:
-        groups = [dist.new_group(ranks) for ranks in hcg.topology().get_fused_ranks(["data", "sharding"])]
-        data = _axis(next(group for group in groups if group.is_member()))
-    else:
-        data = dp if dp.size > 1 else sharding
-    return Topology(
-        world=_axis(dist.get_group()),
-        dp=dp,
-        sharding=sharding,
-        data=data,
-        mp=_axis(hcg.get_model_parallel_group()),
-        pp=_axis(hcg.get_pipe_parallel_group()),
-        hcg=hcg,
-    )
-
-
-def _axis(group: Any) -> Axis:
-    return Axis(group.ranks.index(dist.get_rank()), group.nranks, group)

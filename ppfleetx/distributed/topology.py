@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import paddle
 import paddle.distributed as dist
 
-from ppfleetx.distributed import topology
+from ppfleetx.config.axes import AXES, replicating
 from ppfleetx.errors import FleetXError
 
 T = TypeVar("T")
@@ -17,11 +18,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Axis:
-    """The ranks that differ along one kind of parallelism. With one rank, every exchange is the identity."""
+    """The ranks that differ along one kind of parallelism. With one rank, every collective is the identity."""
 
     rank: int = 0
     size: int = 1
     group: Any = None
+
+    @staticmethod
+    def of(group: Any) -> Axis:
+        return Axis(group.ranks.index(dist.get_rank()), group.nranks, group)
 
     def reduce_(self, tensor: paddle.Tensor, op: Literal["sum", "max"] = "sum") -> paddle.Tensor:
         if self.size > 1:
@@ -37,17 +42,73 @@ class Axis:
         return values
 
 
-@dataclass(frozen=True)
+@dataclass
 class Topology:
+    """This rank's groups, as `AXES` implies them. All ranks must construct it together."""
+
     world: Axis = Axis()
-    dp: Axis = Axis()
-    sharding: Axis = Axis()
-    data: Axis = Axis()
-    """Data parallelism and sharding together: the ranks that read different samples."""
-    mp: Axis = Axis()
-    pp: Axis = Axis()
     hcg: Any = None
     """Fleet's `HybridCommunicateGroup`; None in one process."""
+    degrees: Mapping[str, int] = field(default_factory=dict, compare=False)
+
+    def __post_init__(self) -> None:
+        table = {name: axis for name, axis in AXES.items() if axis.adds_ranks}
+        self.axes = {
+            name: Axis.of(getattr(self.hcg, axis.fleet_group)()) if self.hcg else Axis() for name, axis in table.items()
+        }
+        self._groups = {tuple(axis.group.ranks): axis for axis in self.axes.values() if self.hcg}
+        self.dp, self.sharding, self.mp, self.pp = (self.axes[name] for name in ("dp", "sharding", "mp", "pp"))
+
+        data = [name for name, axis in table.items() if axis.other_samples]
+        self.data = self._group(self._ranks_along(data))
+        """The ranks that read different samples."""
+        same = [name for name in replicating(data) if name in table]
+        self.same_samples = self._group(self._ranks_along(same))
+        """The ranks that take the same samples through the same layers. The first reports counts and predictions."""
+        self.reports_loss = all(self.axes[name].rank == 0 for name in same if table[name].loss == "copies")
+
+        reducing = [name for name in (*same, *data) if table[name].reduces_gradients]
+        # Made now, since all ranks take part in making a group, and stages hold different weights.
+        self._reducing = {
+            frozenset(split): self._group(self._ranks_along([name for name in reducing if name not in split]))
+            for count in range(len(reducing) + 1)
+            for split in itertools.combinations(reducing, count)
+        }
+        self.loss = self._reducing[frozenset()]
+        """The ranks whose losses are terms of one sum."""
+        for name in (name for name in AXES if name not in table):
+            size, rows = self.degrees.get(name, 1), self._ranks_along(reducing)
+            self.axes[name] = self._group(row[at : at + size] for row in rows for at in range(0, len(row), size))
+            self._reducing[frozenset([name])] = self._group(row[at::size] for row in rows for at in range(size))
+        self._reducing_names = frozenset().union(*self._reducing)
+        self._others = [name for name in same if name not in reducing]
+
+    def reducing(self, split: frozenset[str]) -> Axis:
+        """The ranks over which a gradient is summed, if `split` are the axes that split its weight."""
+        return self._reducing[split & self._reducing_names]
+
+    def replicas(self, split: frozenset[str]) -> list[Axis]:
+        """Groups that together reach every copy of such a weight within a pipeline stage."""
+        return [self.reducing(split), *(self.axes[name] for name in self._others if name not in split)]
+
+    def part(self, split: frozenset[str]) -> tuple[int, int]:
+        """Which part of such a weight this rank holds, and of how many."""
+        index, count = 0, 1
+        for axis in (axis for name, axis in self.axes.items() if name in split):
+            index, count = index * axis.size + axis.rank, count * axis.size
+        return index, count
+
+    def _group(self, groups: Iterable[list[int]]) -> Axis:
+        """This rank's among equal groups that cover the job. Sorted, as fleet's order differs between processes."""
+        found = sorted(tuple(sorted(ranks)) for ranks in groups if len(ranks) > 1)
+        mine = next((ranks for ranks in found if self.world.rank in ranks), (self.world.rank,))
+        if found and mine not in self._groups:
+            self._groups[mine] = Axis.of({ranks: dist.new_group(list(ranks)) for ranks in found}[mine])
+        return self._groups.get(mine, Axis())
+
+    def _ranks_along(self, names: list[str]) -> list[list[int]]:
+        fused = [AXES[name].fleet_name for name in names]
+        return self.hcg.topology().get_fused_ranks(fused) if self.hcg else []
 
 
 _current = Topology()
@@ -69,9 +130,7 @@ def all_or_none(action: Callable[[], T]) -> T:
         result = action()
     except FleetXError as error:
         failure = error
-    reports = [
-        report for report in topology.current().world.gather(failure and (type(failure), str(failure))) if report
-    ]
+    reports = [report for report in _current.world.gather(failure and (type(failure), str(failure))) if report]
     if reports:
         kind, message = reports[0]
         shared = failure or kind(message)

@@ -8,10 +8,11 @@ from typing import Any
 import paddle
 from paddle import nn
 
+from ppfleetx.config import Config
 from ppfleetx.distributed import fleet_pipeline_layer, topology
-from ppfleetx.distributed.data_parallel import MakeOptimizer, ReplicatedExecutor
-from ppfleetx.distributed.executor import Held, Work
-from ppfleetx.distributed.parameters import Entry, ModelState
+from ppfleetx.distributed.data_parallel import ReplicatedExecutor
+from ppfleetx.distributed.executor import MakeOptimizer, MicroBatchRunner
+from ppfleetx.distributed.parameters import Held, ModelState
 from ppfleetx.distributed.pipeline.schedules import Schedule
 from ppfleetx.distributed.pipeline.stages import assign_stages
 from ppfleetx.distributed.pipeline.tied_weights import Ties
@@ -21,7 +22,9 @@ from ppfleetx.log import notice
 
 
 class PipelineExecutor(ReplicatedExecutor):
-    def __init__(self, module: nn.Layer, state: ModelState, make_optimizer: MakeOptimizer | None, config: Any) -> None:
+    def __init__(
+        self, module: nn.Layer, state: ModelState, make_optimizer: MakeOptimizer | None, config: Config
+    ) -> None:
         chunks_per_stage = config.Distributed.virtual_pp_degree
         if fleet_pipeline_layer.is_staged(module.model):
             if (built := module.model.get_num_virtual_stages()) != chunks_per_stage:
@@ -37,8 +40,8 @@ class PipelineExecutor(ReplicatedExecutor):
         super().__init__(module, state, make_optimizer, config)
         self._schedule = Schedule(chunks_per_stage)
 
-    def run(self, work: Work) -> None:
-        self._schedule.run(partial(self._run_chunk, work), work.count, work.training)
+    def run(self, runner: MicroBatchRunner) -> None:
+        self._schedule.run(partial(self._run_chunk, runner), runner.count, runner.training)
 
     def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:
         self._ties.collect_gradients()
@@ -52,20 +55,17 @@ class PipelineExecutor(ReplicatedExecutor):
         super().clear_gradients()
         self._ties.clear_gradients()
 
-    def _trained(self) -> list[Entry]:
-        return [entry for entry in super()._trained() if not self._ties.is_copy(entry)]
-
-    def _run_chunk(self, work: Work, number: int, index: int, hidden: Any) -> Any:
+    def _run_chunk(self, runner: MicroBatchRunner, number: int, index: int, hidden: Any) -> Any:
         if hidden is not None:
             sequence.whole_length.set(getattr(_values(hidden)[0], "whole_length", 0))
         for name, unit in self._chunks[number].items():
-            hidden = work.run_unit(index, name, unit, hidden)
+            hidden = runner.run_unit(index, name, unit, hidden)
             if hidden is None:
                 raise ModuleError(f"The pipeline unit {name} returned None. Return what the next unit takes.")
         if number < len(self._chunks) - 1:
-            return _outgoing(hidden, name, work.training)
-        loss = work.finish(index, hidden)
-        return paddle.zeros([]) if loss is None and not work.training else _differentiable(loss)
+            return _outgoing(hidden, name, runner.training)
+        loss = runner.finish(index, hidden)
+        return paddle.zeros([]) if loss is None and not runner.training else _differentiable(loss)
 
 
 def _outgoing(output: Any, name: str, training: bool) -> Any:

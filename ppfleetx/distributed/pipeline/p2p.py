@@ -24,7 +24,7 @@ _HEADER_BYTES = 2048
 _LABELS = ("key", "whole_length")
 
 
-class Handover:
+class P2PHelper:
     """The methods of fleet's `P2pHelper` that its schedules call. Options for its batching and caching are moot."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ from paddle.distributed.fleet.meta_parallel import (
 
 from ppfleetx import ops
 from ppfleetx.distributed import topology
-from ppfleetx.distributed.pipeline.p2p import Handover, Message
+from ppfleetx.distributed.pipeline.p2p import Message, P2PHelper
 from ppfleetx.distributed.timers import span
 from ppfleetx.errors import RunError
 
@@ -88,13 +88,13 @@ class _Chunks(PipelineLayer):
 class _Adapted(PipelineParallel):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._p2p_helper = Handover()
+        self._p2p_helper = P2PHelper()
         self._delay_scale_loss = True
         self._overlap_p2p_comm = self._dynamic_shape = False
         self._contexts: defaultdict[int | None, deque[contextvars.Context]] = defaultdict(deque)
 
     def _check_sanity(self) -> None:
-        """Fleet refuses two interleaved stages, whose messages its batched sends would mix up. `Handover` does not."""
+        """Fleet refuses two interleaved stages, whose messages its batched sends would mix up. `P2PHelper` does not."""
 
     def _forward_step(self, input_tensor: Any, micro_dataset: Any, chunk_id: int | None = None, **options: Any) -> Any:
         result = super()._forward_step(input_tensor, micro_dataset, chunk_id, **options)

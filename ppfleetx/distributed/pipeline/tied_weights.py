@@ -22,22 +22,18 @@ class Ties:
 
     def __init__(self, state: ModelState) -> None:
         job = topology.current()
-        self._stage = job.pp.rank
         # Sorted, because stages of the user's own `PipelineLayer` may list them in different orders.
         entries = sorted((entry for entry in state.entries.values() if len(entry.stages) > 1), key=lambda e: e.name)
         everywhere = sorted({stages for part in job.pp.gather([e.stages for e in entries]) for stages in part})
         axes = {stages: _axis_of(stages, job) for stages in everywhere}
         self._tied: list[tuple[Entry, Axis]] = [(entry, axes[entry.stages]) for entry in entries]
 
-    def is_copy(self, entry: Entry) -> bool:
-        return entry.stages[0] != self._stage
-
     def collect_gradients(self) -> None:
         for entry, axis in self._tied:
             if entry.trainable and used_by_any_rank(axis, [entry]):
                 with paddle.no_grad():
                     dist.reduce(entry.tensor._grad_ivar(), dst=axis.group.ranks[0], group=axis.group)
-                if self.is_copy(entry):
+                if axis.rank > 0:
                     entry.tensor.clear_gradient(False)
 
     def clear_gradients(self) -> None:
@@ -61,5 +57,5 @@ def _axis_of(stages: tuple[int, ...], job: topology.Topology) -> Any:
         ranks = [pipeline[stage] for stage in stages]
         group = dist.new_group(ranks)
         if job.world.rank in ranks:
-            mine = Axis(ranks.index(job.world.rank), len(ranks), group)
+            mine = Axis.of(group)
     return mine

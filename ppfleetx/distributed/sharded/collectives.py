@@ -1,4 +1,4 @@
-"""Stage 3's exchanges: making a weight whole for a while, and giving each rank its slice of a gradient."""
+"""Stage 3's collectives: making a weight whole for a while, and giving each rank its slice of a gradient."""
 
 from __future__ import annotations
 
@@ -15,15 +15,14 @@ from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3
 
 from ppfleetx import device
 from ppfleetx.distributed import topology
-from ppfleetx.distributed.executor import Held
-from ppfleetx.distributed.parameters import Entry, ModelState
+from ppfleetx.distributed.parameters import Entry, Held, ModelState
 from ppfleetx.distributed.sharded.base import device_kind
 from ppfleetx.errors import ConfigError
 
 _NOTHING = 0
 # Weights are numbered across models, since one rank may be in a teacher while another is still in its student.
 _next_number = itertools.count(1)
-_slicers: weakref.WeakValueDictionary[int, Slicer] = weakref.WeakValueDictionary()
+_owners: weakref.WeakValueDictionary[int, ShardedWeights] = weakref.WeakValueDictionary()
 
 
 class _Partition(fleet.GroupShardedStage3):
@@ -48,8 +47,8 @@ class _Partition(fleet.GroupShardedStage3):
     def _register_backward_hooks(self) -> None: ...
 
 
-class Slicer:
-    """Before each exchange the ranks compare what they need, and one that does not need it takes part all the same.
+class ShardedWeights:
+    """Before each collective the ranks compare what they need, and one that does not need it takes part all the same.
 
     So their batches may take different paths through the model. With `prefetch` they do not compare. Each gather then
     starts the one that followed it last time, and different paths are an error.
@@ -59,12 +58,12 @@ class Slicer:
         self._axis = topology.current().sharding
         self._numbers = {entry: next(_next_number) for entry in entries}
         self._entries = {number: entry for entry, number in self._numbers.items()}
-        _slicers.update(dict.fromkeys(self._entries, self))
+        _owners.update(dict.fromkeys(self._entries, self))
         self._fleet: Any = _Partition([entry.tensor for entry in entries], self._axis.group) if entries else None
         self._gathers = _task_flow()
         self._prefetch = prefetch
-        self._exchanges: list[int] = []
-        self._last_exchanges: list[int] = []
+        self._collectives: list[int] = []
+        self._last_collectives: list[int] = []
         self.slices = {entry: self._cut(state, entry) for entry in entries}
 
     def acquire(self, entry: Entry) -> None:
@@ -97,10 +96,10 @@ class Slicer:
         self._reduce(entry)
 
     def wait_for_others(self) -> None:
-        """Take part in the other ranks' exchanges until they, too, need no more."""
+        """Take part in the other ranks' collectives until they, too, need no more."""
         if not self._prefetch:
             self._take_turn(_NOTHING)
-        elif len(set(self._compare(zlib.crc32(repr(self._exchanges).encode())))) > 1:
+        elif len(set(self._compare(zlib.crc32(repr(self._collectives).encode())))) > 1:
             raise ConfigError(
                 "The ranks used different weights, or used them in another order. At stage 3, "
                 "Distributed.sharding.broadcast_overlap needs every rank to take the same path. Turn it off."
@@ -115,7 +114,7 @@ class Slicer:
         for _, task in self._gathers.full_param.values():
             task.wait()
         self._gathers.full_param.clear()  # What was fetched in vain would be stale after the update.
-        self._last_exchanges, self._exchanges = self._exchanges or self._last_exchanges, []
+        self._last_collectives, self._collectives = self._collectives or self._last_collectives, []
 
     def _cut(self, state: ModelState, entry: Entry) -> Held:
         weight, slicing = entry.tensor, entry.slicing.flattened(*self._range(entry))
@@ -146,10 +145,10 @@ class Slicer:
     def _take_turn(self, need: int) -> None:
         """Return when all ranks are ready for `need`: a weight's number to gather it, or its negative to reduce."""
         if self._prefetch:
-            self._exchanges.append(need)
+            self._collectives.append(need)
             return
         while (chosen := max(self._compare(need), key=lambda other: (other != _NOTHING, other))) != need:
-            _slicers[abs(chosen)]._take_part(chosen)
+            _owners[abs(chosen)]._take_part(chosen)
 
     def _take_part(self, need: int) -> None:
         entry = self._entries[abs(need)]
@@ -165,7 +164,7 @@ class Slicer:
         return list(numbers.tolist())
 
     def _next_gather(self) -> Entry | None:
-        following = next((number for number in self._last_exchanges[len(self._exchanges) :] if number > 0), None)
+        following = next((number for number in self._last_collectives[len(self._collectives) :] if number > 0), None)
         if following is None:
             return None
         entry = self._entries[following]

@@ -12,16 +12,16 @@ from paddle import nn
 from paddle.base.framework import EagerParamBase
 
 from ppfleetx.distributed.parameters import Entry
-from ppfleetx.distributed.sharded.collectives import Slicer
+from ppfleetx.distributed.sharded.collectives import ShardedWeights
 from ppfleetx.log import notice
 
 
-class Lender:
-    def __init__(self, module: nn.Layer, slicer: Slicer) -> None:
+class GatherHooks:
+    def __init__(self, module: nn.Layer, sharded: ShardedWeights) -> None:
         self.phase: str | None = None
         """Either "forward" or "backward" while a micro-batch runs. At other times, reading a weight gathers nothing."""
-        self._slicer = slicer
-        self._entries = {id(entry.tensor): entry for entry in slicer.slices}
+        self._sharded = sharded
+        self._entries = {id(entry.tensor): entry for entry in sharded.slices}
         self._hooks: list[Any] = []
         self._micro_batch = 0
         layers = [(layer, layer.parameters()) for layer in module.sublayers(include_self=True)]
@@ -36,24 +36,26 @@ class Lender:
         self._micro_batch += 1
         while self._hooks:
             self._hooks.pop().remove()
-        self._slicer.reset()
+        self._sharded.reset()
 
     def _run_layer(
         self, forward: Callable[..., Any], own: list[Entry], within: list[paddle.Tensor], /, *args: Any, **kwargs: Any
     ) -> Any:
         for entry in own:
-            self._slicer.acquire(entry)
+            self._sharded.acquire(entry)
         result = forward(*args, **kwargs)
         outputs = list(tensors_in(result))
         if outputs and not any(id(output) in self._entries for output in outputs):
             if paddle.is_grad_enabled():
-                self._lend_for_backward(own, [*tensors_in((args, kwargs)), *within], outputs)
+                self._gather_for_backward(own, [*tensors_in((args, kwargs)), *within], outputs)
             for entry in own:
-                self._slicer.release(entry)
+                self._sharded.release(entry)
         # Otherwise there is no telling when the layer is done with them, and they stay for the micro-batch.
         return result
 
-    def _lend_for_backward(self, own: list[Entry], sources: list[paddle.Tensor], outputs: list[paddle.Tensor]) -> None:
+    def _gather_for_backward(
+        self, own: list[Entry], sources: list[paddle.Tensor], outputs: list[paddle.Tensor]
+    ) -> None:
         """Gather when a gradient reaches an output, and release when it has reached all that the layer read."""
         outputs = [output for output in outputs if not (output.stop_gradient or output.is_leaf)]
         sources = [source for source in sources if not source.stop_gradient]
@@ -65,14 +67,14 @@ class Lender:
             if not waiting and micro_batch == self._micro_batch:
                 waiting.update(range(count))
                 for entry in own:
-                    self._slicer.acquire(entry)
+                    self._sharded.acquire(entry)
 
         def leave(number: int, _: paddle.Tensor) -> None:
             # A gradient that is taken during the forward pass will be differentiated in turn.
             if number in waiting and self.phase == "backward" and micro_batch == self._micro_batch:
                 waiting.remove(number)
                 for entry in () if waiting else own:
-                    self._slicer.release(entry)
+                    self._sharded.release(entry)
 
         for output in outputs:
             output.register_hook(enter)
@@ -88,7 +90,7 @@ class Lender:
                 "Some weights are read outside the layers that own them, so sharding stage 3 keeps them whole "
                 "until the end of each micro-batch. To save that memory, read them only in their layer's forward."
             )
-            self._slicer.acquire(entry)
+            self._sharded.acquire(entry)
 
 
 class _WatchedWeights(OrderedDict):  # type: ignore[type-arg, unused-ignore]

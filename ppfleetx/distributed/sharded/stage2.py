@@ -14,9 +14,10 @@ from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
 
 from ppfleetx import device
-from ppfleetx.distributed.data_parallel import MakeOptimizer, give_gradient, gradient_of, on_any_rank
-from ppfleetx.distributed.executor import Held, Work
-from ppfleetx.distributed.parameters import Entry, ModelState
+from ppfleetx.config import Config
+from ppfleetx.distributed.data_parallel import give_gradient, gradient_of, on_any_rank
+from ppfleetx.distributed.executor import MakeOptimizer, MicroBatchRunner
+from ppfleetx.distributed.parameters import Entry, Held, ModelState
 from ppfleetx.distributed.sharded.base import ShardedExecutor, device_kind, is_worth_sharding
 
 # Fleet reports the size of buffers that are not used here, and does so on the root logger.
@@ -30,7 +31,9 @@ class Stage2Executor(ShardedExecutor):
     recomputed blocks does, can simply be sent again before the update.
     """
 
-    def __init__(self, module: nn.Layer, state: ModelState, make_optimizer: MakeOptimizer | None, config: Any) -> None:
+    def __init__(
+        self, module: nn.Layer, state: ModelState, make_optimizer: MakeOptimizer | None, config: Config
+    ) -> None:
         state.materialise_all()
         super().__init__(state, make_optimizer)
         self._sharded = [entry for entry in self._updated if is_worth_sharding(entry)]
@@ -43,12 +46,12 @@ class Stage2Executor(ShardedExecutor):
         if self._sharded:
             self._shard(module)
 
-    def run(self, work: Work) -> None:
-        for index in range(work.count):
-            loss = work.run_whole(index)
+    def run(self, runner: MicroBatchRunner) -> None:
+        for index in range(runner.count):
+            loss = runner.run_whole(index)
             if loss is not None:
                 self._queue, self._ready = collections.deque(self._expected), set()
-                work.backward(loss)
+                runner.backward(loss)
                 while self._queue:
                     self._send(self._queue.popleft())
                 self._await_sent()
@@ -73,7 +76,7 @@ class Stage2Executor(ShardedExecutor):
     def weights(self) -> list[Held]:
         if self._settings.broadcast_overlap:
             device.synchronize()
-        return [self._state.held(entry) for entry in self._state.entries.values()]
+        return super().weights()
 
     def _shard(self, module: nn.Layer) -> None:
         group, parameters = self._job.sharding.group, [entry.tensor for entry in self._sharded]
@@ -95,7 +98,7 @@ class Stage2Executor(ShardedExecutor):
             entry.tensor._register_backward_hook(functools.partial(self._on_gradient, entry))
             if self._settings.reduce_overlap:
                 entry.tensor.register_hook(functools.partial(self._before_gradient, entry))
-        self._narrow_optimizer()
+        self._narrow_optimizer(self._updated)
 
     def _overlap_broadcasts(self, module: nn.Layer, parameters: list[paddle.Tensor]) -> None:
         # Fleet would order them by generated names, which may differ between ranks.
@@ -137,10 +140,10 @@ class Stage2Executor(ShardedExecutor):
 
     def _finish_sharded_gradients(self) -> list[Entry]:
         unsent = [entry for entry in self._sharded if self._shares[entry] is None and gradient_of(entry) is not None]
-        for entry in on_any_rank(self._job.data, self._sharded, unsent):
+        for entry in on_any_rank(self._job.loss, self._sharded, unsent):
             self._send(entry)
         self._await_sent()
-        used = on_any_rank(self._job.data, self._sharded, self._used)
+        used = on_any_rank(self._job.loss, self._sharded, self._used)
         for entry in set(self._sharded).difference(used):
             entry.tensor.clear_gradient(False)
         with paddle.no_grad():

@@ -1,4 +1,4 @@
-"""Fleet's tensor-parallel layers, with their products through `ppfleetx.ops`. `tensor.py` turns layers into these."""
+"""Fleet's tensor-parallel layers, with their products through `ppfleetx.ops`. `splitting.py` puts them in."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class ColumnLinear(ColumnParallelLinear):
                 "The layer that takes a column layer's output belongs in Plan.row."
             )
         if self.in_sequence:
-            x = sequence.gather_for_product(x, self.planned_name)
+            x = sequence.gather_for_matmul(x, self.planned_name)
         else:
             x = mp_ops._c_identity(x, group=self.model_parallel_group)
         return ops.linear(x, self.weight, self.bias, getattr(self, "activation", None))

@@ -18,15 +18,12 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.distributed.fleet.utils.sequence_parallel_utils import AllGatherOp, GatherOp, ReduceScatterOp, ScatterOp
 
 from ppfleetx.distributed import topology
-from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.distributed.plan import Plan, find_layers, is_within, named_layers
 from ppfleetx.errors import ModuleError
 
 whole_length: ContextVar[int] = ContextVar("whole_length", default=0)
 """The length of the sequence that is passing through the blocks. Recomputation restores it."""
-
-_PARTIAL = "has_partial_gradient"
 
 
 def find_blocks(model: nn.Layer, plan: Plan) -> dict[str, nn.Layer]:
@@ -47,7 +44,7 @@ def split_blocks(blocks: dict[str, nn.Layer]) -> None:
         block.forward = partial(_run_block, block.forward, name, index == 0, index == len(blocks) - 1)
 
 
-def gather_for_product(part: paddle.Tensor, name: str) -> paddle.Tensor:
+def gather_for_matmul(part: paddle.Tensor, name: str) -> paddle.Tensor:
     """The whole sequence, for a column layer. In the backward pass its gradient is summed and scattered."""
     _check_is_part(part, f"The input of {name}")
     return _Join.apply(AllGatherOp.apply(part.contiguous()))
@@ -73,30 +70,8 @@ def mark_partial(model: nn.Layer, names: Iterable[str], state: ModelState) -> No
                     f"{entry.name} is used both inside and outside the layers of Plan.sequence or Plan.partial. "
                     "Give each use a weight of its own, or turn sequence_parallel off."
                 )
-            if within and not entry.split:
-                setattr(entry.original, _PARTIAL, True)
-
-
-def reduce_gradients(state: ModelState, gradients: Iterable[tuple[Held, paddle.Tensor]] | None = None) -> None:
-    """Sum the marked weights' gradients over the tensor-parallel group, in place and in one message.
-
-    `gradients` is for an executor that keeps them elsewhere than in the weights.
-    """
-    mp = topology.current().mp
-    if mp.size == 1:
-        return
-    marked = {name: entry for name, entry in state.entries.items() if getattr(entry.original, _PARTIAL, False)}
-    if gradients is None:
-        found = [entry.tensor._grad_ivar() for entry in marked.values()]
-    else:
-        found = [gradient for held, gradient in gradients if held.name in marked]
-    terms = [gradient for gradient in found if gradient is not None]
-    if not terms:
-        return
-    with paddle.no_grad():
-        sums = mp.reduce_(paddle.concat([term.flatten() for term in terms]))
-        for term, total in zip(terms, sums.split([term.size for term in terms]), strict=True):
-            paddle.assign(total.reshape(term.shape), term)
+            if within and "mp" in entry.replicated:
+                entry.partial |= {"mp"}
 
 
 def _run_block(forward: Callable[..., Any], name: str, first: bool, last: bool, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ import paddle
 from paddle import nn
 from paddle.base.framework import EagerParamBase
 
+from ppfleetx.config import Config
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.plan import Plan, find_layers, is_within
@@ -19,12 +20,12 @@ from ppfleetx.errors import ConfigError, ModuleError
 from ppfleetx.ops import layers as ops_layers
 
 
-def apply_plan(model: Any, plan: Plan | None, state: ModelState, config: Any) -> None:
+def apply_plan(model: Any, plan: Plan | None, state: ModelState, config: Config) -> None:
     """Split `model` in place. Its layers keep their names, hooks and ties; `state` learns each new slice."""
     degree = topology.current().mp.size
     if plan is None or not (plan.column or plan.row or plan.vocabulary):
         # A stage of the user's own `PipelineLayer` may have no split layer.
-        if any(topology.current().pp.gather(any(entry.split for entry in state.entries.values()))):
+        if any(topology.current().pp.gather(any("mp" in entry.split for entry in state.entries.values()))):
             return
         raise ModuleError(
             f"Distributed.mp_degree is {degree}, but the module does not say what to split. "
@@ -176,7 +177,7 @@ class _Splitter:
             return
         part = EagerParamBase(list(slicing.local_shape), weight.dtype, is_distributed=True)
         part.split_axis = axis
-        self._state.replace(weight, part, slicing)
+        self._state.replace(weight, part, slicing, "mp")
         self._split[entry] = name
 
     def _in_sequence(self, name: str) -> bool:
