@@ -6,8 +6,8 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any
 
 import yaml
 
@@ -64,7 +64,7 @@ MAX_VALUES = 100_000
 
 KeyPath = tuple[Any, ...]
 _STANDARD_TAG = "tag:yaml.org,2002:"
-_MERGE_KEY = object()
+_TAGS = ("", "str", "int", "float", "bool", "null", "map", "seq")
 _BACKSLASH = "within double quotes a backslash starts an escape. Use single quotes."
 # From web pages and Chinese keyboards: they look like the space and the colon.
 _ODD_CHARACTER = re.compile("[\xa0\u200b\u3000\uff1a]")
@@ -73,150 +73,140 @@ _ODD_CHARACTER = re.compile("[\xa0\u200b\u3000\uff1a]")
 @dataclass
 class Parsed:
     value: Any
-    lines: dict[KeyPath, int] = field(default_factory=dict)
+    lines: dict[KeyPath, int]
     """The line of each key and list item within the value."""
 
 
 def parse_yaml(text: str, source: str, *, name_lines: bool = True) -> Parsed:
     """Read one document. Messages begin with `source`."""
-    reader = _Reader(text, source, name_lines)
     try:
-        return reader.document()
+        return _Loader(text, name_lines).parse_document()
+    except _Mistake as error:
+        line, problem = error.args
     except yaml.MarkedYAMLError as error:
-        reader.explain(error)
-    except ConfigError:
-        raise
+        line, problem = _explain(error, text, name_lines)
     except (ValueError, OverflowError):  # PyYAML passes any \U escape to `chr`.
-        line = text.count("\n", 0, max(text.find("\\U"), 0)) + 1
-        reader.fail(line, _BACKSLASH)
+        line, problem = text.count("\n", 0, max(text.find("\\U"), 0)) + 1, _BACKSLASH
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        reader.fail(line, f"the control character {text[error.position]!r} is not allowed. Remove it.")
+        problem = f"the control character {text[error.position]!r} is not allowed. Remove it."
+    raise ConfigError(f"{source}, line {line}: {problem}" if name_lines else f"{source}: {problem}")
 
 
-class _Reader:
-    """Builds values from PyYAML's events, so that a limit is met before the memory is spent."""
+class _Mistake(Exception):
+    """A line, and what is wrong on it."""
 
-    def __init__(self, text: str, source: str, name_lines: bool) -> None:
-        self.text = text
-        self.source = source
-        self.name_lines = name_lines
-        self.events: Iterator[Any] = yaml.parse(text, Loader=yaml.SafeLoader)
-        self.anchors: dict[str, Parsed] = {}
-        self.values_read = 0
 
-    def document(self) -> Parsed:
-        next(self.events)
-        if isinstance(next(self.events), yaml.StreamEndEvent):
-            return Parsed(None)
-        parsed = self._node(next(self.events), 0)
-        next(self.events)
-        while isinstance(event := next(self.events), yaml.DocumentStartEvent):
-            if self._node(next(self.events), 0).value is not None:
-                self.fail(_line(event), "`---` starts a second document. A config is one document: remove that line.")
-            next(self.events)
-        return parsed
+class _Loader(yaml.SafeLoader):
+    """Checks each node as it is composed, so that a limit is met before the memory is spent."""
 
-    def fail(self, line: int, problem: str) -> NoReturn:
-        place = f"{self.source}, line {line}" if self.name_lines else self.source
-        raise ConfigError(f"{place}: {problem}") from None
+    DEFAULT_SCALAR_TAG = ""  # type: ignore[misc]
 
-    def explain(self, error: yaml.MarkedYAMLError) -> NoReturn:
-        problem = error.problem or "unreadable"
-        unfinished = error.context in ("while scanning a quoted scalar", "while scanning a simple key")
-        mark = error.context_mark if unfinished else error.problem_mark
-        line = mark.line + 1 if mark else 1
-        if "'\\t'" in problem:
-            self.fail(line, "YAML does not allow a tab here. Use spaces.")
-        near = self.text.split("\n")[max(line - 2, 0) : line]
-        for number, text in enumerate(near, start=line - len(near) + 1):
-            if odd := _ODD_CHARACTER.search(text):
-                self.fail(number, _mend_character(odd[0]))
-        if near and near[-1].startswith("```"):
-            self.fail(line, "``` belongs to Markdown. Remove it.")
-        if "escape" in problem:
-            self.fail(line, _BACKSLASH)
-        if "flow" in (error.context or "") and error.context_mark and error.context != "while parsing a flow node":
-            self.fail(error.context_mark.line + 1, f"a bracket is not closed, or a comma is missing ({problem}).")
-        if error.context == "while scanning a quoted scalar":
-            self.fail(line, "a quote is not closed.")
-        hint = "Check the indentation, and that each key is followed by a colon and a space."
-        self.fail(line, f"not valid YAML: {problem}. {hint if self.name_lines else 'Put text in quotes.'}")
+    def __init__(self, text: str, name_lines: bool) -> None:
+        super().__init__(text)
+        self.yaml_implicit_resolvers = {}  # `read_scalar` decides.
+        self._name_lines, self._depth, self._values = name_lines, 0, 0
 
-    def _node(self, event: Any, depth: int) -> Parsed:
-        if isinstance(event, yaml.AliasEvent):
-            return self._alias(event, depth)
-        self._count(event, 1, depth)
-        tag = (event.tag or "").removeprefix(_STANDARD_TAG)
-        if tag not in ("", "str", "int", "float", "bool", "null", "map", "seq"):
-            self.fail(_line(event), f"the tag {tag} is not allowed: a config holds plain values only.")
-        if isinstance(event, yaml.MappingStartEvent):
-            parsed = self._mapping(depth)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            parsed = self._sequence(depth)
+    def parse_document(self) -> Parsed:
+        if not self.check_node():
+            return Parsed(None, {})
+        root = self.get_node()
+        while self.check_node():
+            line = _line(self.peek_event())
+            if self.construct_document(self.get_node()) is not None:
+                raise _Mistake(line, "`---` starts a second document. A config is one document: remove that line.")
+        return Parsed(plain(self.construct_document(root)), dict(_lines(root)))  # `plain` copies each alias.
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, aliased = self.peek_event(), []
+        if isinstance(parent, yaml.MappingNode) and index is None:
+            return _key_node(self.get_event())
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # YAML lets a name be used again, and PyYAML does not.
+        elif getattr(self.anchors.get(event.anchor), "end_mark", None):
+            aliased = [len(path) for path, _ in _lines(self.anchors[event.anchor])]
         else:
-            is_text = tag == "str" or (not tag and event.style is not None)
-            value = event.value if is_text else read_scalar(event.value)
-            parsed = Parsed(float(value) if tag == "float" and type(value) is int else value)
-        if event.anchor:
-            self.anchors[event.anchor] = parsed
-        return parsed
+            raise _Mistake(_line(event), f"*{event.anchor} names no finished anchor above it. Put text in quotes.")
+        if (tag := (getattr(event, "tag", None) or "").removeprefix(_STANDARD_TAG)) not in _TAGS:
+            raise _Mistake(_line(event), f"the tag {tag} is not allowed: a config holds plain values only.")
+        self._values += 1 + len(aliased)
+        if self._values > MAX_VALUES:
+            raise _Mistake(_line(event), f"a config may hold {MAX_VALUES:,} values, with its aliases expanded.")
+        if self._depth + max(aliased, default=0) > MAX_DEPTH:
+            raise _Mistake(_line(event), f"a config may be nested {MAX_DEPTH} deep.")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
-    def _alias(self, event: Any, depth: int) -> Parsed:
-        if event.anchor not in self.anchors:
-            self.fail(_line(event), f"*{event.anchor} names no finished anchor above it. Put text in quotes.")
-        anchored = self.anchors[event.anchor]
-        self._count(event, 1 + len(anchored.lines), depth + max(map(len, anchored.lines), default=0))
-        return Parsed(plain(anchored.value), anchored.lines)
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Merges here, as PyYAML's releases differ in which value wins, and some drop a second `<<`."""
+        node = super().compose_mapping_node(anchor)
+        pairs: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
+        for key, item in sorted(node.value, key=lambda pair: pair[0].tag == "merge"):
+            if key.tag == "merge":
+                for other in item.value if item.id == "sequence" else [item]:
+                    if other.id != "mapping":
+                        raise _Mistake(_line(key), "`<<` merges a mapping, or a list of mappings.")
+                    pairs |= {name: pair for pair in other.value if (name := _scalar(pair[0])) not in pairs}
+            elif (first := pairs.setdefault(_scalar(key), (key, item))[0]) is not key:
+                earlier = f" (first on line {_line(first)})" if self._name_lines else ""
+                raise _Mistake(_line(key), f"{key.value} is set twice{earlier}. Keep one.")
+        node.value = list(pairs.values())
+        return node
 
-    def _count(self, event: Any, values: int, depth: int) -> None:
-        self.values_read += values
-        if self.values_read > MAX_VALUES:
-            self.fail(_line(event), f"a config may hold {MAX_VALUES:,} values, with its aliases expanded.")
-        if depth > MAX_DEPTH:
-            self.fail(_line(event), f"a config may be nested {MAX_DEPTH} deep.")
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        return _scalar(node) if node.id == "scalar" else super().construct_object(node, deep)
 
-    def _sequence(self, depth: int) -> Parsed:
-        parsed = Parsed([])
-        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
-            item = self._node(event, depth + 1)
-            _note_lines(parsed, len(parsed.value), _line(event), item)
-            parsed.value.append(item.value)
-        return parsed
 
-    def _mapping(self, depth: int) -> Parsed:
-        parsed = Parsed({})
-        merged: list[tuple[int, Any]] = []
-        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
-            key = self._key(event)
-            item = self._node(next(self.events), depth + 1)
-            if key is _MERGE_KEY:
-                merged += [(_line(event), one) for one in (item.value if type(item.value) is list else [item.value])]
-            elif key in parsed.value:
-                earlier = f" (first on line {parsed.lines[key,]})" if self.name_lines else ""
-                self.fail(_line(event), f"{key} is set twice{earlier}. Keep one.")
-            else:
-                parsed.value[key] = item.value
-                _note_lines(parsed, key, _line(event), item)
-        for line, mapping in merged:
-            if not isinstance(mapping, dict):
-                self.fail(line, "`<<` merges a mapping, or a list of mappings.")
-            for key in [key for key in mapping if key not in parsed.value]:
-                parsed.value[key] = mapping[key]
-                parsed.lines.update(dict.fromkeys(key_paths(mapping[key], (key,)), line))
-        return parsed
+def _key_node(event: Any) -> yaml.ScalarNode:
+    """A key is text, even `on` or `1e3`, unless it is `<<` or a plain integer."""
+    if not isinstance(event, yaml.ScalarEvent):
+        raise _Mistake(_line(event), "a key must be a word. Put text that begins with a bracket in quotes.")
+    unquoted = "" if event.style else event.value
+    if odd := _ODD_CHARACTER.search(unquoted):
+        raise _Mistake(_line(event), _odd_character(odd[0]))
+    tag = "merge" if unquoted == "<<" else "int" if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", unquoted) else "str"
+    return yaml.ScalarNode(tag, event.value, event.start_mark)  # type: ignore[arg-type]
 
-    def _key(self, event: Any) -> Any:
-        if not isinstance(event, yaml.ScalarEvent):
-            self.fail(_line(event), "a key must be a word. Put text that begins with a bracket in quotes.")
-        text: str = event.value
-        if event.style is not None:
-            return text
-        if text == "<<":
-            return _MERGE_KEY
-        if odd := _ODD_CHARACTER.search(text):
-            self.fail(_line(event), _mend_character(odd[0]))
-        return int(text) if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text) else text
+
+def _scalar(node: yaml.ScalarNode) -> Any:
+    tag = node.tag.removeprefix(_STANDARD_TAG)
+    value = node.value if tag == "str" or (not tag and node.style) else read_scalar(node.value)
+    return float(value) if tag == "float" and type(value) is int else value
+
+
+def _lines(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, int]]:
+    if isinstance(node, yaml.MappingNode):
+        children = [(_scalar(key), key, item) for key, item in node.value]
+    else:
+        children = [(index, item, item) for index, item in enumerate(node.value if node.id == "sequence" else ())]
+    for key, start, item in children:
+        yield (*path, key), _line(start)
+        yield from _lines(item, (*path, key))
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str, name_lines: bool) -> tuple[int, str]:
+    problem = error.problem or "unreadable"
+    unfinished = error.context in ("while scanning a quoted scalar", "while scanning a simple key")
+    mark = error.context_mark if unfinished else error.problem_mark
+    line = mark.line + 1 if mark else 1
+    if "'\\t'" in problem:
+        return line, "YAML does not allow a tab here. Use spaces."
+    near = text.split("\n")[max(line - 2, 0) : line]
+    for number, written in enumerate(near, start=line - len(near) + 1):
+        if odd := _ODD_CHARACTER.search(written):
+            return number, _odd_character(odd[0])
+    if near and near[-1].startswith("```"):
+        return line, "``` belongs to Markdown. Remove it."
+    if "escape" in problem:
+        return line, _BACKSLASH
+    if "flow" in (error.context or "") and error.context_mark and error.context != "while parsing a flow node":
+        return error.context_mark.line + 1, f"a bracket is not closed, or a comma is missing ({problem})."
+    if error.context == "while scanning a quoted scalar":
+        return line, "a quote is not closed."
+    hint = "Check the indentation, and that each key is followed by a colon and a space."
+    return line, f"not valid YAML: {problem}. {hint if name_lines else 'Put text in quotes.'}"
 
 
 def key_paths(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
@@ -227,17 +217,12 @@ def key_paths(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
             yield from key_paths(item, (*path, key))
 
 
-def _note_lines(parent: Parsed, key: Any, line: int, child: Parsed) -> None:
-    parent.lines[key,] = line
-    parent.lines.update({(key, *path): inner for path, inner in child.lines.items()})
-
-
-def _mend_character(character: str) -> str:
+def _odd_character(character: str) -> str:
     return f"YAML gives no meaning to the {unicodedata.name(character).lower()} here. Use plain spaces and colons."
 
 
-def _line(event: Any) -> int:
-    return int(event.start_mark.line) + 1
+def _line(node: Any) -> int:
+    return int(node.start_mark.line) + 1
 
 
 class _Writer(yaml.SafeDumper):

@@ -112,3 +112,10 @@ def test_any_text_is_read_or_refused(pieces):
     with contextlib.suppress(ConfigError):
         parsed = parse_yaml("".join(pieces), "f.yaml")
         assert set(parsed.lines) | {()} == set(key_paths(parsed.value))
+
+
+def test_an_anchor_may_be_named_again_and_the_first_merge_wins():
+    parsed = parse_yaml("a: &a {x: 1}\nb: &b {x: 2, y: 2}\nc:\n  <<: *a\n  <<: *b\nd: &a 3\ne: *a", "f.yaml")
+    assert (parsed.value["c"], parsed.value["e"]) == ({"x": 1, "y": 2}, 3)
+    assert (parsed.lines["c", "x"], parsed.lines["c", "y"]) == (1, 2)
+    assert read("a: &a {x: 1}\nb: &b {<<: *a, x: 2}\nc: {<<: [*a, *b]}")["c"] == {"x": 1}
