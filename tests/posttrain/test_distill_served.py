@@ -177,3 +177,25 @@ def test_another_kind_of_server_is_refused(tmp_path, dataset, url, old, new, wor
 
     with relay(url, rewrite) as other, pytest.raises((ConfigError, RunError), match=words):
         train(served_config(tmp_path, dataset, other))
+
+
+def test_a_redirect_is_refused_and_the_key_stays_out_of_the_message(monkeypatch):
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append((self.path, self.headers["Authorization"]))
+            self.send_response(307)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    monkeypatch.setenv("TEACHER_KEY", "secret")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        settings = client.TeacherServerKeys(url=f"http://127.0.0.1:{server.server_port}/é/", api_key_env="TEACHER_KEY")
+        try:
+            with pytest.raises(client.Refused, match="status 307") as refusal:
+                client.Client(settings).ask("models")
+        finally:
+            server.shutdown()
+    assert seen == [("/%C3%A9/v1/models", "Bearer secret")] and "secret" not in str(refusal.value)

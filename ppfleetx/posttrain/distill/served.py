@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import http.client
 import itertools
 import json
 import os
@@ -12,9 +11,9 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
-from urllib.parse import quote, urlsplit
 
 import numpy as np
+import urllib3
 
 from ppfleetx import device
 from ppfleetx.config.schema.posttrain import TeacherServerKeys
@@ -30,9 +29,7 @@ from ppfleetx.posttrain.distill.batch import DistillBatch
 from ppfleetx.posttrain.distill.loss import ABSENT, TopTargets
 from ppfleetx.posttrain.distill.teacher import check_top_k
 
-# Requests to the teacher's server, with a bounded number of further attempts.
-
-_PASSING = {408, 429, 500, 502, 503, 504}
+_TRANSIENT = {408, 429, 500, 502, 503, 504}
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 
 
@@ -45,8 +42,8 @@ class Client:
         self.name = f"The teacher at {settings.url}"
         self.give_up = threading.Event()
         """Set it to end the attempts of requests in other threads."""
-        self._settings, self._url = settings, urlsplit(settings.url)
-        self._headers = {"Content-Type": "application/json"}
+        self._settings, self._url = settings, settings.url.partition("#")[0].rstrip("/").removesuffix("/v1")
+        headers = {"Connection": "close"}  # The server might close a kept one just as it is used again.
         if settings.api_key_env is not None:
             key = os.environ.get(settings.api_key_env, "").strip()
             if not (key and key.isascii() and key.isprintable()):
@@ -54,25 +51,30 @@ class Client:
                     "Model.teacher_server.api_key_env must name an environment variable that holds the key, "
                     "and that one is not set, or holds more than one line of ASCII."
                 )
-            self._headers["Authorization"] = f"Bearer {key}"
+            headers["Authorization"] = f"Bearer {key}"
+        # The attempts are ours: urllib3's cannot be called off, and say nothing of a busy server.
+        self._pool = urllib3.PoolManager(
+            headers=headers, retries=False, timeout=settings.timeout, maxsize=settings.concurrency
+        )
 
     def ask(self, route: str, body: Any = None) -> Any:
         attempts, pause = self._settings.retries + 1, _FIRST_PAUSE
+        method = "GET" if body is None else "POST"
         for attempt in range(1, attempts + 1):
             try:
-                status, content = self._send(route, body)
-            except ssl.SSLCertVerificationError as error:
-                raise Refused(f"{self.name} has a certificate that is not trusted: {error}") from None
-            except (OSError, http.client.HTTPException) as error:
+                response = self._pool.request(method, f"{self._url}/v1/{route}", json=body, redirect=False)
+            except urllib3.exceptions.HTTPError as error:
+                if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in error.args):
+                    raise Refused(f"{self.name} has a certificate that is not trusted: {error}") from None
                 fault = f"{type(error).__name__}: {error}"
             else:
-                if status == 200:
+                if (status := response.status) == 200:
                     with contextlib.suppress(ValueError):
-                        return json.loads(content)
-                fault = f"status {status}: {_message(content)}"
-                if status not in _PASSING:
-                    mend = " Name the key's variable as Model.teacher_server.api_key_env." if status == 401 else ""
-                    raise Refused(f"{self.name} answered /v1/{route} with {fault}{mend}")
+                        return json.loads(response.data)
+                fault = f"status {status}: {_message(response.data)}"
+                if status not in _TRANSIENT:
+                    fix = " Name the key's variable as Model.teacher_server.api_key_env." if status == 401 else ""
+                    raise Refused(f"{self.name} answered /v1/{route} with {fault}{fix}")
             if attempt == attempts or self.give_up.is_set():
                 break
             logger.warning("%s failed (%s). Asking again in %g s.", self.name, fault, pause)
@@ -83,16 +85,6 @@ class Client:
             f"{self.name} gave no answer in {attempt} attempt{'s' * (attempt > 1)} ({fault}). Bring it back and run "
             "the same command again, or raise Model.teacher_server.retries or timeout."
         )
-
-    def _send(self, route: str, body: Any) -> tuple[int, bytes]:
-        url = self._url
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        path = f"{quote(url.path.rstrip('/').removesuffix('/v1'), safe='/%')}/v1/{route}"
-        with contextlib.closing(kind(url.netloc, timeout=self._settings.timeout)) as connection:
-            content = None if body is None else json.dumps(body).encode()
-            connection.request("GET" if body is None else "POST", path, content, self._headers)
-            response = connection.getresponse()
-            return response.status, response.read()
 
 
 def _message(content: bytes) -> str:
