@@ -2,6 +2,8 @@ import collections
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import tracemalloc
 
@@ -266,3 +268,30 @@ def test_consumed_samples_starts_a_run_further_on():
     assert field(read(DataLoader(dataset, batch_sampler=sampler), feed_config(3))) == list(sampler)
     evaluated = read(DataLoader(dataset, batch_sampler=sampler), feed_config(3), training=False)
     assert flat(field(evaluated)) == list(range(10))
+
+
+STALLED = """
+import os, signal, sys, threading
+from ppfleetx.data.loading.fetcher import Reader, Request
+from ppfleetx.data.loading.workers import Prefetch, start_workers
+
+def stall(samples):
+    os.write(tell, b"!")
+    threading.Event().wait()
+
+hear, tell = os.pipe()
+workers = start_workers(Reader([0], stall, 0), Prefetch(2))
+for _ in range(2):
+    workers.submit([Request([0], 0, 0)])
+    os.read(hear, 1)
+if sys.argv[1] == "killed":
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("end", "status"), [("killed", -signal.SIGKILL), ("without closing", 0)])
+def test_stalled_workers_end_with_their_rank(end, status):
+    # The output stays open for as long as any worker lives.
+    result = subprocess.run([sys.executable, "-c", STALLED, end], capture_output=True, timeout=120)
+    assert result.returncode == status, result.stderr

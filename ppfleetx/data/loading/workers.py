@@ -5,18 +5,17 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import itertools
+import multiprocessing
 import os
 import pickle
-import queue
 import signal
 import threading
-import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from multiprocessing.util import Finalize
 from typing import Any, NoReturn
 
 import paddle
@@ -46,12 +45,11 @@ class Prefetch:
 class Workers:
     """No workers: a batch is read when it is wanted."""
 
-    depth = 0
-    """How many global batches to ask for ahead."""
-
     def __init__(self, reader: Reader, prefetch: Prefetch) -> None:
         self._reader = reader
         self._prefetch = prefetch
+        self.depth = prefetch.num_workers * prefetch.prefetch_factor
+        """How many global batches to ask for ahead."""
 
     def submit(self, requests: Sequence[Request]) -> Pending:
         return lambda: self._reader.read(requests)
@@ -69,7 +67,6 @@ def start_workers(reader: Reader, prefetch: Prefetch) -> Workers:
 class _Threads(Workers):
     def __init__(self, reader: Reader, prefetch: Prefetch) -> None:
         super().__init__(reader, prefetch)
-        self.depth = prefetch.num_workers * prefetch.prefetch_factor
         self._pool = ThreadPoolExecutor(prefetch.num_workers, "ppfleetx-data")
 
     def submit(self, requests: Sequence[Request]) -> Pending:
@@ -87,25 +84,25 @@ class _Threads(Workers):
 
 
 class _Processes(Workers):
-    """Forked, like Paddle's own workers, so that a dataset need not be picklable."""
+    """Forked, like Paddle's own workers, so that a dataset need not be picklable.
+
+    Not a `ProcessPoolExecutor`: that waits for ever on a worker that is killed while it sends a batch.
+    """
 
     def __init__(self, reader: Reader, prefetch: Prefetch) -> None:
         super().__init__(reader, prefetch)
-        self.depth = prefetch.num_workers * prefetch.prefetch_factor
-        self._children: dict[Connection, int] = {}
-        self._stop = weakref.finalize(self, _stop_children, self._children, os.getpid())
+        fork, connections = multiprocessing.get_context("fork"), []
+        processes: list[BaseProcess] = []
+        # With a priority, this runs at exit before multiprocessing waits for its children.
+        self._stop = Finalize(self, _kill, [processes], exitpriority=0)
         for number in range(prefetch.num_workers):
-            ours, theirs = Pipe()
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns if any thread runs.
-                pid = os.fork()
-            if pid == 0:
-                for connection in (ours, *self._children):
-                    connection.close()
-                _serve(theirs, reader, prefetch, number)
-            theirs.close()
-            self._children[ours] = pid
-        self._turns = itertools.cycle(list(self._children))
+            ours, theirs = fork.Pipe()
+            process = fork.Process(target=_serve, args=(theirs, reader, prefetch, number))
+            with theirs:
+                process.start()
+            processes.append(process)
+            connections.append(ours)
+        self._turns = itertools.cycle(connections)
 
     def submit(self, requests: Sequence[Request]) -> Pending:
         connection = next(self._turns)
@@ -139,54 +136,43 @@ def _too_slow(reader: Reader, requests: Sequence[Request], timeout: float) -> Da
     return DataError(f"Reading {_describe(reader, requests)} took over {timeout:g} s, the loader's timeout.")
 
 
-def _stop_children(children: dict[Connection, int], parent: int) -> None:
-    if os.getpid() != parent:
-        return
-    for connection, pid in children.items():
-        connection.close()
-        with contextlib.suppress(ProcessLookupError, ChildProcessError):
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+def _kill(processes: list[BaseProcess]) -> None:
+    for process in processes:
+        process.kill()
+        process.join()
 
 
 def _serve(connection: Connection, reader: Reader, prefetch: Prefetch, number: int) -> NoReturn:
-    inbox: queue.SimpleQueue[Sequence[Request]] = queue.SimpleQueue()
-    outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    try:
-        # A signal to the whole process group must leave the rank time to finish its step and save.
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, signal.SIG_IGN)
-        core.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-        left_accelerator = not device.is_cpu()
-        paddle.set_device("cpu")  # Nor does an accelerator.
-        copyreg.pickle(paddle.Tensor, _reduce_tensor)  # Paddle 3.2 cannot pickle one.
-        # With a thread for each direction, neither side ever blocks on a full pipe, and a dead rank is noticed.
-        for relay in ((connection.recv, inbox.put), (outbox.get, connection.send_bytes)):
-            threading.Thread(target=_relay, args=relay, daemon=True).start()
-        initialise = prefetch.worker_init_fn
-        while True:
-            requests = inbox.get()
-            try:
-                if initialise:
-                    initialise(number)
-                    initialise = None
-                outbox.put(pickle.dumps(reader.read(requests), pickle.HIGHEST_PROTOCOL))
-            except Exception as error:
-                failure = blame(f"A data worker failed on {_describe(reader, requests)}", error)
-                if left_accelerator and "(External)" in str(failure):  # Paddle's mark on a driver's error.
-                    failure = DataError(f"{failure}\n{_NO_ACCELERATOR}")
-                outbox.put(pickle.dumps(failure))
-    finally:
-        os._exit(1)
+    # A signal to the whole process group must leave the rank time to finish its step and save.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_rank, daemon=True).start()
+    core.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+    left_accelerator = not device.is_cpu()
+    paddle.set_device("cpu")  # Nor does an accelerator.
+    copyreg.pickle(paddle.Tensor, _reduce_tensor)  # Paddle 3.2 cannot pickle one.
+    sender = ThreadPoolExecutor(1)  # A full pipe does not hold up the next batch.
+    initialise = prefetch.worker_init_fn
+    while True:
+        requests = connection.recv()
+        try:
+            if initialise:
+                initialise(number)
+                initialise = None
+            answer = pickle.dumps(reader.read(requests), pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            failure = blame(f"A data worker failed on {_describe(reader, requests)}", error)
+            if left_accelerator and "(External)" in str(failure):  # Paddle's mark on a driver's error.
+                failure = DataError(f"{failure}\n{_NO_ACCELERATOR}")
+            answer = pickle.dumps(failure)
+        sender.submit(connection.send_bytes, answer)
+
+
+def _exit_with_rank() -> NoReturn:
+    if rank := multiprocessing.parent_process():
+        rank.join()
+    os._exit(0)
 
 
 def _reduce_tensor(tensor: paddle.Tensor) -> tuple[Any, ...]:
     return paddle.to_tensor, (tensor.numpy(), None, "cpu", tensor.stop_gradient)
-
-
-def _relay(take: Callable[[], Any], give: Callable[[Any], None]) -> NoReturn:
-    try:
-        while True:
-            give(take())
-    finally:
-        os._exit(0)
