@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 
 from ppfleetx import log
-from ppfleetx.config.derived import derive_if_unset, set_derived, value_at
+from ppfleetx.config.axes import AXES, data_ranks, rank_factors, sharding_stage
+from ppfleetx.config.derived import derive_if_unset, set_derived
 from ppfleetx.config.schema import Config
 from ppfleetx.errors import ConfigError
 
 
 def derive_degrees(config: Config, world_size: int) -> None:
-    keys = ["dp_degree", "mp_degree", "pp_degree", "sharding.sharding_degree"]
-    degrees = {f"Distributed.{key}": value_at(config.Distributed, key) or 1 for key in keys}
+    degrees = {f"Distributed.{AXES[name].key}": degree for name, degree in rank_factors(config).items()}
     needed = math.prod(degrees.values())
     is_dp_written = config.Distributed.dp_degree is not None
     if world_size % needed or (is_dp_written and needed != world_size):
@@ -62,17 +62,12 @@ def derive_batch_sizes(config: Config) -> None:
     set_derived(config, "Engine.accumulate_steps", local // micro)
 
 
-def data_ranks(config: Config) -> int:
-    return config.Distributed.dp_degree * config.Distributed.sharding.sharding_degree
-
-
 def ranks_in_words(count: int, kind: str = "") -> str:
     return f"{count} {kind}rank{'s' * (count != 1)}"
 
 
 def check_layout(config: Config) -> None:
-    layout = config.Distributed
-    stage = layout.sharding.sharding_stage if layout.sharding.sharding_degree > 1 else 0
+    layout, stage = config.Distributed, sharding_stage(config)
     if stage >= 2 and layout.pp_degree > 1:
         raise ConfigError(
             f"Distributed.sharding.sharding_stage={stage} cannot be combined with Distributed.pp_degree="

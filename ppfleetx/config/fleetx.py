@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ppfleetx import log
-from ppfleetx.config.degrees import data_ranks, ranks_in_words
+from ppfleetx.config.axes import data_ranks
+from ppfleetx.config.degrees import ranks_in_words
 from ppfleetx.config.derived import set_derived, value_at
 from ppfleetx.config.messages import as_mapping
 from ppfleetx.config.modules import has_own_module

@@ -29,7 +29,7 @@ class RunningStatistics:
 
     def agree(self, executor: Executor) -> None:
         """Give every data rank the first one's, which are those that a checkpoint holds."""
-        axis = topology.current().data
+        axis = topology.current().loss
         if axis.size > 1 and not self._agreed:
             with paddle.no_grad():
                 for held in executor.weights():

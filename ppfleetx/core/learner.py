@@ -16,7 +16,7 @@ from paddle.optimizer import Optimizer
 
 from ppfleetx import device, ops
 from ppfleetx.checkpoint import Checkpoint, LearnerState
-from ppfleetx.config import resolve
+from ppfleetx.config import axes, resolve
 from ppfleetx.core import weights
 from ppfleetx.core.batch_norm import RunningStatistics
 from ppfleetx.core.hooks import ModuleHooks, check_module
@@ -25,9 +25,8 @@ from ppfleetx.core.recompute import recomputed_blocks, recomputing
 from ppfleetx.core.types import Hook, Totals, Update
 from ppfleetx.data.loading.feed import GlobalBatch
 from ppfleetx.distributed import startup, topology
-from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.parallelize import parallelize
-from ppfleetx.distributed.parameters import Entry
+from ppfleetx.distributed.parameters import Entry, Held
 from ppfleetx.distributed.rng import preserved_streams
 from ppfleetx.distributed.slices import LocalTensor, TensorSource
 from ppfleetx.distributed.timers import span
@@ -70,8 +69,7 @@ class Learner:
         self.precision = Precision(config.Engine.mix_precision)
         if optimizer is not None:
             binding.check_optimizer(optimizer)
-            sliced = job.mp.size > 1 or (job.sharding.size > 1 and sharding.sharding_stage == 3)
-            self._clip_norm = binding.lift_clipping(optimizer, weights_are_split=sliced)
+            self._clip_norm = binding.lift_clipping(optimizer, weights_are_split=axes.splits_weights(config))
         weights.cancel(module)
         with preserved_streams():
             self.state, self.pretrained = weights.describe(module, self._seed, optimizer, pretrained)
@@ -238,8 +236,8 @@ class Learner:
         lr, loss_scale = self.rate.value, self.precision.loss_scale
         if totals.weight == 0:
             return Update(totals, lr, loss_scale, 0.0, "no targets")
-        # Fleet has averaged over the data ranks, where the sum is wanted.
-        correction = job.data.size * nominal_weight / (loss_scale * totals.weight)
+        # The executor has averaged over the terms of the loss, where the sum is wanted.
+        correction = job.loss.size * nominal_weight / (loss_scale * totals.weight)
         norm = math.sqrt(clipped_squares + exempt_squares) * correction
         if not (math.isfinite(norm) and math.isfinite(totals.means()["loss"])):
             return Update(totals, lr, loss_scale, norm, "overflow" if self.precision.lower_scale() else "not finite")

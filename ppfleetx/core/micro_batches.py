@@ -22,7 +22,7 @@ from ppfleetx.optims.precision import Precision
 
 
 class MicroBatches:
-    """The `Work` that an executor runs.
+    """The `MicroBatchRunner` that an executor runs.
 
     The global batch's weight is known only after its last forward pass. So each loss is divided by a nominal weight,
     which keeps float16 gradients in range, and the `Learner` corrects the gradients afterwards.
@@ -57,7 +57,7 @@ class MicroBatches:
         self.nominal_weight = nominal_weight
         if self.training and nominal_weight is None and self._weights[0] is not None:
             real = zip(self._weights, self._micro_batches, strict=True)
-            self.nominal_weight = self._over_data_ranks(sum(_number(weight) for weight, micro in real if micro.samples))
+            self.nominal_weight = self._over_ranks(sum(_number(weight) for weight, micro in real if micro.samples))
 
     def run_whole(self, index: int, after_forward: Callable[[], None] = lambda: None) -> paddle.Tensor | None:
         result = self._call(index, "", self._step, self._batches[index])
@@ -76,14 +76,15 @@ class MicroBatches:
             self._module.backward(loss)
 
     def totals(self) -> Totals:
-        """This rank's share. The ranks of a tensor-parallel group all saw the same, so only the first has one."""
+        """This rank's share. What several ranks saw alike, only the first reports."""
         self._id_checks.settle()
-        totals = Totals()
-        if topology.current().mp.rank == 0:
+        job, totals = topology.current(), Totals()
+        if job.reports_loss:
             for name, value, weight in self._sums:
                 if (weight := _number(weight)) < 0:
                     raise ModuleError(f"The weight of {name!r} is {weight:g}. It counts targets, so it is 0 or more.")
                 totals.add(name, _number(value), weight)
+        if job.same_samples.rank == 0:
             totals.tokens = sum(int(_number(count)) for count in self._tokens)
             totals.flops = self._flops
         return totals
@@ -118,7 +119,7 @@ class MicroBatches:
         if self.nominal_weight is None:
             is_mean = isinstance(result, paddle.Tensor)
             self.nominal_weight = (
-                self._batch.samples if is_mean else self._over_data_ranks(_number(loss.weight) * self.count)
+                self._batch.samples if is_mean else self._over_ranks(_number(loss.weight) * self.count)
             )
         # A filler runs only so that this rank takes part in every exchange.
         return loss.sum * (self._precision.loss_scale / self.nominal_weight if micro.samples else 0.0)
@@ -167,7 +168,7 @@ class MicroBatches:
 
     def _keep_predictions(self, index: int, outputs: Any, batch_loss: Loss | None = None) -> None:
         micro = self._micro_batches[index]
-        if not micro.samples or topology.current().mp.rank != 0:
+        if not micro.samples or topology.current().same_samples.rank != 0:
             return
         if outputs is None and batch_loss is not None:
             mean = _number(batch_loss.sum) / weight if (weight := _number(batch_loss.weight)) else None
@@ -177,8 +178,8 @@ class MicroBatches:
         for row, sample in enumerate(micro.sample_ids):
             self.predictions.append((int(sample), {name: column[row] for name, column in columns.items()}))
 
-    def _over_data_ranks(self, weight: float) -> float:
-        axis = topology.current().data
+    def _over_ranks(self, weight: float) -> float:
+        axis = topology.current().loss
         if axis.size > 1:
             weight = axis.reduce_(device.to_tensor([weight], "float64")).item()
         return weight if 0 < weight < float("inf") else float(self._batch.samples)

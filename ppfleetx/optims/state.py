@@ -10,7 +10,7 @@ import paddle
 from paddle.optimizer import Optimizer
 
 from ppfleetx import device
-from ppfleetx.distributed.executor import Held
+from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.slices import LocalTensor, Slicing, TensorSource
 from ppfleetx.errors import CheckpointError, ModuleError
 

@@ -6,8 +6,8 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from ppfleetx.config import Config, axes
 from ppfleetx.planner.workload import Workload
 
 _LARGEST_MICRO_BATCH = 256
@@ -15,6 +15,8 @@ _LARGEST_MICRO_BATCH = 256
 
 @dataclass(frozen=True)
 class Layout:
+    """The degrees are named as in `AXES`."""
+
     dp: int
     sharding: int
     stage: int
@@ -29,27 +31,24 @@ class Layout:
     no_recompute_layers: int = 0
 
     @staticmethod
-    def of(config: Any) -> Layout:
-        layout, sharding = config.Distributed, config.Distributed.sharding
+    def of(config: Config) -> Layout:
+        layout, model = config.Distributed, config.Model
         return Layout(
-            layout.dp_degree,
-            sharding.sharding_degree,
-            sharding.sharding_stage if sharding.sharding_degree > 1 else 0,
-            layout.mp_degree,
-            layout.pp_degree,
-            layout.virtual_pp_degree if layout.pp_degree > 1 else 1,
-            layout.sequence_parallel and layout.mp_degree > 1,
-            config.Global.micro_batch_size,
-            (config.Model.get("recompute_granularity") or "full") if config.Model.get("use_recompute") else None,
-            sharding.sharding_offload,
-            len(set(config.Model.get("no_recompute_layers") or ())),
+            **axes.degrees(config),
+            stage=axes.sharding_stage(config),
+            virtual_pp=layout.virtual_pp_degree if layout.pp_degree > 1 else 1,
+            sequence_parallel=layout.sequence_parallel and layout.mp_degree > 1,
+            micro_batch=config.Global.micro_batch_size,
+            recompute=(model.get("recompute_granularity") or "full") if model.get("use_recompute") else None,
+            offload=layout.sharding.sharding_offload,
+            no_recompute_layers=len(set(model.get("no_recompute_layers") or ())),
         )
 
     def micro_batches(self, global_batch: int) -> int:
         return global_batch // (self.dp * self.sharding * self.micro_batch)
 
     def name(self) -> str:
-        degrees = {"dp": self.dp, f"stage{self.stage}:": self.sharding, "mp": self.mp, "pp": self.pp}
+        degrees = {name.replace("sharding", f"stage{self.stage}:"): getattr(self, name) for name in axes.AXES}
         parts = [f"{kind}{degree}" for kind, degree in degrees.items() if degree > 1] or ["one device"]
         parts += ["sequence"] * self.sequence_parallel + [f"virtual{self.virtual_pp}"] * (self.virtual_pp > 1)
         return " ".join(parts)
@@ -60,12 +59,9 @@ class Layout:
             "Global.global_batch_size": workload.global_batch,
             "Global.local_batch_size": "null",
             "Global.micro_batch_size": self.micro_batch,
-            "Distributed.dp_degree": self.dp,
-            "Distributed.mp_degree": self.mp,
-            "Distributed.pp_degree": self.pp,
+            **{f"Distributed.{axis.key}": getattr(self, name) for name, axis in axes.AXES.items()},
             "Distributed.virtual_pp_degree": self.virtual_pp,
             "Distributed.sequence_parallel": str(self.sequence_parallel).lower(),
-            "Distributed.sharding.sharding_degree": self.sharding,
             "Distributed.sharding.sharding_stage": self.stage or 1,
             "Model.use_recompute": str(self.recompute is not None).lower(),
             "Model.recompute_granularity": self.recompute or "null",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ppfleetx import device
+from ppfleetx.config import Config
 from ppfleetx.core.performance import memory_advice
 from ppfleetx.log import logger
 from ppfleetx.planner.layouts import Layout, valid_layouts
@@ -48,7 +49,7 @@ def devices_needed(workload: Workload, devices: int, on_cpu: bool, capacity: int
     return None
 
 
-def warn_if_too_large(config: Any, module: Any) -> None:
+def warn_if_too_large(config: Config, module: Any) -> None:
     available = device.available_memory()
     if available is None or config.Model.get("module") not in PLANNED_MODULES:
         return

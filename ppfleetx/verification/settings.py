@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 
-from ppfleetx.config import Config, resolve
+from ppfleetx.config import Config, axes, resolve
 from ppfleetx.config.modules import MODULES
 from ppfleetx.config.schema.model import ClassifierKeys
 from ppfleetx.errors import ConfigError
@@ -70,4 +70,4 @@ def _shrink_batch(config: Config) -> None:
     if local < sizes.local_batch_size:
         sizes.micro_batch_size = sizes.micro_batch_size  # An assigned value is no longer derived from the others.
         sizes.local_batch_size = local
-        sizes.global_batch_size = local * layout.dp_degree * layout.sharding.sharding_degree
+        sizes.global_batch_size = local * axes.data_ranks(config)

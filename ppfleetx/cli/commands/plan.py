@@ -12,13 +12,13 @@ import math
 import re
 
 from ppfleetx.cli.arguments import add_config_arguments
-from ppfleetx.config import Config, get_config, resolve
+from ppfleetx.config import Config, axes, get_config, resolve
 from ppfleetx.config.derived import is_derived
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import report
 
 _UNITS = {"m": 2, "g": 3, "t": 4}
-_NO_LAYOUT = [f"Distributed.{key}=null" for key in ("dp_degree", "mp_degree", "pp_degree", "sharding.sharding_degree")]
+_NO_LAYOUT = [f"Distributed.{axis.key}=null" for axis in axes.AXES.values()]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ import paddle
 from paddle import nn
 
 from ppfleetx import device
-from ppfleetx.config import resolve
+from ppfleetx.config import axes, resolve
 from ppfleetx.config.derived import is_derived
 from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.callbacks.dashboard import Dashboard
@@ -286,12 +286,11 @@ class EagerEngine(Run, BasicEngine):
                 yield
 
     def _describe(self) -> str:
-        job, sharding = topology.current(), self.configs.Distributed.sharding
-        degrees = {"dp": job.dp, f"stage-{sharding.sharding_stage} sharding": job.sharding, "mp": job.mp, "pp": job.pp}
-        layout = " x ".join(f"{name} {axis.size}" for name, axis in degrees.items() if axis.size > 1) or "one process"
+        degrees = (f"{name} {degree}" for name, degree in axes.degrees(self.configs).items() if degree > 1)
+        layout = " x ".join(degrees).replace("sharding", f"stage-{axes.sharding_stage(self.configs)} sharding")
         size = sum(math.prod(shape) for shape in self.learner.state.shapes.values())
         return (
-            f"{type(self.module).__name__} with {size:,} weights on {device.describe()}; {layout}; "
+            f"{type(self.module).__name__} with {size:,} weights on {device.describe()}; {layout or 'one process'}; "
             f"precision {self.learner.precision.describe()}."
         )
 

@@ -179,7 +179,7 @@ class DropPath(Dropout):
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         if not self.rate:
             return x
-        shared = topology.current().mp.size > 1
+        shared = topology.current().same_samples.size > 1
         with get_rng_state_tracker().rng_state(REPLICATED_STREAM) if shared else contextlib.nullcontext():
             kept = (paddle.rand([x.shape[0], 1, 1]) >= self.p).astype("float32")
         return ops.to_float32(x) * (kept / (1 - self.p))

@@ -14,6 +14,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from ppfleetx import device
+from ppfleetx.config import axes
 from ppfleetx.config.schema.model import LoraKeys
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.types import Loss
@@ -45,8 +46,8 @@ def continue_prompts(
 ) -> dict[str, str]:
     """On the first rank. Without written `prompts`, one text from nothing where that is possible."""
     job = topology.current()
-    sliced = job.sharding.size > 1 and config["Distributed"]["sharding"]["sharding_stage"] == 3
-    if tokenizer is None or sliced or job.mp.size > 1 or job.pp.size > 1:
+    sliced = job.world.size > job.data.size or (job.sharding.size > 1 and axes.splits_weights(config))
+    if tokenizer is None or sliced:
         if prompts:
             notice("Model.sample_prompts has no effect: it needs a tokenizer, and ranks that hold the whole model.")
         return {}

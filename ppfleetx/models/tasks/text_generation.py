@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 from paddle.static import InputSpec
 
+from ppfleetx.config import axes
 from ppfleetx.core import EagerEngine, Run
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.generation import Completion, Generator, recipe
@@ -62,7 +63,7 @@ class GPTGenerationModule(TextModule):
 
     def _complete(self, prompts: Sequence[Prompt]) -> list[Completion]:
         layout, precision = self.configs["Distributed"], self.configs["Engine"]["mix_precision"]
-        sharded = layout["sharding"]["sharding_degree"] > 1 and layout["sharding"]["sharding_stage"] == 3
+        sharded = axes.sharding_stage(self.configs) == 3
         if sharded or layout["pp_degree"] > 1 or (layout["sequence_parallel"] and layout["mp_degree"] > 1):
             raise ConfigError(_WHOLE_LAYERS)
         if not all(weight._is_initialized() for weight in self.model.parameters()):

@@ -125,8 +125,8 @@ class ServedTeacher:
         computes_loss = job.pp.rank == job.pp.size - 1
         # One rank asks for its tensor-parallel group, as a server's last digits may differ between requests.
         with span("forward"):
-            tops = all_or_none(lambda: self._score(batches) if computes_loss and job.mp.rank == 0 else [])
-        for one, (ids, logprobs) in zip(batches, job.mp.gather(tops)[0], strict=computes_loss):
+            tops = all_or_none(lambda: self._score(batches) if computes_loss and job.same_samples.rank == 0 else [])
+        for one, (ids, logprobs) in zip(batches, job.same_samples.gather(tops)[0], strict=computes_loss):
             with_rest = self._top_k < self.vocab_size
             one.targets = TopTargets(device.to_tensor(ids), device.to_tensor(logprobs), with_rest)
 

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import paddle
 
+from ppfleetx.config import axes
 from ppfleetx.core import Loss
 from ppfleetx.data.loading.batches import GlobalBatch
-from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.ops import loss
@@ -47,8 +47,7 @@ class LocalTeacher:
         self.max_positions: int | None = module.model.spec.max_positions
         check_top_k(top_k, self.vocab_size)
         module.top_k = top_k
-        stage = self._learner.config.Distributed.sharding.sharding_stage
-        module.sliced = topology.current().sharding.size > 1 and stage == 3
+        module.sliced = axes.sharding_stage(self._learner.config) == 3
 
     def check_student(self, student: CausalLMModule) -> None:
         check_reads_same_tokens(self._module, student, "teacher")

@@ -106,7 +106,7 @@ class Rewards:
         rewards = np.zeros(len(rollouts))
         if self._function is not None:
             # Once for each tensor-parallel group, since a function may be slow, or answer differently each time.
-            group = topology.current().mp
+            group = topology.current().same_samples
             mine = list(zip(rollouts, seeds, strict=True))[group.rank :: group.size]
             with preserved_streams():
                 values = all_or_none(lambda: [self._call(rollout, seed) for rollout, seed in mine])

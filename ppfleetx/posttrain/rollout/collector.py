@@ -90,7 +90,7 @@ class Collector:
 
     def collect(self, prompts: Sequence[Prompt], seeds: Sequence[int], greedy: bool = False) -> list[Rollout]:
         """One rollout for each of this data rank's prompts, from the current weights. All ranks call it together."""
-        group = topology.current().mp
+        group = topology.current().same_samples
         jobs = [(Rollout.start(prompt), seed) for prompt, seed in zip(prompts, seeds, strict=True)]
         mine = jobs[group.rank :: group.size]  # Each rank of a tensor-parallel group has the whole model here.
         with span("forward"), preserved_streams():

@@ -9,9 +9,9 @@ import numpy as np
 import paddle
 
 from ppfleetx import ops
+from ppfleetx.config import axes
 from ppfleetx.config.schema.posttrain import RolloutKeys
 from ppfleetx.core import Learner
-from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError
 from ppfleetx.generation import Completion, Generator, Sampling
 from ppfleetx.models.common.blocks import Execution
@@ -40,10 +40,8 @@ class LocalEngine:
     """Our own generation: on the learner's weights where a rank has them all, else on a copy that sleep frees."""
 
     def __init__(self, learner: Learner, settings: RolloutKeys) -> None:
-        job, module = topology.current(), learner.module
-        sliced = job.sharding.size > 1 and learner.config.Distributed.sharding.sharding_stage == 3
-        self._shared = None if sliced or job.mp.size > 1 else module.model
-        self._module: Any = module
+        self._shared = None if axes.splits_weights(learner.config) else learner.module.model
+        self._module: Any = learner.module
         self._dtype = learner.precision.dtype
         self._budget = settings.cache_gb * 2**30
         self.model: Any = None
