@@ -127,7 +127,7 @@ _EARLIER_PATHS = {
     "posttrain.distill.batch": "posttrain.distill.lesson",
     "posttrain.distill.loss": "posttrain.distill.formulas",
     "posttrain.distill.served": "posttrain.distill.client",
-    "posttrain.rl.module": "posttrain.rl.policy",
+    "posttrain.rl.module": "posttrain.rl.policy posttrain.rl.grpo",
     "posttrain.rl.rewards": "posttrain.rl.scoring",
     "posttrain.roles": "posttrain.frozen",
     "posttrain.rollout.collector": "posttrain.rollout.turns",

@@ -5,13 +5,15 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import paddle
 
 from ppfleetx.checkpoint import Checkpoint, is_checkpoint
-from ppfleetx.config import AttrDict
+from ppfleetx.config import AttrDict, Config
+from ppfleetx.config.schema.model import LanguageKeys
+from ppfleetx.config.schema.posttrain import RolloutKeys
 from ppfleetx.core import BasicModule, Learner, Run
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, UserError
@@ -21,6 +23,8 @@ from ppfleetx.models.common.spec import SPEC_KEYS
 from ppfleetx.models.gpt.fleetx import is_fleetx_checkpoint
 from ppfleetx.models.hf.pretrained import peek_checkpoint
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
+from ppfleetx.posttrain.rollout import Collector
+from ppfleetx.posttrain.rollout.record import RolloutPlots
 
 M = TypeVar("M", bound=BasicModule)
 
@@ -37,14 +41,44 @@ _IDLE_IF_FROZEN = _NEVER_READ | dict.fromkeys(
 )
 
 
-def without_dropout(configs: Mapping[str, Any]) -> Any:
-    """Dropout that is written stays."""
-    changed: Any = copy.copy(configs)
-    changed["Model"] = AttrDict(_DROPOUT | written(configs.get("Model")))
-    return changed
+class PostTrainingModule(CausalLMModule):
+    """Trains beside a frozen model, on rollouts if it has any, and with no dropout but what is written."""
+
+    keys: ClassVar[type[LanguageKeys]]
+    frozen_role: ClassVar[str]
+    _frozen_record: dict[str, Any] | None = None
+
+    def process_configs(self, configs: Any) -> Any:
+        self.settings = self.keys.model_validate(written(configs["Model"]))
+        configs = copy.copy(configs)
+        configs["Model"] = AttrDict(_DROPOUT | written(configs["Model"]))
+        return configs
+
+    def setup(self, engine: Run) -> None:
+        if getattr(self, "loss_fn", None) is not None:
+            raise ConfigError(f"{type(self).__name__} has a loss of its own, and would not use get_loss_fn. Remove it.")
+
+    def _start_sampling(self, engine: Run, settings: RolloutKeys, max_positions: int) -> None:
+        self._collector = Collector(engine.learner, settings, max_positions)
+        self._plots = RolloutPlots(settings.plot_every)
+        engine.callbacks.append(self._plots)
+
+    def extra_state(self) -> dict[str, Any]:
+        return {self.frozen_role: self._frozen_record}
+
+    def load_extra_state(self, state: dict[str, Any]) -> None:
+        # With a served teacher or without a KL term for now, it is handed on.
+        self._frozen_record = self._frozen_record or state.get(self.frozen_role)
+
+    def count_flops(self, batch: Any) -> None:
+        """None: much of a step is generation or the frozen model's, which a count for training would misrepresent."""
+
+    def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
+        """These losses have no perplexity."""
+        return {}
 
 
-def role_keys(config: Any, role: str, start_from: str | None = None) -> dict[str, Any]:
+def role_keys(config: Config, role: str, start_from: str | None = None) -> dict[str, Any]:
     """`Model.<role>`. Unless it names a pretrained model, it describes `start_from`, or the config's starting point."""
     own = written(config.Model.get(role))
     for key, reason in (_IDLE_IN_CRITIC if role == "critic" else _IDLE_IF_FROZEN).items():
@@ -73,7 +107,7 @@ def continued_checkpoint(engine: Run) -> Checkpoint | None:
     return next(filter(None, map(peek_checkpoint, filter(None, folders))), None)
 
 
-def build_role(kind: type[M], config: Any, role: str, keys: Mapping[str, Any]) -> M:
+def build_role(kind: type[M], config: Config, role: str, keys: Mapping[str, Any]) -> M:
     # Without the run's folders, whose checkpoints hold the model in training.
     configs = AttrDict({"Global": config.Global, "Distributed": config.Distributed, "Model": dict(keys)})
     try:
@@ -91,18 +125,13 @@ def check_reads_same_tokens(module: CausalLMModule, student: CausalLMModule, rol
         raise ConfigError(f"Model.{role} knows {theirs} tokens, and the model in training {ours}. Choose another.")
 
 
-def refuse_loss_fn(module: BasicModule) -> None:
-    if getattr(module, "loss_fn", None) is not None:
-        raise ConfigError(f"{type(module).__name__} has a loss of its own, and would not use get_loss_fn. Remove it.")
-
-
 # A reference or a teacher. Checkpoints do not hold it, but say where it came from and what it was.
 
 
 class FrozenRole:
     """A module keeps `record` in its extra state, under the role's name."""
 
-    def __init__(self, config: Any, role: str, continued: Checkpoint | None) -> None:
+    def __init__(self, config: Config, role: str, continued: Checkpoint | None) -> None:
         self._config, self._role = config, role
         self.record: dict[str, Any] | None = None
         start_from = None
@@ -142,7 +171,7 @@ class FrozenRole:
         return f"Until now it was read from {saved['source']}. To keep that model, name it as {key}."
 
 
-def _is_of_another_module(checkpoint: Checkpoint, config: Any) -> bool:
+def _is_of_another_module(checkpoint: Checkpoint, config: Config) -> bool:
     return bool((checkpoint.config.get("Model") or {}).get("module") != config.Model.get("module"))
 
 

@@ -28,7 +28,7 @@ def _named(index: int) -> property:
     return property(lambda batch: batch[index], lambda batch, part: batch.__setitem__(index, part))
 
 
-def _copying(method: Callable[..., Any]) -> Any:
+def _copying(method: Any) -> Any:
     """A method of `list` that hands out items, which are first replaced by copies if they are the checked parts.
 
     So a write to one shows as a difference. `inplace_version` would miss `set_value`, `copy_` and NumPy's views.

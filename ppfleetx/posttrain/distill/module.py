@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ppfleetx import device
+from ppfleetx import device, ops
 from ppfleetx.config.schema.posttrain import DistillKeys
 from ppfleetx.core import Learner, Loss, Run
 from ppfleetx.core.types import Hook, Totals, Update
@@ -19,58 +19,45 @@ from ppfleetx.distributed import topology
 from ppfleetx.distributed.rng import derive_seed
 from ppfleetx.errors import ConfigError, DataError, ModuleError
 from ppfleetx.log import notice
-from ppfleetx.models.common.blocks import written
-from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.posttrain.distill.batch import DistillBatch, as_sampled, as_written
 from ppfleetx.posttrain.distill.loss import Divergence, token_losses, weighted_loss
 from ppfleetx.posttrain.distill.served import ServedTeacher
 from ppfleetx.posttrain.distill.teacher import LocalTeacher, Teacher
-from ppfleetx.posttrain.roles import FrozenRole, continued_checkpoint, refuse_loss_fn, without_dropout
-from ppfleetx.posttrain.rollout import Collector, Rollout
-from ppfleetx.posttrain.rollout.record import RolloutPlots, rollout_totals
+from ppfleetx.posttrain.roles import FrozenRole, PostTrainingModule, continued_checkpoint
+from ppfleetx.posttrain.rollout import Rollout
+from ppfleetx.posttrain.rollout.record import rollout_totals
 
 _KL = Divergence("forward_kl")
 
 
-class DistillModule(CausalLMModule):
+class DistillModule(PostTrainingModule):
     """The loss is the mean divergence over the response tokens of the global batch. Checkpoints hold the student."""
 
-    _teacher_record: dict[str, Any] | None = None
-
-    def process_configs(self, configs: Any) -> Any:
-        self.settings = settings = DistillKeys.model_validate(written(configs["Model"]))
-        self._divergence = Divergence(settings.divergence, settings.jsd_beta, settings.temperature)
-        return without_dropout(configs)
+    keys = DistillKeys
+    settings: DistillKeys
+    frozen_role = "teacher"
 
     def setup(self, engine: Run) -> None:
-        refuse_loss_fn(self)
+        super().setup(engine)
         if engine.mode in ("export", "inference"):
             return
         settings, self._seed = self.settings, engine.configs.Global.seed
+        self._divergence = Divergence(settings.divergence, settings.jsd_beta, settings.temperature)
         if "jsd_beta" in settings.model_fields_set and settings.divergence != "jsd":
             notice(f"Model.jsd_beta has no effect while Model.divergence is {settings.divergence}.")
         if "rollout" in settings.model_fields_set and not settings.sampled_share:
             notice("Model.rollout has no effect while Model.sampled_share is 0.")
         if settings.sampled_share:
-            self._collector = Collector(engine.learner, settings.rollout, self.model.spec.max_positions)
-            self._plots = RolloutPlots(settings.rollout.plot_every)
-            engine.callbacks.append(self._plots)
+            self._start_sampling(engine, settings.rollout, self.model.spec.max_positions)
         self._teacher: Teacher
         if settings.teacher_server is not None and settings.teacher_top_k is not None:
             self._teacher = ServedTeacher(settings.teacher_server, settings.teacher_top_k, self)
         else:
             role = FrozenRole(engine.configs, "teacher", continued_checkpoint(engine))
             self._teacher = LocalTeacher(role, settings.teacher_top_k)
-            self._teacher_record = role.record
+            self._frozen_record = role.record
         self._teacher.check_student(self)
         self._trains = engine.mode == "train"
-
-    def extra_state(self) -> dict[str, Any]:
-        return {"teacher": self._teacher_record}
-
-    def load_extra_state(self, state: dict[str, Any]) -> None:
-        # With a served teacher for now, it is handed on.
-        self._teacher_record = self._teacher_record or state.get("teacher")
 
     def check_dataset(self, dataset: Any) -> None:
         if isinstance(dataset, PromptDataset):
@@ -107,9 +94,9 @@ class DistillModule(CausalLMModule):
     # A global batch
 
     def run_update(self, learner: Learner, batch: GlobalBatch) -> Update:
-        taught, figures = self._prepare(batch, training=True)
+        taught, metrics = self._prepare(batch, training=True)
         update = learner.update(taught)
-        update.totals.include(figures)
+        update.totals.include(metrics)
         return update
 
     def run_evaluation(self, learner: Learner, batch: GlobalBatch, hook: Hook) -> tuple[Totals, list[tuple[int, Any]]]:
@@ -117,13 +104,14 @@ class DistillModule(CausalLMModule):
         return learner.evaluate(self._prepare(batch, training=False)[0], hook)
 
     def _prepare(self, batch: GlobalBatch, training: bool) -> tuple[GlobalBatch, Totals]:
-        """The student's batches with their targets, and figures on what was sampled."""
-        figures = Totals()
+        """The student's batches with their targets, and metrics on what was sampled."""
+        metrics = Totals()
         if isinstance(batch.micro_batches[0].batch, Examples):
             sampled: dict[int, Rollout] = {}
             if self.settings.sampled_share:
                 sampled = self._sample(batch, training)
-                figures = _sampling_figures(batch, list(sampled.values()))
+                rows = sum(micro.samples for micro in batch.micro_batches)
+                metrics = rollout_totals(list(sampled.values()), sampled=(len(sampled), rows))
             ours, theirs = self._lay_out(batch, sampled)
         elif training and self.settings.sampled_share:
             raise ConfigError("Model.sampled_share needs prompts. Set the dataset's name to DistillDataset.")
@@ -135,7 +123,7 @@ class DistillModule(CausalLMModule):
         self._teacher.teach(batch.holding(theirs))
         for one, taught in zip(ours, theirs, strict=True):
             one.targets = taught.targets
-        return batch.holding(ours), figures
+        return batch.holding(ours), metrics
 
     def _sample(self, batch: GlobalBatch, training: bool) -> dict[int, Rollout]:
         """By sample id. Which rows are sampled, and from what seeds, is the same in every layout."""
@@ -164,7 +152,8 @@ class DistillModule(CausalLMModule):
         self, batch: GlobalBatch, sampled: Mapping[int, Rollout]
     ) -> tuple[list[DistillBatch], list[DistillBatch]]:
         """The student's batches, and the teacher's."""
-        ours, theirs = [], []
+        ours: list[DistillBatch] = []
+        theirs: list[DistillBatch] = []
         for micro in batch.micro_batches:
             pairs = [
                 as_sampled(example, sampled[int(sample)], self._teacher.max_positions)
@@ -175,8 +164,9 @@ class DistillModule(CausalLMModule):
             if not pairs:
                 pairs = [(filler := Rollout.start(micro.batch.rows[0].student.prompt), filler)]
                 del filler.token_ids[1:], filler.own[1:]
-            ours.append(DistillBatch.of_rollouts([pair[0] for pair in pairs], micro.batch.packing))
-            theirs.append(DistillBatch.of_rollouts([pair[1] for pair in pairs], micro.batch.packing))
+            for batches, rollouts in zip((ours, theirs), zip(*pairs, strict=True), strict=True):
+                longest = max(len(rollout.token_ids) for rollout in rollouts)
+                batches.append(DistillBatch.of(rollouts, 2 * longest if micro.batch.packing else None))
         return ours, theirs
 
     # A micro-batch
@@ -194,27 +184,13 @@ class DistillModule(CausalLMModule):
     def predict_from_output(self, output: Any, batch: Any) -> Loss:
         """Each row's mean divergence, and the weight of the tokens that it is taken over."""
         losses = token_losses(self.model.head, self._pick(output, batch), batch.targets, self._divergence)
-        on_host, ends = batch.weights(), np.cumsum(batch.lengths)
+        on_host = batch.weights()
         losses = losses * device.to_tensor(on_host)
-        sums, weights = ([float(row.sum()) for row in np.split(x, ends)[:-1]] for x in (losses.numpy(), on_host))
+        sums, weights = ([float(row.sum()) for row in batch.by_row(values)] for values in (losses.numpy(), on_host))
         means = [total / weight if weight else None for total, weight in zip(sums, weights, strict=True)]
         return Loss(losses.sum(), sum(weights), predictions={"loss": means, "tokens": weights})
 
     def _pick(self, output: Any, batch: Any) -> Any:
         if not isinstance(batch, DistillBatch):
             raise ModuleError("DistillModule needs its teacher's targets. Run it with an EagerEngine.")
-        return batch.pick(self.model.norm(output))
-
-    def count_flops(self, batch: Any) -> None:
-        """None: much of a step is the teacher's, which a figure for the student would misrepresent."""
-
-    def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
-        """A divergence has no perplexity."""
-        return {}
-
-
-def _sampling_figures(batch: GlobalBatch, rollouts: list[Rollout]) -> Totals:
-    mine = Totals()
-    mine.add("sampled", len(rollouts), sum(micro.samples for micro in batch.micro_batches))
-    mine.include(rollout_totals(rollouts))
-    return Totals.of(topology.current().data.gather(mine))
+        return batch.pick(ops.to_float32(self.model.norm(output)))

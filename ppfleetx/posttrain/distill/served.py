@@ -166,7 +166,7 @@ class ServedTeacher:
             notice(f"{self._client.name} or the student has no tokenizer, so their tokens could not be compared.")
 
     def _score(self, batches: Sequence[DistillBatch]) -> list[_Tops]:
-        shapes = [(one.size, self._top_k) for one in batches]
+        shapes = [(max(len(one.places), 1), self._top_k) for one in batches]
         # A batch without places keeps these, at a weight of 0.
         tops = [(np.tile(np.arange(k), (size, 1)), np.full((size, k), -np.log(k), np.float32)) for size, k in shapes]
 
@@ -222,7 +222,7 @@ class ServedTeacher:
 
 def _prompts(batch: DistillBatch) -> Iterator[tuple[list[int], np.ndarray, np.ndarray]]:
     """Each row, packed or not, up to its last target; where its targets stand in that; and their numbers."""
-    rows, places = batch.checked, batch.places
+    rows, places = batch.original, batch.places
     tokens, positions, labels = rows.tokens.ravel(), rows.position_ids.ravel(), rows.labels.ravel()
     starts = places - np.minimum(positions[places], places % rows.tokens.shape[1])
     for start, group in itertools.groupby(range(len(places)), key=starts.__getitem__):

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import paddle
 
+from ppfleetx import ops
 from ppfleetx.config import axes
 from ppfleetx.core import Loss
 from ppfleetx.data.loading.batches import GlobalBatch
@@ -73,7 +74,7 @@ class _TeacherModule(CausalLMModule):
         return super().get_model()
 
     def loss_from_output(self, output: Any, batch: DistillBatch) -> Loss:
-        head, hidden = self.model.head, batch.pick(self.model.norm(output))
+        head, hidden = self.model.head, batch.pick(ops.to_float32(self.model.norm(output)))
         if self.top_k is None:
             batch.targets = WholeTargets(hidden, head(hidden, fused=self._output_weight), head.shard)
         else:

@@ -2,56 +2,84 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import paddle
 
-from ppfleetx import device
+from ppfleetx import device, ops
+from ppfleetx.core import Loss
 from ppfleetx.data.datasets.collate import gpt_collate_fn, pack, shifted_sample
 from ppfleetx.data.loading.batches import to_tensors
-from ppfleetx.data.loading.language_batch import LanguageBatch
+from ppfleetx.data.loading.language_batch import CheckedBatch, LanguageBatch, check_batch
 from ppfleetx.data.text.encoding import IGNORED
+from ppfleetx.errors import ModuleError
 from ppfleetx.posttrain.rollout import Rollout
 
-
-def lay_out(rollouts: Sequence[Rollout], packed_length: int | None) -> tuple[LanguageBatch, np.ndarray, list[int]]:
-    """The batch; where in it, flattened, each of the model's own tokens is predicted; and each rollout's count."""
-    samples, count = [], 0
-    for rollout in rollouts:
-        ids = np.array(rollout.token_ids)
-        sample = shifted_sample(ids, np.where(rollout.own, ids, IGNORED))
-        # Each target carries its number through the layout.
-        numbers = (count + np.cumsum(sample[3], dtype=np.int64)) * (sample[3] > 0)
-        samples.append([*sample, numbers])
-        count += sum(rollout.own)
-    batch = gpt_collate_fn(samples) if packed_length is None else pack(samples, packed_length)
-    numbers = batch.pop().reshape(-1)
-    places = np.flatnonzero(numbers)
-    return to_tensors(batch), places[np.argsort(numbers[places])], [sum(rollout.own) for rollout in rollouts]
+E = TypeVar("E", bound="Experience")
 
 
-@dataclass(eq=False)
-class Experience:
-    """Every figure has an entry for each of the model's own tokens, rollout after rollout, in any layout."""
+class Experience(LanguageBatch):
+    """Its nth place predicts the nth token with loss, row after row, however the rows are padded or packed."""
 
-    batch: LanguageBatch
-    places: paddle.Tensor
-    lengths: list[int]
-    figures: dict[str, np.ndarray] = field(default_factory=dict)
+    def __init__(self, checked: CheckedBatch, places: np.ndarray, lengths: Sequence[int]) -> None:
+        super().__init__(checked)
+        self.original = checked
+        """The batch before any hook."""
+        self.places = places
+        """In the flattened batch."""
+        self.lengths = lengths
+        """How many of the places each row has."""
+        self.per_token: dict[str, np.ndarray] = {}
 
-    @staticmethod
-    def of(rollouts: Sequence[Rollout], packed_length: int | None) -> Experience:
-        batch, places, lengths = lay_out(rollouts, packed_length)
-        return Experience(batch, device.to_tensor(places), lengths)
+    @classmethod
+    def of(cls: type[E], rollouts: Sequence[Rollout], packed_length: int | None) -> E:
+        samples, count = [], 0
+        for rollout in rollouts:
+            ids = np.array(rollout.token_ids)
+            sample = shifted_sample(ids, np.where(rollout.own, ids, IGNORED))
+            # Each target carries its number through padding and packing.
+            numbers = (count + np.cumsum(sample[3], dtype=np.int64)) * (sample[3] > 0)
+            samples.append([*sample, numbers])
+            count += sum(rollout.own)
+        batch = gpt_collate_fn(samples) if packed_length is None else pack(samples, packed_length)
+        numbers = batch.pop().reshape(-1)
+        places = np.flatnonzero(numbers)
+        lengths = [sum(rollout.own) for rollout in rollouts]
+        return cls(check_batch(to_tensors(batch)), places[np.argsort(numbers[places])], lengths)
 
-    def pick(self, per_position: Any) -> paddle.Tensor:
-        return paddle.gather(per_position.flatten(), self.places)
+    @functools.cached_property
+    def _index(self) -> paddle.Tensor:
+        """A batch without places gets one of weight 0, so that its rank takes part in every collective."""
+        return device.to_tensor(self.places if len(self.places) else [0], "int64")
 
-    def tensor(self, figure: str) -> paddle.Tensor:
-        return device.to_tensor(self.figures[figure], "float32")
+    def pick(self, per_position: paddle.Tensor) -> paddle.Tensor:
+        return paddle.gather(per_position.flatten(0, 1), self._index)
 
-    def by_rollout(self, figure: str) -> list[np.ndarray]:
-        return np.split(self.figures[figure], np.cumsum(self.lengths)[:-1])
+    def weights(self) -> np.ndarray:
+        """Of each place, from the mask as hooks have left it."""
+        if not len(self.places):
+            return np.zeros(1, np.float32)
+        mask, original = check_batch(self).loss_mask, self.original.loss_mask
+        if mask.shape != original.shape or mask[original == 0].any():
+            raise ModuleError(
+                "A hook gave the batch another shape or further tokens with loss, which have no advantage and no "
+                "teacher's target. In post-training, a hook may only reweigh the tokens that have loss."
+            )
+        return mask.reshape(-1)[self.places]
+
+    def loss(self, losses: paddle.Tensor, **metrics: paddle.Tensor) -> Loss:
+        """From a value for each place."""
+        on_host = self.weights()
+        weights = device.to_tensor(on_host)
+        with ops.autocast("float32"):
+            sums = {name: (values.detach() * weights).sum() for name, values in metrics.items()}
+            return Loss((losses * weights).sum(), float(on_host.sum(dtype=np.float64)), sums)
+
+    def tensor(self, name: str) -> paddle.Tensor:
+        return device.to_tensor(self.per_token[name], "float32")
+
+    def by_row(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, np.cumsum(self.lengths))[:-1]

@@ -1,18 +1,18 @@
-"""What GRPO and PPO share: sample, score, and update by the clipped ratio."""
+"""What GRPO and PPO share (sample, score, and update by the clipped ratio), and GRPO, which adds little."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import paddle
 
 from ppfleetx import ops
 from ppfleetx.checkpoint import Checkpoint
-from ppfleetx.config.schema.posttrain import PolicyKeys
+from ppfleetx.config.schema.posttrain import GRPOKeys, PPOKeys
 from ppfleetx.core import Learner, Loss, Run
 from ppfleetx.core.types import Hook, Totals, Update
 from ppfleetx.data.datasets.prompts import Prompt
@@ -21,69 +21,49 @@ from ppfleetx.distributed import topology
 from ppfleetx.distributed.rng import derive_seed
 from ppfleetx.errors import DataError
 from ppfleetx.log import notice
-from ppfleetx.models.common.blocks import written
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.posttrain.rl.experience import Experience
-from ppfleetx.posttrain.rl.formulas import kl_estimate, policy_loss
+from ppfleetx.posttrain.rl.formulas import group_advantages, kl_estimate, policy_loss
 from ppfleetx.posttrain.rl.rewards import Rewards
-from ppfleetx.posttrain.roles import (
-    FrozenRole,
-    check_reads_same_tokens,
-    continued_checkpoint,
-    refuse_loss_fn,
-    without_dropout,
-)
-from ppfleetx.posttrain.rollout import Collector, Rollout
-from ppfleetx.posttrain.rollout.record import RolloutPlots, rollout_totals
+from ppfleetx.posttrain.roles import FrozenRole, PostTrainingModule, check_reads_same_tokens, continued_checkpoint
+from ppfleetx.posttrain.rollout import Rollout
+from ppfleetx.posttrain.rollout.record import rollout_totals
 
 _FILLER = Rollout(Prompt((0,), {}, "a filler"), [0, 0], [False, True], [0.0])
 
 
-class PolicyModule(CausalLMModule):
+class PolicyModule(PostTrainingModule):
     """A batch is prompts. A step samples `group_size` rollouts for each, and weighs all their tokens alike."""
 
-    keys: ClassVar[type[PolicyKeys]]
+    settings: GRPOKeys | PPOKeys
+    frozen_role = "reference"
     _reference: Learner | None = None
-    _reference_record: dict[str, Any] | None = None
-
-    def process_configs(self, configs: Any) -> Any:
-        self.settings: Any = self.keys.model_validate(written(configs["Model"]))
-        return without_dropout(configs)
 
     def setup(self, engine: Run) -> None:
-        refuse_loss_fn(self)
+        super().setup(engine)
         if engine.mode in ("export", "inference"):
             return
-        self._config = engine.configs
+        self._seed = engine.configs.Global.seed
         readers = [engine.learner]
         if engine.mode == "train":
             continued = continued_checkpoint(engine)
             if self.settings.kl_coef:
                 role = FrozenRole(engine.configs, "reference", continued)
                 self._reference = role.build(CausalLMModule)
-                self._reference_record = role.record
+                self._frozen_record = role.record
                 check_reads_same_tokens(self._reference.module, self, "reference")
             elif self.settings.reference is not None:
                 notice("Model.reference has no effect while Model.kl_coef is 0.")
             readers += [learner for learner in (self._reference, self.build_critic(engine, continued)) if learner]
         self._max_positions = min(learner.module.model.spec.max_positions for learner in readers)
-        self._collector = Collector(engine.learner, self.settings.rollout, self._max_positions)
+        self._start_sampling(engine, self.settings.rollout, self._max_positions)
         self._rewards = Rewards(self.settings.reward, engine.configs, self.tokenizer)
-        self._plots = RolloutPlots(self.settings.rollout.plot_every)
-        engine.callbacks.append(self._plots)
 
     def build_critic(self, engine: Run, continued: Checkpoint | None) -> Learner | None:
         return None
 
-    def extra_state(self) -> dict[str, Any]:
-        return {"reference": self._reference_record}
-
-    def load_extra_state(self, state: dict[str, Any]) -> None:
-        # Without a KL term for now, it is handed on.
-        self._reference_record = self._reference_record or state.get("reference")
-
     def find_advantages(self, batch: GlobalBatch, rewards: Sequence[np.ndarray]) -> Totals:
-        """Give each micro-batch's `Experience` its `advantages`. Returns figures to log, over all ranks."""
+        """Give each micro-batch's `Experience` its `advantages`. Returns metrics to log, over all ranks."""
         raise NotImplementedError
 
     def run_update(self, learner: Learner, batch: GlobalBatch) -> Update:
@@ -92,20 +72,20 @@ class PolicyModule(CausalLMModule):
         packed = self._packed_length(groups)
         batch = batch.holding([Experience.of(group or [_FILLER], packed) for group in groups])
         for micro, group in zip(batch.micro_batches, groups, strict=True):
-            micro.batch.figures["sampled"] = np.concatenate([rollout.logprobs for rollout in group or [_FILLER]])
+            micro.batch.per_token["sampled"] = np.concatenate([rollout.logprobs for rollout in group or [_FILLER]])
             if self._reference is not None:
                 with self._reference.predicting():
                     reference = token_logprobs(self._reference.module, micro.batch, self.settings.rollout.temperature)
-                micro.batch.figures["reference"] = reference.numpy()
-        figures = Totals.of([self.find_advantages(batch, rewards), _rollout_figures(groups, rewards)])
+                micro.batch.per_token["reference"] = reference.numpy()
+        metrics = Totals.of([self.find_advantages(batch, rewards), _rollout_metrics(groups, rewards)])
         update = repeat_updates(learner, batch, self.settings.updates_per_rollout)
-        update.totals.include(figures)
+        update.totals.include(metrics)
         return update
 
     def run_evaluation(self, learner: Learner, batch: GlobalBatch, hook: Hook) -> tuple[Totals, list[tuple[int, Any]]]:
         """Greedy rollouts. The loss is minus the reward, so that the best checkpoint has the lowest."""
         groups, rewards = self._sample(batch, 1, greedy=True)
-        totals = _rollout_figures(groups, rewards)
+        totals = _rollout_metrics(groups, rewards)
         totals.add("loss", -totals.sums["reward"][0], totals.sums["reward"][1])
         rows = [
             (int(sample), {"completion": rollout.completion, "reward": float(reward)})
@@ -119,28 +99,16 @@ class PolicyModule(CausalLMModule):
         settings = self.settings
         logprobs = token_logprobs(self, batch, settings.rollout.temperature)
         # The first update on a batch runs on the weights that sampled it.
-        batch.figures.setdefault("old", logprobs.numpy())
+        batch.per_token.setdefault("old", logprobs.numpy())
         old = batch.tensor("old")
         losses, clipped = policy_loss(logprobs, old, batch.tensor("advantages"), settings.clip_range)
-        metrics = {"entropy": -old.sum(), "clipped": clipped.astype("float32").sum()}
+        metrics = {"entropy": -old, "clipped": clipped.astype("float32")}
         if settings.rollout.temperature == 1:
-            metrics["logprob_gap"] = (old - batch.tensor("sampled")).abs().sum()
-        if "reference" in batch.figures:
-            divergence = kl_estimate(logprobs, batch.tensor("reference"))
-            losses, metrics["kl"] = losses + settings.kl_coef * divergence, divergence.detach().sum()
-        return Loss(losses.sum(), float(sum(batch.lengths)), metrics)
-
-    def loss_weight(self, batch: Experience) -> float:
-        return float(sum(batch.lengths))
-
-    def count_tokens(self, batch: Experience) -> int:
-        return super().count_tokens(batch.batch)
-
-    def count_flops(self, batch: Any) -> Any:
-        """None: much of a step is generation, which a figure for training would misrepresent."""
-
-    def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
-        return {}
+            metrics["logprob_gap"] = (old - batch.tensor("sampled")).abs()
+        if "reference" in batch.per_token:
+            metrics["kl"] = kl_estimate(logprobs, batch.tensor("reference"))
+            losses = losses + settings.kl_coef * metrics["kl"]
+        return batch.loss(losses, **metrics)
 
     def sample_texts(self) -> Mapping[str, str]:
         return super().sample_texts() if self.settings.sample_prompts else {}
@@ -152,7 +120,7 @@ class PolicyModule(CausalLMModule):
             if not isinstance(micro.batch, list) or not all(isinstance(item, Prompt) for item in micro.batch):
                 raise DataError(f"{type(self).__name__} learns from prompts. Set the dataset's name to PromptDataset.")
             for sample, prompt in zip(micro.sample_ids, micro.batch, strict=False):  # A filler has no ids.
-                keys = (self._config.Global.seed, "rollout", batch.position["samples"], int(sample))
+                keys = (self._seed, "rollout", batch.position["samples"], int(sample))
                 prompts += [prompt] * count
                 seeds += [derive_seed(*keys, copy) for copy in range(count)]
             ends.append(len(prompts))
@@ -167,12 +135,28 @@ class PolicyModule(CausalLMModule):
         return min(self._max_positions, 2 * longest) if self.settings.packing else None
 
 
+class GRPOModule(PolicyModule):
+    """A rollout's advantage is its reward against the others of its prompt."""
+
+    keys = GRPOKeys
+    settings: GRPOKeys
+
+    def find_advantages(self, batch: GlobalBatch, rewards: Sequence[np.ndarray]) -> Totals:
+        mine = Totals()
+        for micro, part in zip(batch.micro_batches, rewards, strict=True):
+            advantages = group_advantages(part.reshape(-1, self.settings.group_size), self.settings.scale_advantages)
+            mine.add("equal_groups", float((~advantages.any(axis=1)).sum()), len(advantages))
+            each = advantages.reshape(-1) if micro.samples else np.zeros(1)
+            micro.batch.per_token["advantages"] = np.repeat(each, micro.batch.lengths)
+        return Totals.of(topology.current().data.gather(mine))
+
+
 def token_logprobs(module: Any, experience: Experience, temperature: float) -> paddle.Tensor:
     """Of the own tokens, under the distribution that sampling at `temperature` draws from. The head is chunked."""
-    hidden = module.model.norm(module._run_layers(experience.batch))
+    hidden = module.model.norm(module._run_layers(experience))
     if temperature != 1:  # The head has no bias, so this divides the logits.
         hidden = ops.to_float32(hidden) / temperature
-    return -experience.pick(module._token_losses(hidden, experience.batch))
+    return -experience.pick(module._token_losses(hidden, experience))
 
 
 def repeat_updates(learner: Learner, batch: GlobalBatch, count: int) -> Update:
@@ -190,8 +174,6 @@ def repeat_updates(learner: Learner, batch: GlobalBatch, count: int) -> Update:
     return dataclasses.replace(applied[-1], totals=totals)
 
 
-def _rollout_figures(groups: Sequence[Sequence[Rollout]], rewards: Sequence[np.ndarray]) -> Totals:
-    rollouts, mine = [rollout for group in groups for rollout in group], Totals()
-    mine.add("reward", float(sum(part.sum() for part in rewards)), len(rollouts))
-    mine.include(rollout_totals(rollouts))
-    return Totals.of(topology.current().data.gather(mine))
+def _rollout_metrics(groups: Sequence[Sequence[Rollout]], rewards: Sequence[np.ndarray]) -> Totals:
+    rollouts = [rollout for group in groups for rollout in group]
+    return rollout_totals(rollouts, reward=(float(sum(part.sum() for part in rewards)), len(rollouts)))

@@ -26,12 +26,8 @@ class CriticModule(ScoringModule):
     clip_range: float
 
     def training_step(self, batch: Experience) -> Loss:
-        values = batch.pick(self.scores(batch.batch))
-        losses = value_loss(values, batch.tensor("values"), batch.tensor("returns"), self.clip_range)
-        return Loss(losses.sum(), float(sum(batch.lengths)))
-
-    def loss_weight(self, batch: Experience) -> float:
-        return float(sum(batch.lengths))
+        values = batch.pick(self.scores(batch))
+        return batch.loss(value_loss(values, batch.tensor("values"), batch.tensor("returns"), self.clip_range))
 
     def count_tokens(self, batch: Any) -> int:
         return 0
@@ -42,6 +38,7 @@ class CriticModule(ScoringModule):
 
 class PPOModule(PolicyModule):
     keys = PPOKeys
+    settings: PPOKeys
 
     def build_critic(self, engine: Run, continued: Checkpoint | None) -> Learner:
         config, rate = engine.configs, self.settings.critic_lr
@@ -64,23 +61,23 @@ class PPOModule(PolicyModule):
     def find_advantages(self, batch: GlobalBatch, rewards: Sequence[np.ndarray]) -> Totals:
         settings = self.settings
         for micro, part in zip(batch.micro_batches, rewards, strict=True):
-            experience, figures = micro.batch, micro.batch.figures
+            experience, per_token = micro.batch, micro.batch.per_token
             with self._critic.predicting():
-                figures["values"] = experience.pick(self._critic.module.scores(experience.batch)).numpy()
-            pairs = zip(part if micro.samples else [0.0], experience.by_rollout("values"), strict=True)
-            figures["advantages"] = np.concatenate(
+                per_token["values"] = experience.pick(self._critic.module.scores(experience)).numpy()
+            pairs = zip(part if micro.samples else [0.0], experience.by_row(per_token["values"]), strict=True)
+            per_token["advantages"] = np.concatenate(
                 [
                     generalised_advantages(reward, values, settings.gamma, settings.gae_lambda)
                     for reward, values in pairs
                 ]
             )
-            figures["returns"] = figures["advantages"] + figures["values"]
+            per_token["returns"] = per_token["advantages"] + per_token["values"]
 
-        real = [micro.batch.figures["advantages"] for micro in batch.micro_batches if micro.samples]
+        real = [micro.batch.per_token["advantages"] for micro in batch.micro_batches if micro.samples]
         everyones = loops.gather(np.concatenate([np.zeros(0), *real]))
         for micro in batch.micro_batches:
-            figures = micro.batch.figures
-            figures["advantages"] = whitened(figures["advantages"], everyones.mean(), everyones.var())
+            per_token = micro.batch.per_token
+            per_token["advantages"] = whitened(per_token["advantages"], everyones.mean(), everyones.var())
 
         update, totals = repeat_updates(self._critic, batch, settings.updates_per_rollout), Totals()
         if update.skipped:

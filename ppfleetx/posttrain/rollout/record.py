@@ -9,6 +9,7 @@ from typing import Any
 from ppfleetx.core import Callback, Run, Step, loops
 from ppfleetx.core.types import Totals
 from ppfleetx.data.datasets.prompts import Prompt
+from ppfleetx.distributed import topology
 
 
 @dataclass
@@ -51,12 +52,15 @@ class Rollout:
 _SHOWN = 4
 
 
-def rollout_totals(rollouts: Sequence[Rollout]) -> Totals:
+def rollout_totals(rollouts: Sequence[Rollout], **others: tuple[float, float]) -> Totals:
+    """Over all data ranks. `others` are further sums with their weights."""
     totals = Totals()
+    for name, (value, weight) in others.items():
+        totals.add(name, value, weight)
     totals.add("length", sum(sum(rollout.own) for rollout in rollouts), len(rollouts))
     totals.add("turns", sum(len(rollout.turns) for rollout in rollouts), len(rollouts))
     totals.add("truncated", sum(rollout.truncated for rollout in rollouts), len(rollouts))
-    return totals
+    return Totals.of(topology.current().data.gather(totals))
 
 
 class RolloutPlots(Callback):
