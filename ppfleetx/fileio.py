@@ -21,6 +21,7 @@ from ppfleetx.errors import DataError
 
 MAX_LINE_CHARACTERS = 16 * 2**20
 _BLOCK_CHARACTERS = 2**18
+_SAVE_AS_TEXT = "Save the file as UTF-8 text, or unpack it if it is compressed with xz, zstd or bzip2."
 # An undecodable byte becomes a lone surrogate, so that its line is known. `surrogateescape` does so only in UTF-8.
 codecs.register_error("ppfleetx.mark", lambda error: (chr(0xDC00 + error.object[error.start]), error.end))  # type: ignore
 
@@ -65,11 +66,12 @@ def read_blocks(path: str | os.PathLike[str], advance: Advance | None = None) ->
         with open(Path(path).expanduser(), "rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             head = stream.peek(tarfile.BLOCKSIZE)[: tarfile.BLOCKSIZE]
-            _refuse_archive(path, head)
-            with io.TextIOWrapper(stream, json.detect_encoding(head), "ppfleetx.mark") as text:
+            encoding = json.detect_encoding(head)
+            _refuse_binary(path, head, encoding)
+            with io.TextIOWrapper(stream, encoding, "ppfleetx.mark") as text:
                 line, reported = 1, 0
                 while block := text.read(_BLOCK_CHARACTERS):
-                    _refuse_undecodable(path, block, line, text.encoding)
+                    _refuse_undecodable(path, block, line, encoding)
                     line += block.count("\n")
                     if advance and file.seekable():
                         advance(file.tell() - reported)
@@ -86,13 +88,15 @@ def read_blocks(path: str | os.PathLike[str], advance: Advance | None = None) ->
         raise DataError(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
-def _refuse_archive(path: str | os.PathLike[str], head: bytes) -> None:
-    """An archive's headers and padding can be valid UTF-8, and would become training text."""
+def _refuse_binary(path: str | os.PathLike[str], head: bytes, encoding: str) -> None:
+    """These can be valid UTF-8, and would become training text."""
     with contextlib.suppress(tarfile.HeaderError):
         tarfile.TarInfo.frombuf(head, "utf-8", "replace")
         raise DataError(f"{path} is a tar archive, not text. Unpack it; only gzip is read directly.")
     if (file := Path(path).expanduser()).is_file() and zipfile.is_zipfile(file):
         raise DataError(f"{path} is a zip archive, not text. Unpack it; only gzip is read directly.")
+    if encoding == "utf-8" and head.count(0) > len(head) / 8:
+        raise DataError(f"{path} is binary, or is UTF-16 without a byte-order mark. {_SAVE_AS_TEXT}")
 
 
 def _refuse_undecodable(path: str | os.PathLike[str], block: str, line: int, encoding: str) -> None:
@@ -102,8 +106,7 @@ def _refuse_undecodable(path: str | os.PathLike[str], block: str, line: int, enc
         line += block.count("\n", 0, error.start)
         raise DataError(
             f"{path}, line {line}: byte 0x{ord(block[error.start]) - 0xDC00:02x} is not valid "
-            f"{encoding.removesuffix('-sig').upper()}. Save the file as UTF-8 text, or unpack it if it is compressed "
-            "with xz, zstd or bzip2."
+            f"{encoding.removesuffix('-sig').upper()}. {_SAVE_AS_TEXT}"
         ) from None
 
 

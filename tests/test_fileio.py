@@ -69,6 +69,7 @@ def test_what_cannot_be_read_is_named(tmp_path, monkeypatch):
     for content, message in [
         (gzip.compress(b"text" * 100)[:-9], "damaged or incomplete gzip"),
         (lzma.compress(b"text"), "compressed with xz"),
+        ("你好, and more".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
         (b"short\n" + b"x" * 2**19, "line 2: the line is longer than the limit"),
     ]:
         (tmp_path / "file").write_bytes(content)

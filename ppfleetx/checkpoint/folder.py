@@ -121,7 +121,7 @@ def find_unusable(run: Path) -> list[Path]:
     return [*filter(looks_like_checkpoint, aside), *find_broken_tags(run)]
 
 
-def find_foreign(run: Path) -> list[Path]:
+def find_lookalikes(run: Path) -> list[Path]:
     """Folders named like our checkpoints, such as PaddleFleetX's."""
     return [run / name for name in names_in(run) if NUMBERED.fullmatch(name) and not looks_like_checkpoint(run / name)]
 

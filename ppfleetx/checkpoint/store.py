@@ -184,8 +184,10 @@ class Store:
         problems = [*problems, *map(str, folder.find_unusable(self.path))]
         if problems:
             raise nothing_whole(self.path, problems)
-        if foreign := folder.find_foreign(self.path):
-            notice(f"{foreign[-1]} is not a checkpoint of ours. To load PaddleFleetX's weights, name it in ckpt_dir.")
+        if lookalikes := folder.find_lookalikes(self.path):
+            notice(
+                f"{lookalikes[-1]} is not a checkpoint of ours. To load PaddleFleetX's weights, name it in ckpt_dir."
+            )
 
     def _detach(self, share: Share) -> bool:
         if not self._asynchronous:

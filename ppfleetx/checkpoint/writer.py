@@ -206,13 +206,13 @@ class Writer:
         if self._world.rank != 0:
             with contextlib.suppress(OSError):
                 (self._receipts / f"{self._world.rank}.failed").write_text(why)
-        mend = "Mend that"
+        fix = "Fix that"
         if any(os.strerror(number) in why for number in (errno.ENOSPC, errno.EDQUOT)):
-            mend = "Free some space, or set Engine.save_load.keep_last or max_total_gb"
+            fix = "Free some space, or set Engine.save_load.keep_last or max_total_gb"
         elif why.endswith(_NOT_FINITE):
-            mend = "If it recurs, lower the learning rate, or keep values that are meant to be infinite in a buffer"
+            fix = "If it recurs, lower the learning rate, or keep values that are meant to be infinite in a buffer"
         failure = RunError(
-            f"Could not save {self._target}: {why}. Earlier checkpoints are untouched. {mend}, and run again."
+            f"Could not save {self._target}: {why}. Earlier checkpoints are untouched. {fix}, and run again."
         )
         failure.__cause__ = error
         return failure

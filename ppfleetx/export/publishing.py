@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from ppfleetx.config import Config
 from ppfleetx.errors import CheckpointError, ConfigError, RunError
 from ppfleetx.export.folder import MANIFEST, Manifest, read_manifest
 from ppfleetx.fileio import locked, sync
 
 
-def destination_of(config: Mapping[str, Any]) -> Path:
-    folder = config["Export"]["output_dir"] or Path(config["Engine"]["save_load"]["output_dir"]) / "export"
+def destination_of(config: Config) -> Path:
+    folder = config.Export.output_dir or Path(config.Engine.save_load.output_dir) / "export"
     return Path(folder).expanduser()
 
 
@@ -42,7 +42,7 @@ def publishing(destination: Path) -> Iterator[Path]:
                 shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise RunError(
-            f"Cannot write the export {destination}: {error}. Mend that, or set Export.output_dir."
+            f"Cannot write the export {destination}: {error}. Fix that, or set Export.output_dir."
         ) from error
 
 
