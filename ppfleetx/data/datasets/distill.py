@@ -18,7 +18,7 @@ from ppfleetx.errors import DataError, nearest
 _PRIVILEGED = ("teacher_prompt", "teacher_input_ids", "teacher_labels")
 
 
-class Reading(NamedTuple):
+class EncodedRow(NamedTuple):
     """One side's tokens for a row."""
 
     prompt: Prompt
@@ -30,8 +30,8 @@ class Reading(NamedTuple):
 
 
 class Example(NamedTuple):
-    student: Reading
-    teacher: Reading
+    student: EncodedRow
+    teacher: EncodedRow
     """The same object, unless the teacher has a prompt of its own."""
 
 
@@ -54,9 +54,8 @@ class DistillDataset:
         packing: bool = False,
         tokenizer: Tokenizer | PathLike | None = None,
     ) -> None:
-        if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-            tokenizer = Tokenizer.load_if_present(tokenizer)
-        self.tokenizer, self.packing, self._chat = tokenizer, packing, chat
+        self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer.load_if_present(tokenizer)
+        self.packing, self._chat = packing, chat
         self._encoder = RowEncoder(self._needed_tokenizer)
         files = as_paths(path)
         self.examples = [self._example(row, f"{file}, line {line}") for file in files for line, row in read_rows(file)]
@@ -101,7 +100,7 @@ class DistillDataset:
             raise DataError(f"{place}: {error}") from None
         return Example(student, teacher)
 
-    def _read(self, side: dict[str, Any], row: Mapping[str, Any], place: str) -> Reading:
+    def _read(self, side: dict[str, Any], row: Mapping[str, Any], place: str) -> EncodedRow:
         if prompt_form(side) == "prompt" and self._chat:
             turns = [("user", "prompt")] + [("assistant", "response")] * (side.get("response") is not None)
             messages = [{"role": role, "content": check_text(side[key], key)} for role, key in turns]
@@ -123,7 +122,7 @@ class DistillDataset:
                 asked = {"input_ids": ids[: response.argmax() or max(len(ids) - 1, 1)].tolist()}
         token_ids, chat = encode_prompt(asked, self.tokenizer)
         prompt = Prompt(token_ids, row, place, chat)
-        return Reading(prompt, ids if answered else np.array(prompt.token_ids, np.int32), response)
+        return EncodedRow(prompt, ids if answered else np.array(prompt.token_ids, np.int32), response)
 
     def _needed_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -155,7 +154,7 @@ def _teachers_row(row: dict[str, Any]) -> dict[str, Any] | None:
     return {**row, "messages": messages}
 
 
-def _check_aligned(*sides: Reading) -> None:
+def _check_aligned(*sides: EncodedRow) -> None:
     """The nth token of one response is compared with the nth of the other, wherever each stands."""
     ours, theirs = (side.token_ids[:0] if side.response is None else side.token_ids[side.response] for side in sides)
     if len(ours) != len(theirs):

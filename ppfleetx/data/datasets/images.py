@@ -45,7 +45,7 @@ class _Images:
         self._names += os.fsencode(name)
         self._name_ends.append(len(self._names))
 
-    def _origin(self, index: int) -> str:
+    def _describe(self, index: int) -> str:
         return self.path(index)
 
     def _image(self, index: int) -> np.ndarray:
@@ -55,7 +55,7 @@ class _Images:
                 image = transform(image)
             except Exception as error:
                 name = getattr(transform, "__name__", type(transform).__name__)
-                raise DataError(f"{self._origin(index)}: {name} failed: {error}") from error
+                raise DataError(f"{self._describe(index)}: {name} failed: {error}") from error
         return image
 
     def _read(self, index: int) -> np.ndarray:
@@ -65,7 +65,7 @@ class _Images:
         except Exception as error:  # Pillow's decoders raise many kinds.
             reason = getattr(error, "strerror", None) or re.sub(r" <_io.*>", "", str(error))
             raise DataError(
-                f"{self._origin(index)} cannot be read as an image: {reason}. Mend or remove it."
+                f"{self._describe(index)} cannot be read as an image: {reason}. Mend or remove it."
             ) from error
         # Opening a tiny image costs more than transforming it, so a set that is small as a whole is decoded once.
         if image.nbytes * len(self) <= _DECODED_BYTES_KEPT:
@@ -126,7 +126,7 @@ class GeneralClsDataset(_Images):
                 "Labels count from 0."
             )
 
-    def _origin(self, index: int) -> str:
+    def _describe(self, index: int) -> str:
         return f"{self.list_path}, line {self._lines[index]}: {self.path(index)}"
 
     def _add_line(self, line: str) -> None:

@@ -14,6 +14,7 @@ from ppfleetx import log
 from ppfleetx.data.datasets.collate import Sample, gpt_collate_fn, pack, pure, shifted_sample
 from ppfleetx.data.formats.jsonl import PathLike, as_paths
 from ppfleetx.data.formats.row_cache import Summary, open_store
+from ppfleetx.data.loading.language_batch import LanguageBatch
 from ppfleetx.data.text.encoding import RowEncoder
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import DataError
@@ -64,7 +65,7 @@ class JsonlDataset:
         return shifted_sample(*self._stores[file][index - self._firsts[file]])
 
     @pure
-    def collate_fn(self, batch: Sequence[Sample]) -> list[np.ndarray]:
+    def collate_fn(self, batch: Sequence[Sample]) -> LanguageBatch:
         return pack(batch, self.max_seq_len) if self.packing else gpt_collate_fn(batch)
 
     def check_fits(self, vocab_size: int, max_positions: int | None) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import paddle
 
 from ppfleetx import device, log
+from ppfleetx.config import Config
 from ppfleetx.data.loading.language_batch import LanguageBatch
 from ppfleetx.distributed.topology import Axis
 
@@ -156,7 +157,7 @@ class Sizes:
     multiple_of: int = 1
 
     @classmethod
-    def from_config(cls, config: Any, ranks: Axis, training: bool, multiple_of: int) -> Sizes:
+    def from_config(cls, config: Config, ranks: Axis, training: bool, multiple_of: int) -> Sizes:
         return cls(config.Global.local_batch_size, config.Global.micro_batch_size, ranks, training, multiple_of)
 
     def fit(self, batch_size: int) -> tuple[int, int]:

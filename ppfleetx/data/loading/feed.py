@@ -12,10 +12,11 @@ from typing import Any
 import paddle
 
 from ppfleetx import log
+from ppfleetx.config import Config
 from ppfleetx.data.loading.batches import GlobalBatch, MicroBatch, Sizes, fingerprint, to_tensors
 from ppfleetx.data.loading.fetcher import Reader, Request
-from ppfleetx.data.loading.iterable import Stream, StreamedSchedule
-from ppfleetx.data.loading.loader import IndexedSchedule, Loader, is_stream
+from ppfleetx.data.loading.iterable import Stream, StreamedBatches
+from ppfleetx.data.loading.loader import IndexedBatches, Loader, is_stream
 from ppfleetx.data.loading.paddle_loader import Parts, can_take_apart, stream_of_samples, take_apart
 from ppfleetx.data.loading.sampler import Sampler
 from ppfleetx.data.loading.workers import Pending, Workers, start_workers
@@ -31,7 +32,7 @@ class Feed:
     Every rank gets the same number of micro-batches, a multiple of `multiple_of`; fillers make up the difference.
     """
 
-    def __init__(self, loader: Any, config: Any, *, training: bool, multiple_of: int = 1) -> None:
+    def __init__(self, loader: Any, config: Config, *, training: bool, multiple_of: int = 1) -> None:
         sizes = Sizes.from_config(config, topology.current().data, training, multiple_of)
         seed = config.Global.seed
         self.dataset = getattr(loader, "dataset", None)
@@ -39,21 +40,21 @@ class Feed:
         self._workers: list[Workers] = []
         self._compared = self._parts.reader is not None and not self._parts.reader.draws
         order = self._parts.order
-        self._schedule: IndexedSchedule | StreamedSchedule
+        self._source: IndexedBatches | StreamedBatches
         if isinstance(order, Sampler):
             order = order if order.seed is not None else replace(order, seed=seed)
-            self._schedule = IndexedSchedule(self.dataset, order, sizes, config.Engine.run_mode == "step")
+            self._source = IndexedBatches(self.dataset, order, sizes, config.Engine.run_mode == "step")
         else:
-            self._schedule = StreamedSchedule(order, sizes, seed)
-        self.batches_per_epoch: int | None = self._schedule.batches_per_epoch
-        self.repeats: bool = self._schedule.repeats
-        self.start: dict[str, Any] = self._schedule.start
+            self._source = StreamedBatches(order, sizes, seed)
+        self.batches_per_epoch: int | None = self._source.batches_per_epoch
+        self.repeats: bool = self._source.repeats
+        self.start: dict[str, Any] = self._source.start
         if getattr(self.dataset, "packing", False) is True and sizes.micro == 1:
             log.notice("packing joins the rows of a micro-batch, so it has no effect at a micro_batch_size of 1.")
 
     def batches(self, position: Mapping[str, Any], *, epochs: int | None) -> Generator[GlobalBatch, None, None]:
         """From `position` until `epochs` passes in all are done; None goes on for ever."""
-        with contextlib.closing(self._read(self._schedule.plan(position, epochs))) as batches:
+        with contextlib.closing(self._read(self._source.plan(position, epochs))) as batches:
             for batch in batches:
                 if not self._compared:
                     self._compared = True
@@ -89,11 +90,11 @@ class Feed:
 
 def _check_replicas_agree(batch: GlobalBatch) -> None:
     """Ranks that hold parts of one model would otherwise mix the activations of different samples, without an error."""
-    layout = topology.current()
-    if layout.world.size == layout.data.size:
+    job = topology.current()
+    if job.world.size == job.data.size:
         return
     mark = fingerprint([micro.batch for micro in batch.micro_batches])
-    if len(set(layout.world.gather((layout.data.rank, mark)))) > layout.data.size:
+    if len(set(job.world.gather((job.data.rank, mark)))) > job.data.size:
         raise DataError(
             "Ranks that hold parts of one model read different data. Divide the data by env.get_data_world_rank(), "
             "not by the process's rank, and give every random generator of your own a fixed seed."

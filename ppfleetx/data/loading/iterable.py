@@ -171,7 +171,7 @@ def tell_epoch(sampler: Any, epoch: int) -> bool:
 _EMPTY = object()
 
 
-class StreamedSchedule:
+class StreamedBatches:
     """Ranks tell each other what they have for each global batch. An epoch lasts until the last one runs out."""
 
     repeats = False
@@ -256,12 +256,12 @@ class StreamedSchedule:
             self._filler = mine[0].batch
         if all(counts):
             return
-        # A rank that has had no batch yet borrows one.
+        # A rank that has had no batch yet gets another's.
         ranks = self._sizes.ranks
         if any(ranks.gather(self._filler is _EMPTY)):
-            lender = next(rank for rank, sizes in enumerate(counts) if sizes)
-            lent = ranks.gather(self._stream.portable(self._filler) if ranks.rank == lender else None)[lender]
-            self._filler = lent if self._filler is _EMPTY else self._filler
+            sender = next(rank for rank, sizes in enumerate(counts) if sizes)
+            sent = ranks.gather(self._stream.portable(self._filler) if ranks.rank == sender else None)[sender]
+            self._filler = sent if self._filler is _EMPTY else self._filler
 
     def _batches_to_skip(self, position: Mapping[str, Any]) -> int:
         ranks = self._sizes.ranks

@@ -67,7 +67,7 @@ def group(samples: Any, size: int, drop_last: bool) -> Iterator[list[Any]]:
         yield batch
 
 
-class IndexedSchedule:
+class IndexedBatches:
     """Any batch follows from its position by arithmetic, so ranks need not talk and a resume reads nothing."""
 
     def __init__(self, dataset: Any, sampler: Sampler, sizes: Sizes, step_mode: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from ppfleetx import device
-from ppfleetx.config import axes
+from ppfleetx.config import Config, axes
 from ppfleetx.config.schema.model import LoraKeys
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.types import Loss
@@ -39,27 +39,6 @@ from ppfleetx.models.hf.weight_names import Weights
 from ppfleetx.ops import bounds
 
 _SAMPLING = Sampling(max_new_tokens=48, temperature=0.8, top_k=40, seed=0)
-
-
-def continue_prompts(
-    model: CausalLM, tokenizer: Tokenizer | None, prompts: Sequence[str] | None, config: Any
-) -> dict[str, str]:
-    """On the first rank. Without written `prompts`, one text from nothing where that is possible."""
-    job = topology.current()
-    sliced = job.world.size > job.data.size or (job.sharding.size > 1 and axes.splits_weights(config))
-    if tokenizer is None or sliced:
-        if prompts:
-            notice("Model.sample_prompts has no effect: it needs a tokenizer, and ranks that hold the whole model.")
-        return {}
-    if job.world.rank != 0:
-        return {}
-    texts = [""] if prompts is None else list(prompts)
-    try:
-        completions = Generator(model, tokenizer).generate(texts, _SAMPLING)
-    except DataError as error:  # No reason to end a run.
-        notice(f"No texts are generated for Model.sample_prompts. {error}")
-        return {}
-    return {f"sample/{index}": texts[index] + completion.text for index, completion in enumerate(completions)}
 
 
 class CausalLMModule(BasicModule):
@@ -193,7 +172,22 @@ class CausalLMModule(BasicModule):
         return TRAINING_FLOPS_PER_PRODUCT * products if self._lora is None else None  # Frozen weights cost less.
 
     def sample_texts(self) -> Mapping[str, str]:
-        return continue_prompts(self.model, self.tokenizer, self._keys.get("sample_prompts"), self.configs)
+        """On the first rank. Without `Model.sample_prompts`, one text from nothing where that is possible."""
+        job, prompts = topology.current(), self._keys.get("sample_prompts")
+        sliced = job.world.size > job.data.size or (job.sharding.size > 1 and axes.splits_weights(self.configs))
+        if self.tokenizer is None or sliced:
+            if prompts:
+                notice("Model.sample_prompts has no effect: it needs a tokenizer, and ranks that hold the whole model.")
+            return {}
+        if job.world.rank != 0:
+            return {}
+        texts = [""] if prompts is None else list(prompts)
+        try:
+            completions = Generator(self.model, self.tokenizer).generate(texts, _SAMPLING)
+        except DataError as error:  # No reason to end a run.
+            notice(f"No texts are generated for Model.sample_prompts. {error}")
+            return {}
+        return {f"sample/{index}": texts[index] + completion.text for index, completion in enumerate(completions)}
 
     def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
         loss = metrics.get("loss")
@@ -262,6 +256,8 @@ _GPT2_SIZES = range(50257, 51201)  # as it is, and as PaddleFleetX's recipes pad
 
 
 class TextModule(GPTModule):
+    configs: Config
+
     def _find_tokenizer(self) -> Tokenizer | None:
         """PaddleFleetX's recipes name no tokenizer, because theirs is always GPT-2's."""
         tokenizer = super()._find_tokenizer()

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 from ppfleetx import device
+from ppfleetx.config.schema.serving import OfflineEvalKeys
 from ppfleetx.core.types import Loss
 from ppfleetx.data.datasets.collate import gpt_collate_fn, next_token_sample, pure
 from ppfleetx.data.formats.jsonl import check_text, read_rows
@@ -124,25 +125,29 @@ class GPTEvalModule(TextModule):
             raise ConfigError("GPTEvalModule needs Offline_Eval.eval_path. To score Data.Eval, use GPTModule.")
         return configs
 
+    @property
+    def _settings(self) -> OfflineEvalKeys:
+        return self.configs["Offline_Eval"]
+
     def build_dataloader(self, mode: str) -> Loader | None:
         if mode != "Eval":
             return None
-        keys, tokenizer = self.configs["Offline_Eval"], self._require_tokenizer()
-        path, length = keys["eval_path"], keys["max_seq_len"]
+        keys, tokenizer = self._settings, self._require_tokenizer()
+        path, length = keys.eval_path, keys.max_seq_len
         if length > self.model.spec.max_positions:
             raise ConfigError(
                 f"Offline_Eval.max_seq_len is {length}, but the model has {self.model.spec.max_positions} positions. "
                 "Lower it."
             )
-        if self.configs["Engine"]["eval_iters"]:
+        if self.configs.Engine.eval_iters:
             notice("Engine.eval_iters has no effect: GPTEvalModule scores all of Offline_Eval.eval_path.")
         dataset: Passages | Windows
-        if keys["cloze_eval"]:
+        if keys.cloze_eval:
             dataset = Passages(path, tokenizer, length)
         else:
-            stride = keys["overlapping_eval"] or length
-            dataset = self._windows = Windows(path, tokenizer, length, stride, keys["detokenize"])
-        return Loader(dataset, Sampler(batch_size=keys["batch_size"], shuffle=False, drop_last=False), gpt_collate_fn)
+            stride = keys.overlapping_eval or length
+            dataset = self._windows = Windows(path, tokenizer, length, stride, keys.detokenize)
+        return Loader(dataset, Sampler(batch_size=keys.batch_size, shuffle=False, drop_last=False), gpt_collate_fn)
 
     def loss_from_output(self, output: Any, batch: Any) -> Any:
         if self.model.training:
@@ -152,7 +157,7 @@ class GPTEvalModule(TextModule):
         scored = np.flatnonzero(labels >= 0)
         hidden = paddle.gather(self.model.norm(output).flatten(0, 1), paddle.to_tensor(scored))
         targets = labels.ravel()[scored]
-        if not self.configs["Offline_Eval"]["cloze_eval"]:
+        if not self._settings.cloze_eval:
             return Loss(self.model.head(hidden, paddle.to_tensor(targets)).sum(), float(len(scored)))
         logits = device.host_array(self.model.head(hidden))
         loss = -sum(score(row, int(target), 0).logprob for row, target in zip(logits, targets, strict=True))
@@ -162,9 +167,9 @@ class GPTEvalModule(TextModule):
 
     def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
         """`adjusted_perplexity` is per word of the file, so it compares models with different tokenizers."""
-        figures = super().summarize(metrics)
+        summary = super().summarize(metrics)
         if self._windows is not None and self._windows.words > 1 and "loss" in metrics:
-            figures["token_ratio"] = ratio = self._windows.targets / (self._windows.words - 1)
+            summary["token_ratio"] = ratio = self._windows.targets / (self._windows.words - 1)
             if metrics["loss"] * ratio < 700:
-                figures["adjusted_perplexity"] = math.exp(metrics["loss"] * ratio)
-        return figures
+                summary["adjusted_perplexity"] = math.exp(metrics["loss"] * ratio)
+        return summary

@@ -62,16 +62,14 @@ class GPTGenerationModule(TextModule):
             report(str(row.tolist()) if self.tokenizer is None else self.tokenizer.decode(row[row >= 0]))
 
     def _complete(self, prompts: Sequence[Prompt]) -> list[Completion]:
-        layout, precision = self.configs["Distributed"], self.configs["Engine"]["mix_precision"]
+        layout, precision = self.configs.Distributed, self.configs.Engine.mix_precision
         sharded = axes.sharding_stage(self.configs) == 3
-        if sharded or layout["pp_degree"] > 1 or (layout["sequence_parallel"] and layout["mp_degree"] > 1):
+        if sharded or layout.pp_degree > 1 or (layout.sequence_parallel and layout.mp_degree > 1):
             raise ConfigError(_WHOLE_LAYERS)
         if not all(weight._is_initialized() for weight in self.model.parameters()):
             raise ConfigError('The model has no weights yet. Call EagerEngine(config, module, mode="eval").load().')
-        generator = Generator(
-            self.model, self.tokenizer, dtype=precision["dtype"] if precision["enable"] else "float32"
-        )
-        return recipe.complete(generator, prompts, self.generation, self.configs["Global"]["seed"])
+        generator = Generator(self.model, self.tokenizer, dtype=precision.dtype if precision.enable else "float32")
+        return recipe.complete(generator, prompts, self.generation, self.configs.Global.seed)
 
     def prompts_of(self, batch: Any) -> list[Prompt]:
         """What precedes a row's first token with loss, or the whole row if the loss starts at once."""

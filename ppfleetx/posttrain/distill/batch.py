@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ppfleetx.data.datasets.distill import Example, Reading
+from ppfleetx.data.datasets.distill import EncodedRow, Example
 from ppfleetx.data.loading.language_batch import read_batch
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.posttrain.distill.loss import Targets
@@ -29,14 +29,14 @@ class DistillBatch(Experience):
         return ours
 
 
-def as_written(reading: Reading) -> Rollout:
-    assert reading.response is not None
-    return Rollout(reading.prompt, reading.token_ids.tolist(), reading.response.tolist())
+def as_written(row: EncodedRow) -> Rollout:
+    assert row.response is not None
+    return Rollout(row.prompt, row.token_ids.tolist(), row.response.tolist())
 
 
 def as_sampled(example: Example, rollout: Rollout, teachers_positions: int | None) -> tuple[Rollout, Rollout]:
     """The student's rollout, and the same after the teacher's prompt. Both end where the teacher's positions do."""
-    ours, theirs = (Rollout.start(reading.prompt) for reading in example)
+    ours, theirs = (Rollout.start(row.prompt) for row in example)
     start = len(ours.token_ids)
     stop = None if teachers_positions is None else start + teachers_positions - len(theirs.token_ids)
     for side in (ours, theirs):

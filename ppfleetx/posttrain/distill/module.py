@@ -139,7 +139,7 @@ class DistillModule(PostTrainingModule):
             # Rounded up by chance, so that a share of less than one row is met on average.
             count = math.floor(self.settings.sampled_share * len(everyones) + derive_seed(*keys) % 2**20 / 2**20)
             chosen = set(sorted(everyones, key=lambda sample: derive_seed(*keys, "choice", sample))[:count])
-        mine = [sample for sample, reading in prompts.items() if sample in chosen or reading.response is None]
+        mine = [sample for sample, row in prompts.items() if sample in chosen or row.response is None]
         rollouts = []
         if any(topology.current().data.gather(bool(mine))):  # Otherwise no weights need gathering.
             seeds = [derive_seed(*keys, sample) for sample in mine]

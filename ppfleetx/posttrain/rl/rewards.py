@@ -12,6 +12,7 @@ import paddle
 from paddle import nn
 
 from ppfleetx import ops
+from ppfleetx.config import Config
 from ppfleetx.config.schema.posttrain import RewardKeys
 from ppfleetx.core import Learner
 from ppfleetx.data.datasets.collate import gpt_collate_fn, next_token_sample
@@ -84,7 +85,7 @@ def _with_score(model: CausalLM) -> CausalLM:
 
 
 class Rewards:
-    def __init__(self, settings: RewardKeys, config: Any, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, settings: RewardKeys, config: Config, tokenizer: Tokenizer | None) -> None:
         self._batch_size, self._policy_tokenizer = settings.batch_size, tokenizer
         self._function: Any = None
         if settings.function is not None:

@@ -55,10 +55,6 @@ def load_function(name: object, builtins: dict[str, Scheduler], key: str) -> Cal
     return function
 
 
-def load_scheduler(name: object) -> Callable[[Rollout], object]:
-    return load_function(name, {"follow_ups": follow_ups}, "Model.rollout.scheduler")
-
-
 def reply_ids(rollout: Rollout, reply: str, tokenizer: Tokenizer | None) -> list[int]:
     """The tokens between the model's last and its next. In a chat, they close its turn and hold the user's."""
     if tokenizer is None:
@@ -83,7 +79,9 @@ class Collector:
     def __init__(self, learner: Learner, settings: RolloutKeys, max_positions: int) -> None:
         self._learner, self._settings, self._max_positions = learner, settings, max_positions
         self._module: Any = learner.module
-        self._scheduler = None if settings.scheduler is None else load_scheduler(settings.scheduler)
+        self._scheduler = None
+        if settings.scheduler is not None:
+            self._scheduler = load_function(settings.scheduler, {"follow_ups": follow_ups}, "Model.rollout.scheduler")
         self.engine = _build_engine(learner, settings)
         if settings.offload_optimizer and learner.optimizer is not None:
             learner.offload_optimizer("Model.rollout.offload_optimizer")
