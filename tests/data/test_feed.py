@@ -1,4 +1,5 @@
 import collections
+import multiprocessing
 import os
 import random
 import signal
@@ -153,6 +154,12 @@ def test_workers_outlive_a_stop_signal_and_end_with_the_feed():
     for pid in pids:
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
+
+
+def test_a_daemonic_process_can_have_workers(monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    assert field(read(DataLoader(Numbers(4), batch_size=2, num_workers=2), feed_config(2))) == [[0, 1], [2, 3]]
+    assert multiprocessing.current_process().daemon
 
 
 def test_each_worker_runs_its_initialiser():

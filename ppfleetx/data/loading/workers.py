@@ -97,8 +97,12 @@ class _Processes(Workers):
         self._stop = Finalize(self, _kill, [processes], exitpriority=0)
         for number in range(prefetch.num_workers):
             ours, theirs = fork.Pipe()
-            process = fork.Process(target=_serve, args=(theirs, reader, prefetch, number))
-            with theirs:
+            process = fork.Process(target=_serve, args=(theirs, reader, prefetch, number), daemon=False)
+            with theirs, contextlib.ExitStack() as stack:
+                # A daemon, such as a pool's worker, may have no children lest they be orphaned. Ours end with it.
+                rank = multiprocessing.current_process()
+                stack.callback(setattr, rank, "daemon", rank.daemon)
+                rank.daemon = False
                 process.start()
             processes.append(process)
             connections.append(ours)
