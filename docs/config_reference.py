@@ -29,7 +29,9 @@ def page() -> str:
 def section(name: str) -> Iterator[str]:
     yield f"## {name}"
     if name == "Model":
-        yield from choices("Model.module", modules.MODULES, model.ModelKeys)
+        yield from choices(
+            "Model.module", {name: entry.schema for name, entry in modules.MODULES.items()}, model.ModelKeys
+        )
     elif name == "Data":
         yield "`Train`, `Eval` and `Test` each hold a `dataset`, and may hold a `sampler` and a `loader`."
         yield from choices("dataset.name", data.DATASETS)

@@ -74,13 +74,3 @@ def check_layout(config: Config) -> None:
             f"{layout.pp_degree}: a pipeline adds up whole gradients over its micro-batches, and stage {stage} keeps "
             "only a shard of them. Set sharding_stage to 1, or pp_degree to 1."
         )
-    if layout.pp_degree > 1 and config.Model.get("module") in ("GRPOModule", "PPOModule"):
-        raise ConfigError(
-            f"Model.module: {config.Model.module} cannot be combined with Distributed.pp_degree={layout.pp_degree}: "
-            "its reference model and critic are not run through a pipeline. Use sharding or mp_degree."
-        )
-    if layout.pp_degree > 1 and config.Model.get("module") == "DistillModule" and config.Model.get("sampled_share"):
-        raise ConfigError(
-            f"Model.sampled_share cannot be combined with Distributed.pp_degree={layout.pp_degree}: no rank of a "
-            "pipeline has the whole student to sample from. Use sharding or mp_degree, or set sampled_share to 0."
-        )

@@ -6,7 +6,7 @@ A key at its default is never reported, since a resolved config has them all and
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -14,7 +14,6 @@ from pydantic import BaseModel
 from ppfleetx import log
 from ppfleetx.config.attrdict import AttrDict
 from ppfleetx.config.derived import is_derived, value_at
-from ppfleetx.config.modules import has_own_module
 from ppfleetx.config.schema import Config
 from ppfleetx.config.schema.data import MODES
 from ppfleetx.config.schema.engine import PrecisionKeys, ProfilerKeys
@@ -27,7 +26,7 @@ Idle = Iterator[tuple[str, str]]
 
 def notice_idle_keys(config: Config, written: Mapping[str, Any]) -> None:
     """A feature that is switched off in writing may keep its settings without a notice."""
-    groups = (_layout(config), _engine(config, written), _schedule(config), _module(config), _data(config))
+    groups = (_layout(config), _engine(config, written), _schedule(config), _data(config))
     for group in groups:
         for key, reason in group:
             log.notice(f"{key} has no effect {reason}.")
@@ -80,24 +79,29 @@ def _schedule(config: Config) -> Idle:
             yield key, "until Optimizer.lr.decay_type is linear: the cosine ends at 0"
 
 
-def _module(config: Config) -> Idle:
-    if has_own_module(config):  # It may read any key.
-        return
+def notice_idle_in_module(config: Config, module: str, is_read: Callable[[str], bool]) -> None:
+    """For a built-in module, or for a subclass of it, which may read such a key itself."""
+    for key, reason in _module(config, module):
+        if not is_read(key.rpartition(".")[2]):
+            log.notice(f"{key} has no effect {reason}.")
+
+
+def _module(config: Config, module: str) -> Idle:
     model = config.Model
     if model.get("use_flash_attn") and model.get("attn_implementation") not in (None, "flash", "flash_attention_2"):
         yield "Model.use_flash_attn", "while Model.attn_implementation is set"
 
-    if model.module != "GPTGenerationModule":
+    if module != "GPTGenerationModule":
         if _changed(config, "Generation", GenerationKeys):
-            yield "Generation", f"on {model.module}: only GPTGenerationModule reads it"
+            yield "Generation", f"on {module}: only GPTGenerationModule reads it"
     elif config.Generation.decode_strategy == "greedy_search":
         for key in _changed(config, "Generation", GenerationKeys, "temperature", "top_k", "top_p"):
             yield key, "while Generation.decode_strategy is greedy_search"
 
     if config.Offline_Eval is None:
         return
-    if model.module != "GPTEvalModule":
-        yield "Offline_Eval", f"on {model.module}: only GPTEvalModule reads it"
+    if module != "GPTEvalModule":
+        yield "Offline_Eval", f"on {module}: only GPTEvalModule reads it"
         return
     if "Eval" in config.Data:
         yield "Data.Eval", "on GPTEvalModule, which scores Offline_Eval.eval_path"

@@ -23,7 +23,7 @@ from ppfleetx.config.derived import (
 )
 from ppfleetx.config.ineffective import notice_idle_keys, notice_shared_documents
 from ppfleetx.config.messages import as_mapping, check, schema_named, unknown_key, usual_place
-from ppfleetx.config.modules import MODULES, REFUSED_MODULES, has_own_module
+from ppfleetx.config.modules import check_named_module, first_schema, has_own_module
 from ppfleetx.config.naming import is_users_own
 from ppfleetx.config.schema import Config
 from ppfleetx.config.schema.data import DATASETS, MODES, LoaderKeys, SamplerKeys
@@ -51,17 +51,6 @@ FIXED_SECTIONS: dict[str, type[BaseModel]] = {
     "Inference": InferenceKeys,
 }
 SECTIONS = list(Config.__annotations__)
-
-
-class OwnModelKeys(Section):
-    """The keys that the engine itself reads from the `Model` section of a user's module."""
-
-    model_config = ConfigDict(extra="allow")
-
-    module: Any = None
-    use_recompute: bool | None = None
-    sequence_parallel: bool | None = None
-    virtual_pp_degree: int | None = None
 
 
 class OwnDatasetKeys(Section):
@@ -132,6 +121,7 @@ class Resolver:
         derive_batch_sizes(config)
         self._fill_in_data()
         check_layout(config)
+        self.unchecked -= check_named_module(config)
         notice_idle_keys(config, self.written)
         notice_shared_documents(config.Data)
         return _as_checked(config, ranks, copied(config))
@@ -144,18 +134,7 @@ class Resolver:
 
     def _model(self) -> None:
         values = as_mapping(self.written.get("Model"), "Model")
-        name = values.get("module")
-        if isinstance(name, str) and name in REFUSED_MODULES:
-            raise ConfigError(f"Model.module: {name} is not available. {REFUSED_MODULES[name]}")
-        if name is not None:
-            schema = schema_named(name, MODULES, OwnModelKeys, "Model.module")
-        else:
-            schema = OwnModelKeys
-            for key, value in values.items():
-                names_a_module = isinstance(value, str) and (value in MODULES or is_users_own(value))
-                if names_a_module and nearest(key, ["module"]):
-                    raise unknown_key("Model", key, ["module"])
-        self.config["Model"] = self._check(schema, values, "Model", defaults=False)
+        self.config["Model"] = self._check(first_schema(values), values, "Model", defaults=False)
 
     def _own_sections(self) -> None:
         for name, values in self.written.items():

@@ -8,7 +8,8 @@ from typing import Any
 
 import paddle
 
-from ppfleetx.config import load_named, resolve
+from ppfleetx.config import resolve
+from ppfleetx.config.modules import MODULES, load_module
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.performance import advising_on_memory
 from ppfleetx.core.weights import fill_on_first_use
@@ -16,28 +17,15 @@ from ppfleetx.distributed import startup
 from ppfleetx.distributed.rng import seed_streams
 from ppfleetx.errors import ConfigError, ModuleError
 
-_PLACES = {
-    "CausalLMModule": "models.tasks.language_modeling",
-    "GPTModule": "models.tasks.language_modeling",
-    "GPTGenerationModule": "models.tasks.text_generation",
-    "GPTEvalModule": "models.tasks.offline_eval",
-    "GeneralClsModule": "models.tasks.image_classification",
-    "DistillModule": "posttrain.distill",
-    "GRPOModule": "posttrain.rl",
-    "PPOModule": "posttrain.rl",
-}
-
 
 def build_module(config: Mapping[str, Any]) -> BasicModule:
     """Build `Model.module` with the whole config. A built-in gets its weights from its engine, or on first use."""
     resolved = resolve(config)
     name = resolved.Model.get("module")
     if name is None:
-        raise ConfigError(f"Model.module is not set. Name one of {', '.join(_PLACES)}, or path/file.py:Class.")
+        raise ConfigError(f"Model.module is not set. Name one of {', '.join(MODULES)}, or path/file.py:Class.")
     startup.start(resolved)
-    if name in _PLACES:
-        name = f"ppfleetx.{_PLACES[name]}:{name}"
-    factory = load_named(name, {}, "Model.module")
+    factory = load_module(name)
     seed_streams(resolved.Global.seed, "build")
     laziness = paddle.LazyGuard() if getattr(factory, "lazy_init", False) else contextlib.nullcontext()
     with advising_on_memory(resolved, building=True), laziness:

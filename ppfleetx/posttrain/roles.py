@@ -12,14 +12,14 @@ import paddle
 
 from ppfleetx.checkpoint import Checkpoint, is_checkpoint
 from ppfleetx.config import AttrDict, Config
-from ppfleetx.config.schema.model import LanguageKeys
+from ppfleetx.config.modules import module_keys
 from ppfleetx.config.schema.posttrain import RolloutKeys
 from ppfleetx.core import BasicModule, Learner, Run
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import logger, notice
 from ppfleetx.models.common.blocks import written
-from ppfleetx.models.common.spec import SPEC_KEYS
+from ppfleetx.models.common.spec import spec_keys
 from ppfleetx.models.gpt.fleetx import is_fleetx_checkpoint
 from ppfleetx.models.hf.pretrained import peek_checkpoint
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
@@ -28,7 +28,6 @@ from ppfleetx.posttrain.rollout.record import RolloutPlots
 
 M = TypeVar("M", bound=BasicModule)
 
-_DESCRIBE_A_MODEL = SPEC_KEYS | {"pretrained", "tokenizer", "vocab_size_divisible_unit"}
 _DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 _NEVER_READ = {
     "module": "this role has a module of its own",
@@ -44,12 +43,11 @@ _IDLE_IF_FROZEN = _NEVER_READ | dict.fromkeys(
 class PostTrainingModule(CausalLMModule):
     """Trains beside a frozen model, on rollouts if it has any, and with no dropout but what is written."""
 
-    keys: ClassVar[type[LanguageKeys]]
     frozen_role: ClassVar[str]
     _frozen_record: dict[str, Any] | None = None
 
     def process_configs(self, configs: Any) -> Any:
-        self.settings = self.keys.model_validate(written(configs["Model"]))
+        self.settings = module_keys(type(self), configs["Model"])
         configs = copy.copy(configs)
         configs["Model"] = AttrDict(_DROPOUT | written(configs["Model"]))
         return configs
@@ -86,7 +84,8 @@ def role_keys(config: Config, role: str, start_from: str | None = None) -> dict[
             notice(f"Model.{role}.{key} has no effect: {reason}.")
     if "pretrained" in own:
         return _DROPOUT | own
-    start = {key: value for key, value in written(config.Model).items() if key in _DESCRIBE_A_MODEL}
+    describing = spec_keys() | {"pretrained", "tokenizer", "vocab_size_divisible_unit"}
+    start = {key: value for key, value in written(config.Model).items() if key in describing}
     settings = config.Engine.save_load
     if not start_from and settings.ckpt_dir and is_fleetx_checkpoint(Path(settings.ckpt_dir).expanduser()):
         raise ConfigError(

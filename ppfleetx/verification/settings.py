@@ -43,7 +43,7 @@ def _shrink_model(config: Config) -> None:
     """Keep one block for each pipeline chunk, and every count that tensor parallelism divides."""
     model, layout = config.Model, config.Distributed
     layers = max(2, layout.pp_degree * layout.virtual_pp_degree)
-    schema = MODULES.get(model.get("module", ""))
+    schema = MODULES[model.module].schema if model.get("module") in MODULES else None
     if schema is None and not isinstance(model.get("num_layers"), int):
         raise ConfigError(
             "--shrink knows the built-in modules, and others that read Model.num_layers. "

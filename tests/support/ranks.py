@@ -32,7 +32,7 @@ from tests.support import devices
 from tests.support.device_coverage import measuring
 from tests.support.runs import DEVICE_VARIABLE
 
-_PRELOADED = ["ppfleetx.device", "ppfleetx.core", "ppfleetx.models", "pytest", "visualdl"]
+_PRELOADED = ["ppfleetx.device", "ppfleetx.core", "ppfleetx.models.tasks.language_modeling", "pytest", "visualdl"]
 # These are read when they are first needed. Any other variable may be read by Paddle's import.
 _READ_AFTER_THE_FORK = {DEVICE_VARIABLE} | {
     f"STANDIN_{name}" for name in ("DELAY_US", "LATENCY_US", "BANDWIDTH_GB_S", "TIMEOUT", "HANG", "KERNELS")

@@ -57,11 +57,14 @@ def run_job(args: argparse.Namespace, body: Callable[[Config], None]) -> int:
 
 def config_of_ranks(args: argparse.Namespace, nproc: int) -> Config:
     """The config as ranks that are yet to start will read it, without the notices that the first of them will give."""
-    logger.disabled = True
+    logger.disabled, environment = True, dict(os.environ)
     try:
         return get_config(args.config, args.override, world_size=nproc)
     finally:
         logger.disabled = False
+        # The user's module may have imported Paddle, whose OMP_NUM_THREADS=1 the ranks would inherit.
+        os.environ.clear()
+        os.environ.update(environment)
 
 
 _RANK_VARIABLES = ("PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ENDPOINTS", "PADDLE_LOCAL_SIZE", "PADDLE_GLOBAL_SIZE")

@@ -5,14 +5,26 @@ None means "not written": the value then comes from `pretrained`, or from the fa
 
 from __future__ import annotations
 
-from typing import Annotated, ClassVar, Literal, get_args
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ppfleetx.config.schema.section import Section
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
 Attention = Literal["auto", "eager", "sdpa", "flash", "flash_attention_2"]
+
+
+class OwnModelKeys(Section):
+    """The keys that the engine itself reads from the `Model` section of a user's module."""
+
+    model_config = ConfigDict(extra="allow")
+
+    module: Any = None
+    use_recompute: bool | None = None
+    sequence_parallel: bool | None = None
+    virtual_pp_degree: int | None = None
 
 
 class ModelKeys(Section):
@@ -34,6 +46,10 @@ class ModelKeys(Section):
     """The older place of `Distributed.sequence_parallel`."""
     virtual_pp_degree: PositiveInt | None = None
     """The older place of `Distributed.virtual_pp_degree`."""
+
+    @classmethod
+    def check_layout(cls, module: str, model: Mapping[str, Any], distributed: Mapping[str, Any]) -> None:
+        """Refuse a layout that the module cannot run in."""
 
 
 class RopeScalingKeys(Section):
@@ -66,7 +82,7 @@ class LoraKeys(Section):
 
 
 class LanguageKeys(ModelKeys):
-    """GPT and the Llama family."""
+    """A language model. A family may add keys, which [models.md](models.md) lists."""
 
     without_effect: ClassVar[dict[str, str]] = {
         "type_vocab_size": "GPT has no token types",
@@ -76,8 +92,8 @@ class LanguageKeys(ModelKeys):
         "fused_softmax_with_triangular": "Model.attn_implementation chooses the attention kernel",
     }
 
-    name: Literal["GPT", "GPT-cn", "Llama", "Qwen2", "Qwen3"] | None = None
-    """The family. By default that of `pretrained`, else GPT. SmolLM2 is a Llama; GPT-cn is GPT."""
+    name: Any = None
+    """A family, or `path/file.py:Class` for your own. By default that of `pretrained`, else GPT. GPT-cn is GPT."""
     tokenizer: str | None = None
     """A tokenizer file, folder or hub name. By default that of `pretrained`, else the data's."""
 

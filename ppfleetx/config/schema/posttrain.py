@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -17,6 +18,7 @@ from pydantic import (
 
 from ppfleetx.config.schema.model import Attention, LanguageKeys
 from ppfleetx.config.schema.section import Section
+from ppfleetx.errors import ConfigError
 
 
 class RolloutKeys(Section):
@@ -88,6 +90,14 @@ class PolicyKeys(LanguageKeys):
     """Optimizer updates on each batch of rollouts. Together they are one step."""
     packing: bool = True
     """Join rollouts into sequences without padding. It does not change the result."""
+
+    @classmethod
+    def check_layout(cls, module: str, model: Mapping[str, Any], distributed: Mapping[str, Any]) -> None:
+        if (stages := distributed.get("pp_degree")) not in (None, 1):
+            raise ConfigError(
+                f"Model.module: {module} cannot be combined with Distributed.pp_degree={stages}: "
+                "its reference model and critic are not run through a pipeline. Use sharding or mp_degree."
+            )
 
 
 class GRPOKeys(PolicyKeys):
@@ -172,3 +182,11 @@ class DistillKeys(LanguageKeys):
         if self.teacher_server is not None and self.teacher_top_k is None:
             raise ValueError("needs teacher_top_k with teacher_server, as a server gives only the likeliest tokens")
         return self
+
+    @classmethod
+    def check_layout(cls, module: str, model: Mapping[str, Any], distributed: Mapping[str, Any]) -> None:
+        if (stages := distributed.get("pp_degree")) not in (None, 1) and model.get("sampled_share"):
+            raise ConfigError(
+                f"Model.sampled_share cannot be combined with Distributed.pp_degree={stages}: no rank of a "
+                "pipeline has the whole student to sample from. Use sharding or mp_degree, or set sampled_share to 0."
+            )

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
+from pydantic import BaseModel
+
+from ppfleetx.config.modules import check_module_config
 from ppfleetx.core.callbacks.base import Run
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.core.learner import Learner
@@ -17,6 +20,13 @@ class BasicModule(ModuleHooks):
     Define `get_model`, and either `get_loss_fn` or `training_step`. A step hook returns a mean loss, or a `Loss`.
     `ModuleHooks` has those hooks and most others.
     """
+
+    config_schema: ClassVar[type[BaseModel] | None] = None
+    """The keys of `Model`. A class that sets it takes no others. One that inherits it may read further keys."""
+
+    def __init__(self, configs: Any = None) -> None:
+        check_module_config(type(self), configs)  # A script may build a module that its config does not name.
+        super().__init__(configs)
 
     # A step of several models, or of several passes. All ranks call these together.
 

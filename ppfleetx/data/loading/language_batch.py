@@ -94,8 +94,8 @@ class CheckedBatch:
     weight: float
     token_count: int
     """Without the padding after a row's last label."""
-    attention_pairs: int
-    """Those tokens, each counted once for every token that it may see."""
+    visible: np.ndarray
+    """For each of those tokens, how many it may see. 0 in the padding."""
     extremes: dict[str, tuple[int, int]]
     """The lowest and highest token, position and scored label."""
 
@@ -114,6 +114,9 @@ class CheckedBatch:
                 return [tokens, positions, labels, cast(mask, paddle.float32)]
             mask = cast(mask, paddle.float32) * (labels != paddle.full_like(labels, IGNORED)).cast("float32")
             return [tokens, positions, paddle.where(mask.cast("bool"), labels, paddle.full_like(labels, -1)), mask]
+
+    def attention_pairs(self, window: int | None) -> int:
+        return int((self.visible if window is None else np.minimum(self.visible, window)).sum())
 
     def describes(self, batch: Sequence[Any]) -> bool:
         """Free for a batch whose items nobody has taken. Otherwise an accelerator sends one answer."""
@@ -195,7 +198,7 @@ def _summarize(parts: Sequence[Any]) -> CheckedBatch:
         starts if packed else None,
         float(mask.sum(dtype=np.float64)),
         int(ends.sum()),
-        int(((columns - starts + 1) * (columns < ends[:, None])).sum()),
+        (columns - starts + 1) * (columns < ends[:, None]),
         {what: (int(values.min()), int(values.max())) for what, values in ids.items()},
     )
 

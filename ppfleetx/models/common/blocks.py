@@ -1,4 +1,4 @@
-"""The transformer block that the families share, and its floating-point operations."""
+"""The parts that families build a transformer from, and their floating-point operations."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.rng import REPLICATED_STREAM, split_stream
 from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
-from ppfleetx.ops.layers import LayerNorm, Linear, RMSNorm
+from ppfleetx.ops.layers import Embedding, LayerNorm, Linear, RMSNorm
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,28 @@ class Dropout(nn.Dropout):
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         return ops.dropout(x, self.p, True) if self.rate else x
+
+
+class Embeddings(nn.Layer):
+    def __init__(
+        self, tokens: int, width: int, positions: int | None, std: float, dropout: float, padding_id: int | None
+    ) -> None:
+        super().__init__()
+        self._padding_id = padding_id
+        self._learned_positions = positions is not None
+        self.tokens = Embedding(tokens, width, weight_attr=normal(std))
+        if positions is not None:
+            self.positions = Embedding(positions, width, weight_attr=normal(std))
+        self.dropout = Dropout(dropout)
+
+    def forward(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor) -> paddle.Tensor:
+        hidden = ops.to_float32(self.tokens(input_ids))
+        if self._padding_id is not None and self.training:
+            # Paddle's own `padding_idx` would also zero the token's vector.
+            hidden = paddle.where((input_ids == self._padding_id).unsqueeze(-1), hidden.detach(), hidden)
+        if self._learned_positions:
+            hidden = ops.add(hidden, self.positions(position_ids))
+        return self.dropout(hidden)
 
 
 class Attention(nn.Layer):
@@ -186,16 +208,26 @@ class DropPath(Dropout):
 
 
 class Block(nn.Layer):
-    """Attention and an MLP, each after a norm and inside a residual connection."""
+    """Attention and an MLP, each after a norm and inside a residual connection.
 
-    def __init__(self, spec: BlockSpec, index: int, execution: Execution, drop_path: float = 0.0) -> None:
+    `mlp_norm(branch, residual)` returns the norm of their sum, and the sum.
+    """
+
+    def __init__(
+        self,
+        attention_norm: nn.Layer,
+        attention: nn.Layer,
+        mlp_norm: nn.Layer,
+        mlp: nn.Layer,
+        *,
+        recompute: str | None = None,
+        dropout: float = 0.0,
+        drop_path: float = 0.0,
+    ) -> None:
         super().__init__()
-        self._recompute = execution.recompute_of(index)
-        self.attention_norm = spec.norm()
-        self.attention = Attention(spec, index, execution)
-        self.mlp_norm = spec.norm()
-        self.mlp = MLP(spec)
-        self.dropout = Dropout(spec.residual_dropout)
+        self._recompute = recompute
+        self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
+        self.dropout = Dropout(dropout)
         self.drop_path = DropPath(drop_path)
 
     def forward(self, hidden: paddle.Tensor, context: Context | None = None) -> paddle.Tensor:

@@ -1,50 +1,29 @@
-"""The decoder that is GPT or a member of the Llama family, as its spec says."""
+"""The decoder of every family of language models, made of the parts that its spec builds, and its rotary angles."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import nn
 
-from ppfleetx import ops
+from ppfleetx import device, ops
 from ppfleetx.distributed.plan import Plan
-from ppfleetx.models.common import rotary
-from ppfleetx.models.common.blocks import Block, Context, Dropout, Execution, normal, plan_of_blocks
+from ppfleetx.models.common.blocks import Context, Execution, normal
 from ppfleetx.models.common.spec import LanguageSpec
-from ppfleetx.ops.layers import Embedding, OutputHead
-
-
-class Embeddings(nn.Layer):
-    def __init__(self, spec: LanguageSpec) -> None:
-        super().__init__()
-        self._padding_id = spec.padding_id
-        self._learned_positions = spec.is_gpt
-        std = spec.initializer_range
-        self.tokens = Embedding(spec.vocab_size, spec.hidden_size, weight_attr=normal(std))
-        if self._learned_positions:
-            self.positions = Embedding(spec.max_positions, spec.hidden_size, weight_attr=normal(std))
-        self.dropout = Dropout(spec.embedding_dropout_prob)
-
-    def forward(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor) -> paddle.Tensor:
-        hidden = ops.to_float32(self.tokens(input_ids))
-        if self._padding_id is not None and self.training:
-            # Paddle's own `padding_idx` would also zero the token's vector.
-            hidden = paddle.where((input_ids == self._padding_id).unsqueeze(-1), hidden.detach(), hidden)
-        if self._learned_positions:
-            hidden = ops.add(hidden, self.positions(position_ids))
-        return self.dropout(hidden)
+from ppfleetx.ops.layers import OutputHead
 
 
 class CausalLM(nn.Layer):
     def __init__(self, spec: LanguageSpec, execution: Execution | None = None) -> None:
         super().__init__()
         execution = execution or Execution()
-        block = spec.block()
         self.spec = spec
-        self.embeddings = Embeddings(spec)
-        self.layers = nn.LayerList([Block(block, index, execution) for index in range(spec.num_layers)])
-        self.norm = block.norm()
+        self.embeddings = spec.build_embeddings()
+        self.layers = nn.LayerList([spec.build_block(index, execution) for index in range(spec.num_layers)])
+        self.norm = spec.build_norm()
         self.head = OutputHead(
             spec.vocab_size,
             spec.hidden_size,
@@ -54,7 +33,7 @@ class CausalLM(nn.Layer):
         )
         self._radians = None
         if spec.rope_theta is not None:
-            self._radians = rotary.frequencies(spec.head_dim, spec.rope_theta, spec.rope_scaling)
+            self._radians = frequencies(spec.head_dim, spec.rope_theta, spec.rope_scaling)
 
     def forward(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor | None = None) -> paddle.Tensor:
         """Logits of shape [batch, length, vocabulary]."""
@@ -74,7 +53,7 @@ class CausalLM(nn.Layer):
         return self.norm(self.run_layers(input_ids, position_ids, self.context(position_ids, starts, cache)))
 
     def context(self, position_ids: paddle.Tensor, starts: paddle.Tensor | None = None, cache: Any = None) -> Context:
-        angles = None if self._radians is None else rotary.cos_and_sin(position_ids, self._radians)
+        angles = None if self._radians is None else cos_and_sin(position_ids, self._radians)
         return Context(angles, starts, cache)
 
     def run_layers(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor, context: Context) -> paddle.Tensor:
@@ -84,10 +63,27 @@ class CausalLM(nn.Layer):
         return hidden
 
     def parallel_plan(self) -> Plan:
-        counts = ("num_attention_heads", "num_key_value_heads", "ffn_hidden_size")
-        return plan_of_blocks(
-            self.spec.block(),
-            divisible={f"Model.{key}": getattr(self.spec, key) for key in counts},
-            head=["norm", "head"],
-            vocabulary=["embeddings.tokens", "head"],
-        )
+        return self.spec.plan()
+
+
+def frequencies(head_dim: int, theta: float, scaling: Mapping[str, Any] | None) -> np.ndarray:
+    """Radians per position for each pair of features."""
+    # Rounded where the published models were, since a long context magnifies the last bit.
+    exponents = (np.arange(0, head_dim, 2) / head_dim).astype(np.float32)
+    plain = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    if scaling is None:
+        return plain
+    kept = np.zeros_like(plain)
+    if scaling["rope_type"] == "llama3":
+        # Features that turn often within the original length stay as they are, slow ones are stretched.
+        turns = scaling["original_max_position_embeddings"] * plain / (2 * np.pi)
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+    return (plain * (kept + (1 - kept) / scaling["factor"])).astype(np.float32)
+
+
+def cos_and_sin(position_ids: paddle.Tensor, radians: np.ndarray) -> tuple[paddle.Tensor, paddle.Tensor]:
+    # Half precision cannot tell neighbouring positions apart.
+    with ops.autocast("float32"):
+        angles = position_ids.astype("float32").unsqueeze(-1) * device.to_tensor(radians)
+        return paddle.cos(angles), paddle.sin(angles)

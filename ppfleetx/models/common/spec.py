@@ -1,42 +1,40 @@
-"""What a language model is: its sizes and options, under the names of the `Model` keys."""
+"""What a language model is: its sizes and options under the names of the `Model` keys, and the parts made of them."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
+from paddle import nn
+
+from ppfleetx.config.messages import check
+from ppfleetx.config.modules import FAMILIES, reads
+from ppfleetx.distributed.plan import Plan
 from ppfleetx.errors import ConfigError
-from ppfleetx.models.common.blocks import BlockSpec
+from ppfleetx.models.common.blocks import MLP, Attention, Block, BlockSpec, Embeddings, Execution, plan_of_blocks
+from ppfleetx.models.registry import Family, families, family_named
 
-_GPT_DEFAULTS = {
-    "max_position_embeddings": 512,
-    "hidden_act": "gelu_tanh",
-    "norm_epsilon": 1e-5,
-    "tie_word_embeddings": True,
-    "attention_bias": True,
-    "mlp_bias": True,
-    "rope_theta": None,
-    "hidden_dropout_prob": 0.1,
-    "attention_probs_dropout_prob": 0.1,
-}
-_ONLY_FOR_TRAINING = {
-    "hidden_dropout_prob",
-    "embedding_dropout_prob",
-    "attention_probs_dropout_prob",
-    "initializer_range",
-    "padding_id",
-}
 _LLAMA3_KEYS = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
-@dataclass(frozen=True)
-class LanguageSpec:
-    """The defaults are Llama's."""
+@dataclass(frozen=True, kw_only=True)
+class LanguageSpec(Family):
+    """The base of every family of decoders. The defaults are Llama's."""
 
-    name: str
+    kind = "a language model"
+    module = "CausalLMModule"
+    training_only = frozenset(
+        {"hidden_dropout_prob", "embedding_dropout_prob", "attention_probs_dropout_prob"}
+        | {"initializer_range", "padding_id", "eos_ids"}
+    )
+    adjustable = frozenset({"hidden_act", "norm_epsilon", "rope_theta", "rope_scaling"})
+    learned_positions: ClassVar[bool] = False
+
     vocab_size: int
     hidden_size: int
     num_layers: int
@@ -59,8 +57,6 @@ class LanguageSpec:
     padding_id: int | None = None
     """A token whose embedding learns nothing from being an input."""
     eos_ids: tuple[int, ...] = ()
-    carried: dict[str, Any] = field(default_factory=dict)
-    """Keys of a published config.json that mean nothing here, and are written back with the model."""
 
     @property
     def max_positions(self) -> int:
@@ -70,15 +66,48 @@ class LanguageSpec:
     def kv_heads(self) -> int:
         return self.num_key_value_heads
 
-    @property
-    def is_gpt(self) -> bool:
-        return self.name == "GPT"
+    @functools.cached_property
+    def block_counts(self) -> Counter[BlockSpec]:
+        return Counter(map(self.block, range(self.num_layers)))
 
-    def architecture(self) -> dict[str, Any]:
-        left_out = _ONLY_FOR_TRAINING | {"eos_ids", "carried"}
-        return {key: value for key, value in dataclasses.asdict(self).items() if key not in left_out}
+    # Defaults and checks
 
-    def block(self) -> BlockSpec:
+    @classmethod
+    def default_ffn_size(cls, width: int) -> int:
+        """Three matrices with about as many weights as two of 4 times the width."""
+        return math.ceil(width * 8 / 3 / 64) * 64
+
+    def overridden(self, values: Mapping[str, Any]) -> LanguageSpec:
+        """With the `Model` keys that a config writes."""
+        return dataclasses.replace(self, **values)
+
+    def fixed(self) -> dict[str, Any]:
+        """Fields that can have only one value in this family."""
+        return {}
+
+    def check(self) -> None:
+        for key, value in self.fixed().items():
+            if getattr(self, key) != value:
+                raise ConfigError(
+                    f"Model.{key} is {getattr(self, key)}, but this {self.name} can only have {value}. "
+                    "Remove the key, or choose another family with Model.name."
+                )
+        if (heads := self.num_attention_heads) % self.kv_heads:
+            raise ConfigError(
+                f"Model.num_key_value_heads ({self.kv_heads}) must divide Model.num_attention_heads ({heads})."
+            )
+        if self.rope_theta is not None and self.head_dim % 2:
+            raise ConfigError(f"Model.head_dim is {self.head_dim}, but rotary positions need an even number.")
+        scaling = self.rope_scaling or {}
+        for key in _LLAMA3_KEYS if scaling else ():
+            if (key in scaling) != (scaling["rope_type"] == "llama3"):
+                raise ConfigError(f"Model.rope_scaling.{key} must be set if, and only if, rope_type is llama3.")
+        if scaling.get("low_freq_factor", 0) >= scaling.get("high_freq_factor", 1):
+            raise ConfigError("Model.rope_scaling.low_freq_factor must be less than high_freq_factor.")
+
+    # Parts
+
+    def block(self, index: int = 0) -> BlockSpec:
         return BlockSpec(
             width=self.hidden_size,
             heads=self.num_attention_heads,
@@ -90,81 +119,88 @@ class LanguageSpec:
             causal=True,
             init_std=self.initializer_range,
             output_init_std=self.initializer_range / math.sqrt(2 * self.num_layers),
-            rms_norm=not self.is_gpt,
-            gated=not self.is_gpt,
-            qk_norm=self.name == "Qwen3",
+            rms_norm=True,
+            gated=True,
             qkv_bias=self.attention_bias,
-            out_bias=self.attention_bias and self.name != "Qwen2",
+            out_bias=self.attention_bias,
             mlp_bias=self.mlp_bias,
             residual_dropout=self.hidden_dropout_prob,
             attention_dropout=self.attention_probs_dropout_prob,
         )
 
+    def build_embeddings(self) -> nn.Layer:
+        positions = self.max_positions if self.learned_positions else None
+        shape = self.vocab_size, self.hidden_size
+        return Embeddings(*shape, positions, self.initializer_range, self.embedding_dropout_prob, self.padding_id)
 
-SPEC_KEYS = frozenset(entry.name for entry in dataclasses.fields(LanguageSpec))
-SIZE_KEYS = SPEC_KEYS - _ONLY_FOR_TRAINING - {"name"}
+    def build_norm(self) -> nn.Layer:
+        return self.block().norm()
+
+    def build_attention(self, index: int, execution: Execution) -> nn.Layer:
+        return Attention(self.block(index), index, execution)
+
+    def build_mlp(self, index: int) -> nn.Layer:
+        return MLP(self.block(index))
+
+    def build_block(self, index: int, execution: Execution) -> nn.Layer:
+        parts = self.build_norm(), self.build_attention(index, execution), self.build_norm(), self.build_mlp(index)
+        return Block(*parts, recompute=execution.recompute_of(index), dropout=self.hidden_dropout_prob)
+
+    def plan(self) -> Plan:
+        counts = ("num_attention_heads", "num_key_value_heads", "ffn_hidden_size")
+        divisible = {f"Model.{key}": getattr(self, key) for key in counts}
+        vocabulary = ["embeddings.tokens", "head"]
+        return plan_of_blocks(self.block(), divisible=divisible, head=["norm", "head"], vocabulary=vocabulary)
 
 
-def language_spec(keys: Mapping[str, Any], base: LanguageSpec | None = None) -> LanguageSpec:
-    """The written `Model` keys, over a pretrained model's spec or the family's defaults."""
-    values = {key: value for key, value in keys.items() if key in SPEC_KEYS}
-    if values.get("name") == "GPT-cn":
-        values["name"] = "GPT"
+_SHARED_KEYS = frozenset(field.name for field in dataclasses.fields(LanguageSpec))
+SIZE_KEYS = _SHARED_KEYS - LanguageSpec.training_only
+
+
+def spec_keys() -> set[str]:
+    """The `Model` keys that describe a language model of any family."""
+    return {"name", *_SHARED_KEYS}.union(*map(_added_keys, families()))
+
+
+def _added_keys(family: type[Family]) -> set[str]:
+    return set(getattr(family.config_schema, "model_fields", ()))
+
+
+def language_spec(keys: Mapping[str, Any], base: LanguageSpec | None = None, module: type = object) -> LanguageSpec:
+    """The written `Model` keys, over a pretrained model's spec or the family's defaults. `module` may read others."""
+    family = family_named(keys.get("name", "GPT" if base is None else base.name))
+    if base is not None and family.name != base.name:
+        raise ConfigError(f"Model.name is {family.name}, but the pretrained model is a {base.name}. Remove Model.name.")
+    if not issubclass(family, LanguageSpec):
+        raise ConfigError(f"Model.name: {family.name} is {family.kind}, which only {family.module} can run.")
+    values = {key: value for key, value in keys.items() if key in _SHARED_KEYS}
     if "rope_scaling" in values:
         values["rope_scaling"] = {key: value for key, value in values["rope_scaling"].items() if value is not None}
-    if base is not None and values.get("name", base.name) != base.name:
-        raise ConfigError(
-            f"Model.name is {values['name']}, but the pretrained model is a {base.name}. Remove Model.name."
-        )
-    if base is None:
-        values = _with_defaults(values)
-    if "hidden_dropout_prob" in values and (base.name if base else values["name"]) == "GPT":
-        values.setdefault("embedding_dropout_prob", values["hidden_dropout_prob"])
-    spec = LanguageSpec(**values) if base is None else dataclasses.replace(base, **values)
+    if family.config_schema is not None:
+        added = {key: keys[key] for key in keys.keys() & _added_keys(family)}
+        values |= check(family.config_schema, added, "Model").model_dump(exclude_unset=True)
+    for key in sorted(keys.keys() & spec_keys() - {"name", *values}):
+        if not reads(module, key):
+            raise ConfigError(f"Model.{key} is no key of {family.name}. Remove it, or set another Model.name.")
+    spec = (base or _from_scratch(family, values)).overridden(values)
     unit = keys.get("vocab_size_divisible_unit", 1)
     spec = dataclasses.replace(spec, vocab_size=math.ceil(spec.vocab_size / unit) * unit)
-    _check(spec)
+    spec.check()
+    if spec.name not in FAMILIES:
+        spec.check_saved_whole()
     return spec
 
 
-def _with_defaults(values: dict[str, Any]) -> dict[str, Any]:
+def _from_scratch(family: type[LanguageSpec], values: dict[str, Any]) -> LanguageSpec:
     if "vocab_size" not in values:
         raise ConfigError("Model.vocab_size is not set. Set it, or Model.tokenizer, or Model.pretrained.")
-    values = {"name": "GPT", "hidden_size": 768, "num_layers": 12, "num_attention_heads": 12, **values}
+    values = {"hidden_size": 768, "num_layers": 12, "num_attention_heads": 12, **values}
     width, heads = values["hidden_size"], values["num_attention_heads"]
     if "head_dim" not in values and width % heads:
         raise ConfigError(f"Model.num_attention_heads ({heads}) must divide Model.hidden_size ({width}).")
-    defaults: dict[str, Any] = {"num_key_value_heads": heads, "head_dim": width // heads}
-    if values["name"] == "GPT":
-        defaults |= _GPT_DEFAULTS | {"ffn_hidden_size": 4 * width}
-    else:  # Three matrices with about as many weights as GPT's two.
-        defaults |= {"ffn_hidden_size": math.ceil(width * 8 / 3 / 64) * 64, "attention_bias": values["name"] == "Qwen2"}
-    return defaults | values
-
-
-def _check(spec: LanguageSpec) -> None:
-    heads = spec.num_attention_heads
-    fixed: dict[str, Any] = {"hidden_act": "silu"}
-    if spec.is_gpt:
-        fixed = {key: _GPT_DEFAULTS.get(key) for key in ("attention_bias", "mlp_bias", "rope_theta", "rope_scaling")}
-        fixed |= {"num_key_value_heads": heads, "head_dim": spec.hidden_size // heads}
-    elif spec.name != "Llama":
-        fixed |= {"mlp_bias": False} | ({"attention_bias": True} if spec.name == "Qwen2" else {})
-    for key, value in fixed.items():
-        if getattr(spec, key) != value:
-            raise ConfigError(
-                f"Model.{key} is {getattr(spec, key)}, but this {spec.name} can only have {value}. "
-                "Remove the key, or choose another family with Model.name."
-            )
-    if heads % spec.num_key_value_heads:
-        raise ConfigError(
-            f"Model.num_key_value_heads ({spec.num_key_value_heads}) must divide Model.num_attention_heads ({heads})."
-        )
-    if not spec.is_gpt and spec.head_dim % 2:
-        raise ConfigError(f"Model.head_dim is {spec.head_dim}, but rotary positions need an even number.")
-    scaling = spec.rope_scaling or {}
-    for key in _LLAMA3_KEYS if scaling else ():
-        if (key in scaling) != (scaling["rope_type"] == "llama3"):
-            raise ConfigError(f"Model.rope_scaling.{key} must be set if, and only if, rope_type is llama3.")
-    if scaling.get("low_freq_factor", 0) >= scaling.get("high_freq_factor", 1):
-        raise ConfigError("Model.rope_scaling.low_freq_factor must be less than high_freq_factor.")
+    derived = {
+        "num_key_value_heads": heads,
+        "head_dim": width // heads,
+        "ffn_hidden_size": family.default_ffn_size(width),
+    }
+    return family(**derived | values)

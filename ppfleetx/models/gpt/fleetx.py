@@ -13,11 +13,12 @@ from ppfleetx.distributed.slices import Box, Shape, TensorSource
 from ppfleetx.errors import CheckpointError
 from ppfleetx.log import notice
 from ppfleetx.models.common.spec import LanguageSpec
+from ppfleetx.models.gpt.model import GPT
 from ppfleetx.models.hf.pdparams import as_float32, load_arrays
 from ppfleetx.models.hf.weight_names import (
     BlockNames,
-    Layout,
     Piece,
+    WeightMap,
     Weights,
     assemble,
     check_shapes,
@@ -50,7 +51,7 @@ def is_fleetx_checkpoint(path: Path) -> bool:
 
 def fleetx_weights(path: Path, spec: LanguageSpec) -> TensorSource:
     """Under our names. The token table has the rows that the checkpoint has, or fewer if the rest are its padding."""
-    if not spec.is_gpt or not spec.tie_word_embeddings:
+    if not isinstance(spec, GPT) or not spec.tie_word_embeddings:
         raise CheckpointError(f"{path} is a PaddleFleetX checkpoint, which fits only a GPT with tied embeddings.")
     ranks = _read_ranks(path)
     stored = _separate_qkv(_join_ranks(ranks, path), spec.head_dim)
@@ -58,16 +59,16 @@ def fleetx_weights(path: Path, spec: LanguageSpec) -> TensorSource:
     # PaddleFleetX pads to a multiple of 128 for each tensor-parallel rank.
     if abs(rows - spec.vocab_size) >= 128 * len(ranks):
         rows = spec.vocab_size
-    layout = _layout(spec, rows)
-    check_shapes(stored.shapes(), their_shapes(layout), str(path), "the Model section")
-    weights = assemble(layout, stored)
+    table = _weight_map(spec, rows)
+    check_shapes(stored.shapes(), their_shapes(table), str(path), "the Model section")
+    weights = assemble(table, stored)
     if rows > spec.vocab_size:
         notice(f"{path}: tokens {spec.vocab_size} to {rows - 1} lie beyond Model.vocab_size, and are left out.")
         weights.take("embeddings.tokens.weight", stored, _TOKENS, (spec.vocab_size, spec.hidden_size))
     return weights
 
 
-def _layout(spec: LanguageSpec, rows: int) -> Layout:
+def _weight_map(spec: LanguageSpec, rows: int) -> WeightMap:
     width = spec.hidden_size
     embeddings = {
         "embeddings.tokens.weight": [Piece(_TOKENS, (rows, width))],
@@ -75,7 +76,7 @@ def _layout(spec: LanguageSpec, rows: int) -> Layout:
             Piece("gpt.embeddings.position_embeddings.weight", (spec.max_positions, width))
         ],
     }
-    return embeddings | _BLOCK.layout(spec.block(), spec.num_layers) | norm("norm", "gpt.decoder.norm", width)
+    return embeddings | _BLOCK.weight_map(spec.block, spec.num_layers) | norm("norm", "gpt.decoder.norm", width)
 
 
 def _read_ranks(path: Path) -> list[dict[str, np.ndarray]]:

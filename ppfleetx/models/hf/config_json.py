@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ppfleetx.errors import CheckpointError
 from ppfleetx.fileio import read_text
 from ppfleetx.log import notice
-from ppfleetx.models.hf.weight_names import Layout
 
 ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
@@ -43,9 +41,13 @@ _REQUIRED: Any = object()
 class PublishedConfig:
     """The keys of one config.json. Each is taken once, and `finish` accounts for the rest."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
         self.path = path
-        self._left = read_json(path)
+        self._left = read_json(path) if values is None else values
+
+    def assume(self, **defaults: Any) -> None:
+        """The values that transformers gives to keys which the file lacks. A null stays."""
+        self._left = defaults | self._left
 
     def peek(self, key: str) -> Any:
         return self._left.get(key)
@@ -104,21 +106,6 @@ class PublishedConfig:
             notice(f"{self.path}: {', '.join(unknown)}: no option of this architecture, so without effect.")
         left.pop("transformers_version", None)
         return left
-
-
-@dataclass(frozen=True)
-class Format:
-    """How transformers stores one architecture."""
-
-    architectures: tuple[str, ...]
-    """The classes whose weights we read. The first is the one that we write."""
-    base: str
-    """What precedes the names of all but the head. A model saved without its head lacks it."""
-    read_config: Callable[[PublishedConfig], Any]
-    write_config: Callable[[Any], dict[str, Any]]
-    layout: Callable[[Any], Layout]
-    buffers: str
-    """Matches tensors that older releases stored although they follow from the config."""
 
 
 def activation_name(ours: str) -> str:

@@ -14,7 +14,7 @@ from ppfleetx.errors import CheckpointError, RunError, UserError
 from ppfleetx.fileio import staged_files
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.hf.loading import with_tokenizer
-from ppfleetx.models.hf.pretrained import Pretrained, config_file, layout_of
+from ppfleetx.models.hf.pretrained import Pretrained, config_file
 from ppfleetx.models.hf.weight_names import their_shapes, their_tensors
 
 _STORED = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
@@ -29,15 +29,12 @@ def convert_to_hf(source: str, destination: str | os.PathLike[str], dtype: str =
     spec, tokenizer = pretrained.spec, pretrained.tokenizer
     if isinstance(spec, LanguageSpec):
         spec = with_tokenizer(spec, tokenizer)
-    elif spec.representation_size or not spec.class_num:
-        raise CheckpointError(
-            f"{source} has a representation layer or no classifier, unlike transformers' ViTForImageClassification. "
-            "Only a ViT trained with Model.model.representation_size: 0 converts."
-        )
-    layout, weights = layout_of(spec), pretrained.weights()
+    if reason := spec.why_unconvertible():
+        raise CheckpointError(f"{source} {reason}")
+    table, weights = spec.weight_map(), pretrained.weights()
     if dtype == "auto":
         dtype = spec.carried.get("dtype") or spec.carried.get("torch_dtype") or "float32"
-        if dtype not in list(_STORED) or not _fits(their_tensors(layout, weights), dtype):
+        if dtype not in list(_STORED) or not _fits(their_tensors(table, weights), dtype):
             dtype = "float32"
 
     files = {"config.json": config_file(spec, dtype=dtype, torch_dtype=dtype), **pretrained.side_files}
@@ -48,7 +45,7 @@ def convert_to_hf(source: str, destination: str | os.PathLike[str], dtype: str =
         with staged_files(folder, ".convert-", last="config.json") as staging:
             for name, content in files.items():
                 (staging / name).write_bytes(content)
-            _write_weights(staging / "model.safetensors", their_shapes(layout), their_tensors(layout, weights), dtype)
+            _write_weights(staging / "model.safetensors", their_shapes(table), their_tensors(table, weights), dtype)
     except OSError as error:
         kind = RunError if staging else UserError
         raise kind(f"{folder} cannot be written: {error.strerror}. Name another folder.") from None

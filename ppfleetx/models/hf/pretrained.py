@@ -17,6 +17,8 @@ import numpy as np
 from ppfleetx.checkpoint import Checkpoint, is_checkpoint, open_checkpoint
 from ppfleetx.checkpoint.folder import find_checkpoints, looks_like_checkpoint
 from ppfleetx.checkpoint.tensorfile import TensorFile
+from ppfleetx.config.modules import FAMILIES_VARIABLE
+from ppfleetx.config.naming import is_users_own
 from ppfleetx.data.download import locate
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed import topology
@@ -28,35 +30,20 @@ from ppfleetx.models.common.blocks import written
 from ppfleetx.models.common.lora import merged
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.gpt.fleetx import is_fleetx_checkpoint
-from ppfleetx.models.gpt.hf import GPT2
-from ppfleetx.models.hf.config_json import Format, PublishedConfig, read_json, token_ids
-from ppfleetx.models.hf.weight_names import Layout, Weights, assemble, check_shapes, linear, our_shapes, their_shapes
-from ppfleetx.models.llama.hf import LLAMA, QWEN2, QWEN3
-from ppfleetx.models.vit.hf import VIT
-from ppfleetx.models.vit.model import ViTSpec
+from ppfleetx.models.hf.config_json import PublishedConfig, read_json, token_ids
+from ppfleetx.models.hf.weight_names import WeightMap, Weights, assemble, check_shapes, linear, our_shapes, their_shapes
+from ppfleetx.models.registry import Family, families, family_named
 
-Spec = LanguageSpec | ViTSpec
-
-_FORMATS = {"gpt2": GPT2, "llama": LLAMA, "qwen2": QWEN2, "qwen3": QWEN3, "vit": VIT}
 _SIDE_FILES = ("generation_config.json", "preprocessor_config.json")
 _TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "chat_template.jinja", "vocab.json", "merges.txt")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
 
 
-def model_type(spec: Spec) -> str:
-    return "gpt2" if spec.name == "GPT" else spec.name.lower()
-
-
-def layout_of(spec: Spec) -> Layout:
-    return _FORMATS[model_type(spec)].layout(spec)
-
-
-def config_file(spec: Spec, **changes: Any) -> bytes:
+def config_file(spec: Family, **changes: Any) -> bytes:
     """The model's config.json, from which both `Pretrained` and transformers get it back."""
-    form = _FORMATS[model_type(spec)]
-    config = spec.carried | form.write_config(spec) | changes
-    config |= {"model_type": model_type(spec), "architectures": [form.architectures[0]]}
+    config = spec.carried | spec.write_config() | changes
+    config |= {"model_type": spec.model_type, "architectures": [spec.architectures[0]]}
     if isinstance(spec, LanguageSpec):
         # Where these are missing, transformers takes ids from the vocabulary of the architecture's first model.
         ends = list(spec.eos_ids)
@@ -78,18 +65,15 @@ class Pretrained:
         if not (self.folder / "config.json").is_file():
             raise CheckpointError(self._why_no_config())
         config = PublishedConfig(self.folder / "config.json")
-        self._format = _format_of(config, scoring)
         self.side_files = {
             name: read_text(path).encode() for name in _SIDE_FILES if (path := self.folder / name).is_file()
         }
-        self.spec: Spec = self._format.read_config(config)
+        self.spec: Family = _family_of(config, scoring).from_config(config)
         if "generation_config.json" in self.side_files and isinstance(self.spec, LanguageSpec):
             ends = token_ids(read_json(self.folder / "generation_config.json").get("eos_token_id"))
             self.spec = dataclasses.replace(self.spec, eos_ids=tuple(dict.fromkeys(self.spec.eos_ids + ends)))
         if scoring and isinstance(self.spec, LanguageSpec):  # A tied head has no weight of its own.
             self.spec = dataclasses.replace(self.spec, tie_word_embeddings=True)
-        if isinstance(self.spec, ViTSpec) and self.spec.carried.get("architectures") == ["ViTModel"]:
-            self.spec = dataclasses.replace(self.spec, class_num=0)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -97,34 +81,34 @@ class Pretrained:
 
     def weights(self) -> TensorSource:
         """Under our names, and checked against the config."""
-        layout = layout_of(self.spec)
+        table = self.spec.weight_map()
         if self._scoring and isinstance(self.spec, LanguageSpec):
-            layout |= linear("score", {"score": 1}, self.spec.hidden_size, bias=False)
+            table |= linear("score", {"score": 1}, self.spec.hidden_size, bias=False)
         if self._checkpoint is not None:
             saved = merged(self._checkpoint)
             weights = Weights()
             for name in saved.shapes():
                 if ":" not in name:  # The others belong to the module, and not to its model.
                     weights.take(name, saved)
-            check_shapes(weights.shapes(), our_shapes(layout), str(self.folder), "its config.json")
+            check_shapes(weights.shapes(), our_shapes(table), str(self.folder), "its config.json")
             return weights
-        stored = self._stored_tensors(layout)
-        check_shapes(stored.shapes(), their_shapes(layout), self.source, "its config.json")
-        return assemble(layout, stored)
+        stored = self._stored_tensors(table)
+        check_shapes(stored.shapes(), their_shapes(table), self.source, "its config.json")
+        return assemble(table, stored)
 
-    def _stored_tensors(self, layout: Layout) -> Weights:
-        wanted = their_shapes(layout)
+    def _stored_tensors(self, table: WeightMap) -> Weights:
+        wanted = their_shapes(table)
         places = {}
         for file in _weight_files(locate(self.source, [_INDEX, _WEIGHTS, "model-*.safetensors"]), self.source):
             for name in file.shapes():
-                if re.fullmatch(self._format.buffers, name):
+                if re.fullmatch(self.spec.buffers, name):
                     continue
                 if (dtype := file.tensors[name].dtype) not in ("F64", "F32", "F16", "BF16"):
                     raise CheckpointError(f"{file.path}: {name} is stored as {dtype}. Use unquantised weights.")
-                places[self._format.base + name if self._format.base + name in wanted else name] = file, name
+                places[self.spec.base_prefix + name if self.spec.base_prefix + name in wanted else name] = file, name
         if isinstance(self.spec, LanguageSpec) and self.spec.tie_word_embeddings and _HEAD in places:
             head = places.pop(_HEAD)
-            embedding = places.setdefault(layout["embeddings.tokens.weight"][0].name, head)
+            embedding = places.setdefault(table["embeddings.tokens.weight"][0].name, head)
             if head is not embedding and not _alike(head, embedding):
                 raise CheckpointError(
                     f"{self.source}: tie_word_embeddings is true, but {_HEAD} differs from the embedding. "
@@ -152,18 +136,19 @@ class Pretrained:
         return f"{self.source} holds neither a config.json nor a checkpoint. Name a model's folder, or a run's."
 
 
-def _format_of(config: PublishedConfig, scoring: bool) -> Format:
-    kind = config.peek("model_type")
-    if kind not in list(_FORMATS):
-        config.refuse("model_type", kind, ", ".join(_FORMATS))
-    form = _FORMATS[kind]
+def _family_of(config: PublishedConfig, scoring: bool) -> type[Family]:
+    """Only a family that is known already: a config.json never names code to import."""
+    kind, by_type = config.peek("model_type"), {family.model_type: family for family in families()}
+    if kind not in list(by_type):
+        own = f"For a family of your own, set {FAMILIES_VARIABLE}=path/file.py:Class, or name it so as Model.name"
+        config.refuse("model_type", kind, f"{', '.join(by_type)}. {own}")
     named = config.peek("architectures") or []
-    known = form.architectures
+    known = by_type[kind].architectures
     if scoring:
         known = (re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", known[0]),)
     if not isinstance(named, list) or any(name not in known for name in named):
         config.refuse("architectures", named, ", ".join(known))
-    return form
+    return by_type[kind]
 
 
 def _weight_files(folder: Path, source: str) -> list[TensorFile]:
@@ -195,7 +180,7 @@ def _alike(*places: tuple[TensorFile, str]) -> bool:
     return all(np.array_equal(file.read(name, part), other_file.read(other_name, part)) for part in parts)
 
 
-S = TypeVar("S", LanguageSpec, ViTSpec)
+S = TypeVar("S", bound=Family)
 
 
 def peek_checkpoint(folder: str | Path) -> Checkpoint | None:
@@ -223,7 +208,10 @@ def saved_model(configs: Mapping[str, Any]) -> Pretrained | None:
 
 def find_origin(configs: Mapping[str, Any], *, described: bool) -> Pretrained | None:
     """`Model.pretrained`. A run's checkpoint stands in if that is lost, or if the config does not describe a model."""
-    source = written(configs.get("Model")).get("pretrained")
+    keys = written(configs.get("Model"))
+    if is_users_own(keys.get("name")):
+        family_named(keys["name"])  # The model to be read may be of that family.
+    source = keys.get("pretrained")
     if source is None:
         return None if described else saved_model(configs)
     try:
@@ -249,8 +237,6 @@ def starting_weights(origin: Pretrained) -> TensorSource:
 
 
 def spec_of(origin: Pretrained, kind: type[S]) -> S:
-    if not isinstance(origin.spec, kind):
-        is_language = isinstance(origin.spec, LanguageSpec)
-        what, module = ("a language model", "CausalLMModule") if is_language else ("a ViT", "GeneralClsModule")
-        raise ConfigError(f"{origin.source} is {what}, which only Model.module: {module} can run.")
-    return origin.spec
+    if not isinstance(spec := origin.spec, kind):
+        raise ConfigError(f"{origin.source} is {spec.kind}, which only Model.module: {spec.module} can run.")
+    return spec

@@ -12,8 +12,8 @@ from ppfleetx.distributed.slices import Box, TensorSource
 from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
 from ppfleetx.models.common.spec import LanguageSpec
-from ppfleetx.models.hf.pretrained import Spec, layout_of
 from ppfleetx.models.hf.weight_names import Weights, our_shapes
+from ppfleetx.models.registry import Family
 from ppfleetx.models.vit.model import ViTSpec
 
 _TOKENS = "embeddings.tokens.weight"
@@ -21,18 +21,17 @@ _ROWS_AT_ONCE = 4096
 
 
 def fit_language_weights(source: TensorSource, trained: LanguageSpec, spec: LanguageSpec) -> TensorSource:
-    free = {"hidden_act", "norm_epsilon", "rope_theta", "rope_scaling"}
     allowed = {
         "vocab_size": spec.vocab_size > trained.vocab_size,
         "num_layers": spec.num_layers < trained.num_layers,
-        "max_position_embeddings": not spec.is_gpt or spec.max_positions < trained.max_positions,
+        "max_position_embeddings": not spec.learned_positions or spec.max_positions < trained.max_positions,
         "tie_word_embeddings": not spec.tie_word_embeddings,
     }
-    _refuse_changes(trained, spec, free | {key for key, fits in allowed.items() if fits}, "Model")
+    _refuse_changes(trained, spec, {key for key, fits in allowed.items() if fits}, "Model")
     if spec.num_layers < trained.num_layers:
         notice(f"Model.num_layers keeps the first {spec.num_layers} of the {trained.num_layers} pretrained layers.")
     weights = Weights()
-    for name, shape in our_shapes(layout_of(spec)).items():
+    for name, shape in our_shapes(spec.weight_map()).items():
         theirs = name if name in source.shapes() else _TOKENS  # A head that is no longer tied starts as a copy.
         if name in (_TOKENS, "head.weight") and spec.vocab_size > trained.vocab_size:
             grow_vocabulary(weights, name, source, theirs, spec.vocab_size)
@@ -66,8 +65,7 @@ def grow_vocabulary(weights: Weights, name: str, source: TensorSource, theirs: s
 
 def fit_vit_weights(source: TensorSource, trained: ViTSpec, spec: ViTSpec) -> TensorSource:
     """A head that no longer fits is left out, and the engine initialises it."""
-    free = {"epsilon", "class_num", "img_size", "representation_size"}
-    _refuse_changes(trained, spec, free | ({"depth"} if spec.depth < trained.depth else set()), "Model.model")
+    _refuse_changes(trained, spec, ["depth"] if spec.depth < trained.depth else [], "Model.model")
     if spec.depth < trained.depth:
         notice(f"Model.model.depth keeps the first {spec.depth} of the {trained.depth} pretrained layers.")
     fresh: tuple[str, ...] = ()
@@ -76,7 +74,7 @@ def fit_vit_weights(source: TensorSource, trained: ViTSpec, spec: ViTSpec) -> Te
     elif spec.class_num != trained.class_num:
         fresh = ("head.classifier.",)
     weights = Weights()
-    for name, shape in our_shapes(layout_of(spec)).items():
+    for name, shape in our_shapes(spec.weight_map()).items():
         if name == "embeddings.positions" and spec.grid != trained.grid:
             notice(f"The pretrained positions are resized from {trained.grid} to {spec.grid} patches a side.")
             resized = _resize_positions(source.read(name, Box.whole(source.shapes()[name])), trained.grid, spec.grid)
@@ -92,10 +90,10 @@ def _resize_positions(positions: np.ndarray, old: int, new: int) -> np.ndarray:
     return np.concatenate([positions[:, :1], resized.transpose(0, 2, 3, 1).reshape(1, new * new, -1)], axis=1)
 
 
-def _refuse_changes(trained: Spec, spec: Spec, allowed: Collection[str], section: str) -> None:
+def _refuse_changes(trained: Family, spec: Family, allowed: Collection[str], section: str) -> None:
     theirs = trained.architecture()
     for key, value in spec.architecture().items():
-        if value != theirs[key] and key not in allowed:
+        if value != theirs[key] and key not in {*allowed, *spec.adjustable}:
             raise ConfigError(
                 f"{section}.{key} is {value}, but the pretrained weights were made for {theirs[key]}. "
                 "Remove the key, or remove Model.pretrained to train from scratch."

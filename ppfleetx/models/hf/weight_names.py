@@ -35,24 +35,24 @@ class Piece:
         return rows.reshape(len(rows), -1).T[box.index()[0]]
 
 
-Layout = dict[str, list[Piece]]
+WeightMap = dict[str, list[Piece]]
 """For each of our weights, the pieces that lie side by side along its last axis."""
 
 
-def linear(ours: str, theirs: Mapping[str, int], inputs: int, bias: bool, transposed: bool = True) -> Layout:
+def linear(ours: str, theirs: Mapping[str, int], inputs: int, bias: bool, transposed: bool = True) -> WeightMap:
     """A linear layer that joins their layers, given by name with the width of each one's output."""
-    layout = {
+    table = {
         f"{ours}.weight": [
             Piece(f"{name}.weight", (width, inputs) if transposed else (inputs, width), transposed)
             for name, width in theirs.items()
         ]
     }
     if bias:
-        layout[f"{ours}.bias"] = [Piece(f"{name}.bias", (width,)) for name, width in theirs.items()]
-    return layout
+        table[f"{ours}.bias"] = [Piece(f"{name}.bias", (width,)) for name, width in theirs.items()]
+    return table
 
 
-def norm(ours: str, theirs: str, width: int, bias: bool = True) -> Layout:
+def norm(ours: str, theirs: str, width: int, bias: bool = True) -> WeightMap:
     kinds = ("weight", "bias") if bias else ("weight",)
     return {f"{ours}.{kind}": [Piece(f"{theirs}.{kind}", (width,))] for kind in kinds}
 
@@ -70,7 +70,7 @@ class BlockNames:
     down: str
     transposed: bool = True
 
-    def layout(self, spec: BlockSpec, layers: int) -> Layout:
+    def of_block(self, spec: BlockSpec, index: int) -> WeightMap:
         qkv_widths = spec.qkv_widths if len(self.qkv) == 3 else (sum(spec.qkv_widths),)
         linears = [
             ("attention.qkv", dict(zip(self.qkv, qkv_widths, strict=True)), spec.width, spec.qkv_bias),
@@ -78,32 +78,36 @@ class BlockNames:
             ("mlp.up", dict.fromkeys(self.up, spec.ffn_width), spec.width, spec.mlp_bias),
             ("mlp.down", {self.down: spec.width}, spec.ffn_width, spec.mlp_bias),
         ]
-        layout: Layout = {}
-        for index in range(layers):
-            ours, theirs = f"layers.{index}.", f"{self.prefix}.{index}."
-            layout |= norm(ours + "attention_norm", theirs + self.attention_norm, spec.width, not spec.rms_norm)
-            layout |= norm(ours + "mlp_norm", theirs + self.mlp_norm, spec.width, not spec.rms_norm)
-            for name, widths, inputs, bias in linears:
-                prefixed = {theirs + part: width for part, width in widths.items()}
-                layout |= linear(ours + name, prefixed, inputs, bias, self.transposed)
-        return layout
+        ours, theirs = f"layers.{index}.", f"{self.prefix}.{index}."
+        table = norm(ours + "attention_norm", theirs + self.attention_norm, spec.width, not spec.rms_norm)
+        table |= norm(ours + "mlp_norm", theirs + self.mlp_norm, spec.width, not spec.rms_norm)
+        for name, widths, inputs, bias in linears:
+            prefixed = {theirs + part: width for part, width in widths.items()}
+            table |= linear(ours + name, prefixed, inputs, bias, self.transposed)
+        for part in ("q_norm", "k_norm") if spec.qk_norm else ():
+            beside_out = f"{theirs}{self.out.rpartition('.')[0]}.{part}"
+            table |= norm(f"{ours}attention.{part}", beside_out, spec.head_dim, bias=False)
+        return table
+
+    def weight_map(self, block: Callable[[int], BlockSpec], layers: int) -> WeightMap:
+        return {name: pieces for index in range(layers) for name, pieces in self.of_block(block(index), index).items()}
 
 
-def our_shapes(layout: Layout) -> dict[str, Shape]:
+def our_shapes(table: WeightMap) -> dict[str, Shape]:
     return {
         name: (*pieces[0].our_shape[:-1], sum(piece.our_shape[-1] for piece in pieces))
-        for name, pieces in layout.items()
+        for name, pieces in table.items()
     }
 
 
-def their_shapes(layout: Layout) -> dict[str, Shape]:
-    return {piece.name: piece.shape for pieces in layout.values() for piece in pieces}
+def their_shapes(table: WeightMap) -> dict[str, Shape]:
+    return {piece.name: piece.shape for pieces in table.values() for piece in pieces}
 
 
-def their_tensors(layout: Layout, source: TensorSource) -> Iterator[tuple[str, np.ndarray]]:
+def their_tensors(table: WeightMap, source: TensorSource) -> Iterator[tuple[str, np.ndarray]]:
     """Cut our weights back into theirs, one at a time, in the order of `their_shapes`."""
-    for name, shape in our_shapes(layout).items():
-        for piece, box in _placed(layout[name], shape):
+    for name, shape in our_shapes(table).items():
+        for piece, box in _placed(table[name], shape):
             array = source.read(name, box)
             yield piece.name, np.ascontiguousarray(array.T if piece.transposed else array).reshape(piece.shape)
 
@@ -166,9 +170,9 @@ class Weights:
         self.define(name, shape, read)
 
 
-def assemble(layout: Layout, source: TensorSource) -> Weights:
+def assemble(table: WeightMap, source: TensorSource) -> Weights:
     weights = Weights()
-    for name, pieces in layout.items():
+    for name, pieces in table.items():
         weights.join(name, source, pieces)
     return weights
 

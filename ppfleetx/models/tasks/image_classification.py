@@ -12,6 +12,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from ppfleetx import ops
+from ppfleetx.config.schema.model import ClassifierKeys
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.types import Loss
 from ppfleetx.distributed.plan import Plan
@@ -27,6 +28,7 @@ from ppfleetx.ops import bounds
 class GeneralClsModule(BasicModule):
     """A ViT, with a loss and top-k accuracy for training and for evaluation."""
 
+    config_schema = ClassifierKeys
     lazy_init = True
     handles_recompute = True
     model: ViT

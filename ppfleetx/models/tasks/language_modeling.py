@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import paddle
@@ -15,7 +15,7 @@ from paddle.static import InputSpec
 
 from ppfleetx import device
 from ppfleetx.config import Config, axes
-from ppfleetx.config.schema.model import LoraKeys
+from ppfleetx.config.schema.model import LanguageKeys, LoraKeys
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.types import Loss
 from ppfleetx.data.formats.corpus import corpus_tokenizer
@@ -42,11 +42,12 @@ _SAMPLING = Sampling(max_new_tokens=48, temperature=0.8, top_k=40, seed=0)
 
 
 class CausalLMModule(BasicModule):
-    """GPT or a model of the Llama family, from `Model.pretrained` or from scratch.
+    """A language model of any family, from `Model.pretrained` or from scratch.
 
     A subclass's `get_loss_fn` replaces the fused loss with a function of the logits, the labels and the mask.
     """
 
+    config_schema: ClassVar[type[LanguageKeys]] = LanguageKeys
     lazy_init = True
     handles_recompute = True
     model: CausalLM
@@ -63,7 +64,7 @@ class CausalLMModule(BasicModule):
             self.tokenizer = self.tokenizer or _tokenizer_of_data(self.configs or {})
             if self.tokenizer is not None:
                 keys = keys | {"vocab_size": self.tokenizer.vocab_size}
-        spec = with_tokenizer(language_spec(keys, base), self.tokenizer)
+        spec = with_tokenizer(language_spec(keys, base, type(self)), self.tokenizer)
         model = CausalLM(spec, Execution.from_config(self.configs, spec.num_layers))
         self._lora = LoraKeys.model_validate(written(keys["lora"])) if "lora" in keys else None
         if self._lora is not None:
@@ -167,7 +168,10 @@ class CausalLMModule(BasicModule):
 
     def count_flops(self, batch: Any) -> float | None:
         spec, rows = self.model.spec, self._read(batch)
-        blocks = spec.num_layers * block_products(spec.block(), rows.token_count, rows.attention_pairs)
+        blocks = sum(
+            count * block_products(block, rows.token_count, rows.attention_pairs(block.window))
+            for block, count in spec.block_counts.items()
+        )
         products = blocks + rows.token_count * spec.hidden_size * spec.vocab_size
         return TRAINING_FLOPS_PER_PRODUCT * products if self._lora is None else None  # Frozen weights cost less.
 

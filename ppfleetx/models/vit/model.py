@@ -1,10 +1,10 @@
-"""The vision transformer, and its spec under the names of the `Model.model` keys."""
+"""The vision transformer: its spec under the names of the `Model.model` keys, its form in transformers, its layers."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -13,7 +13,10 @@ from paddle import nn
 from ppfleetx import ops
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.errors import ConfigError
-from ppfleetx.models.common.blocks import Block, BlockSpec, Dropout, Execution, normal, plan_of_blocks
+from ppfleetx.models.common.blocks import MLP, Attention, Block, BlockSpec, Dropout, Execution, normal, plan_of_blocks
+from ppfleetx.models.hf.config_json import PublishedConfig, activation_name
+from ppfleetx.models.hf.weight_names import BlockNames, Piece, WeightMap, linear, norm
+from ppfleetx.models.registry import Family
 from ppfleetx.ops.layers import Linear
 
 # Width, depth, heads and the MLP's width.
@@ -26,10 +29,30 @@ _SIZES = {
     "G": (1664, 48, 16, 8192),
     "6B": (2320, 80, 16, 11495),
 }
+_BLOCK = BlockNames(
+    "vit.encoder.layer",
+    "layernorm_before",
+    [f"attention.attention.{part}" for part in ("query", "key", "value")],
+    "attention.output.dense",
+    "layernorm_after",
+    ["intermediate.dense"],
+    "output.dense",
+)
 
 
-@dataclass(frozen=True)
-class ViTSpec:
+@dataclass(frozen=True, kw_only=True)
+class ViTSpec(Family):
+    name = "ViT"
+    model_type = "vit"
+    architectures = ("ViTForImageClassification", "ViTModel")
+    base_prefix = "vit."
+    buffers = r".*\.position_ids"
+    harmless = ("initializer_range", "encoder_stride", "pooler_output_size", "pooler_act", "problem_type")
+    training_only = frozenset({"drop_rate", "attn_drop_rate", "drop_path_rate"})
+    adjustable = frozenset({"epsilon", "class_num", "img_size", "representation_size"})
+    kind = "a ViT"
+    module = "GeneralClsModule"
+
     class_num: int = 1000
     img_size: int = 224
     patch_size: int = 16
@@ -45,20 +68,12 @@ class ViTSpec:
     drop_rate: float = 0.0
     attn_drop_rate: float = 0.0
     drop_path_rate: float = 0.0
-    carried: dict[str, Any] = field(default_factory=dict)
-    """Keys of a published config.json that mean nothing here, and are written back with the model."""
-
-    name = "ViT"
 
     @property
     def grid(self) -> int:
         return self.img_size // self.patch_size
 
-    def architecture(self) -> dict[str, Any]:
-        fields = dataclasses.asdict(self).items()
-        return {"name": self.name} | {key: value for key, value in fields if "drop" not in key and key != "carried"}
-
-    def block(self) -> BlockSpec:
+    def block(self, index: int = 0) -> BlockSpec:
         std = (2 * self.embed_dim) ** -0.5
         return BlockSpec(
             width=self.embed_dim,
@@ -74,6 +89,84 @@ class ViTSpec:
             qkv_bias=self.qkv_bias,
             residual_dropout=self.drop_rate,
             attention_dropout=self.attn_drop_rate,
+        )
+
+    def build_block(self, index: int, execution: Execution) -> nn.Layer:
+        block, rise = self.block(index), self.drop_path_rate / max(1, self.depth - 1)
+        parts = block.norm(), Attention(block, index, execution), block.norm(), MLP(block)
+        return Block(*parts, recompute=execution.recompute_of(index), dropout=self.drop_rate, drop_path=index * rise)
+
+    @classmethod
+    def read_config(cls, config: PublishedConfig) -> dict[str, Any]:
+        width, heads = config.count("hidden_size", 768), config.count("num_attention_heads", 12)
+        config.only("head_dim", width // heads)
+        labels = config.peek("id2label") or {}
+        if not isinstance(labels, dict) or set(labels) != set(map(str, range(len(labels)))):
+            config.wrong("id2label", labels, "a name for each class, counted from 0")
+        classes = config.count("num_labels", len(labels) or 2)
+        return {
+            "class_num": 0 if config.peek("architectures") == ["ViTModel"] else classes,
+            "img_size": config.count("image_size", 224),
+            "patch_size": config.count("patch_size", 16),
+            "in_chans": config.count("num_channels", 3),
+            "embed_dim": width,
+            "depth": config.count("num_hidden_layers", 12),
+            "num_heads": heads,
+            "mlp_dim": config.count("intermediate_size", 3072),
+            "activation": config.activation("hidden_act", "gelu"),
+            "qkv_bias": config.switch("qkv_bias", True),
+            "epsilon": config.positive("layer_norm_eps", 1e-12),
+            "representation_size": config.take("ppfleetx_representation_size", 0),
+            "drop_rate": config.probability("hidden_dropout_prob", 0.0),
+            "attn_drop_rate": config.probability("attention_probs_dropout_prob", 0.0),
+            "drop_path_rate": config.probability("ppfleetx_drop_path_rate", 0.0),
+        }
+
+    def write_config(self) -> dict[str, Any]:
+        labels = self.carried.get("id2label") or {str(index): f"LABEL_{index}" for index in range(self.class_num)}
+        ours = {
+            "ppfleetx_representation_size": self.representation_size,
+            "ppfleetx_drop_path_rate": self.drop_path_rate,
+        }
+        return {
+            "image_size": self.img_size,
+            "patch_size": self.patch_size,
+            "num_channels": self.in_chans,
+            "hidden_size": self.embed_dim,
+            "num_hidden_layers": self.depth,
+            "num_attention_heads": self.num_heads,
+            "intermediate_size": self.mlp_dim,
+            "hidden_act": activation_name(self.activation),
+            "qkv_bias": self.qkv_bias,
+            "layer_norm_eps": self.epsilon,
+            "hidden_dropout_prob": self.drop_rate,
+            "attention_probs_dropout_prob": self.attn_drop_rate,
+            "id2label": labels,
+            "label2id": {label: int(index) for index, label in labels.items()},
+        } | {key: value for key, value in ours.items() if value}
+
+    def weight_map(self) -> WeightMap:
+        width, patches = self.embed_dim, "vit.embeddings.patch_embeddings.projection"
+        kernel = (width, self.in_chans, self.patch_size, self.patch_size)
+        table = {
+            "embeddings.class_token": [Piece("vit.embeddings.cls_token", (1, 1, width))],
+            "embeddings.positions": [Piece("vit.embeddings.position_embeddings", (1, self.grid**2 + 1, width))],
+            "embeddings.patches.weight": [Piece(f"{patches}.weight", kernel, transposed=True)],
+            "embeddings.patches.bias": [Piece(f"{patches}.bias", (width,))],
+        }
+        table |= _BLOCK.weight_map(self.block, self.depth) | norm("head.norm", "vit.layernorm", width)
+        if self.representation_size:
+            table |= linear("head.representation", {"vit.pooler.dense": self.representation_size}, width, bias=True)
+        if self.class_num:
+            table |= linear("head.classifier", {"classifier": self.class_num}, self.representation_size or width, True)
+        return table
+
+    def why_unconvertible(self) -> str | None:
+        if self.class_num and not self.representation_size:
+            return None
+        return (
+            "has a representation layer or no classifier, unlike transformers' ViTForImageClassification. "
+            "Only a ViT trained with Model.model.representation_size: 0 converts."
         )
 
 
@@ -147,10 +240,7 @@ class ViT(nn.Layer):
         super().__init__()
         self.spec = spec
         self.embeddings = Embeddings(spec)
-        rise = spec.drop_path_rate / max(1, spec.depth - 1)
-        self.layers = nn.LayerList(
-            [Block(spec.block(), index, execution or Execution(), index * rise) for index in range(spec.depth)]
-        )
+        self.layers = nn.LayerList([spec.build_block(index, execution or Execution()) for index in range(spec.depth)])
         self.head = Head(spec)
 
     def forward(self, images: paddle.Tensor) -> paddle.Tensor:

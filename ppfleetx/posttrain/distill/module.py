@@ -33,7 +33,7 @@ _KL = Divergence("forward_kl")
 class DistillModule(PostTrainingModule):
     """The loss is the mean divergence over the response tokens of the global batch. Checkpoints hold the student."""
 
-    keys = DistillKeys
+    config_schema = DistillKeys
     settings: DistillKeys
     frozen_role = "teacher"
 

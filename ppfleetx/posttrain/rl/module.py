@@ -138,7 +138,7 @@ class PolicyModule(PostTrainingModule):
 class GRPOModule(PolicyModule):
     """A rollout's advantage is its reward against the others of its prompt."""
 
-    keys = GRPOKeys
+    config_schema = GRPOKeys
     settings: GRPOKeys
 
     def find_advantages(self, batch: GlobalBatch, rewards: Sequence[np.ndarray]) -> Totals:

@@ -37,7 +37,7 @@ class CriticModule(ScoringModule):
 
 
 class PPOModule(PolicyModule):
-    keys = PPOKeys
+    config_schema = PPOKeys
     settings: PPOKeys
 
     def build_critic(self, engine: Run, continued: Checkpoint | None) -> Learner:
