@@ -13,6 +13,7 @@ from ppfleetx import device
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.core.types import Hook, Loss, Totals
 from ppfleetx.data.loading.feed import GlobalBatch
+from ppfleetx.data.loading.language_batch import LanguageBatch
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.rng import seed_streams
 from ppfleetx.distributed.timers import span
@@ -147,6 +148,8 @@ class MicroBatches:
                 )
             return Loss(value, result.weight, result.metrics or {}, result.predictions)
         declared = self._weights[index]
+        if declared is not None and isinstance(self._batches[index], LanguageBatch):
+            declared = self._module.loss_weight(self._batches[index])  # The step may have changed the mask.
         weight = max(self._micro_batches[index].samples, 1) if declared is None else _number(declared)
         return Loss(value * weight, weight)
 

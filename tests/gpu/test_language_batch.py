@@ -8,15 +8,19 @@ from ctypes import c_float
 import numpy as np
 import paddle
 import pytest
+from paddle.io.dataloader.collate import default_collate_fn
 
 from ppfleetx.config import resolve
 from ppfleetx.data import LanguageBatch, Loader, gpt_collate_fn
 from ppfleetx.data.loading.batches import to_tensors
 from ppfleetx.data.loading.feed import Feed
 from ppfleetx.data.loading.language_batch import read_batch
-from ppfleetx.errors import DataError
+from ppfleetx.errors import DataError, ModuleError
 from ppfleetx.models import CausalLMModule
-from tests.models.helpers import engine_for, module_for, recipe
+from ppfleetx.posttrain.distill import DistillModule
+from ppfleetx.posttrain.rl.experience import Experience
+from ppfleetx.posttrain.rollout import Rollout
+from tests.models.helpers import engine_for, folder, module_for, recipe
 from tests.standin import inside as standin
 from tests.support.on_device import EXHAUSTIVE, every_device, on_device, run_on
 
@@ -33,9 +37,9 @@ def plain(**options):
     return [np.stack(field) for field in zip(*samples(**options), strict=True)]
 
 
-def transfers(folder, micro, layout):
+def transfers(output, micro, layout):
     """The sizes of the last update's uploads, and of its downloads with the file that asked for each."""
-    engine = engine_for(recipe(folder, steps=2, micro=micro, sections={"Distributed": layout}))
+    engine = engine_for(recipe(output, steps=2, micro=micro, sections={"Distributed": layout}))
     updates = [([], [])]
 
     def note(kind, size):
@@ -118,10 +122,23 @@ class Stepping(CausalLMModule):
         return loss
 
 
+class Averaging(Stepping):
+    def get_loss_fn(self):
+        def mean(logits, labels, mask):
+            losses = paddle.nn.functional.cross_entropy(logits, labels, reduction="none").reshape(mask.shape)
+            return (losses * mask).sum() / mask.sum()
+
+        return mean
+
+
 class Scoring(CausalLMModule):
     def loss_from_output(self, output, batch):
         batch[3][:, :5] = 0
         return super().loss_from_output(output, batch)
+
+
+class Distilling(DistillModule):
+    pretreating_batch = Pretreating.pretreating_batch
 
 
 def masking_collator(rows):
@@ -130,10 +147,16 @@ def masking_collator(rows):
     return batch
 
 
-@pytest.mark.parametrize("changer", ["Pretreating", "Stepping", "Scoring", "collator"])
+@pytest.mark.parametrize("changer", ["Pretreating", "Stepping", "Averaging", "Scoring", "Distilling", "collator"])
 def test_a_hook_that_masks_tokens_trains_as_data_that_masks_them(changer, tmp_path):
-    def weights(name, rows, collate, **keys):
-        engine = engine_for(recipe(tmp_path / name, steps=1, **keys))
+    keys = (
+        {"module": "DistillModule", "teacher": {"pretrained": str(folder("llama"))}} if changer == "Distilling" else {}
+    )
+
+    def weights(name, rows, collate, **changes):
+        for row in rows[:4]:  # The micro-batches lose unequal shares.
+            row[3] = row[3] * (np.arange(LENGTH) < 7)
+        engine = engine_for(recipe(tmp_path / name, steps=1, **keys | changes))
         engine.fit(train_data_loader=Loader(rows, collate_fn=collate))
         return engine.learner.whole_weights()
 
@@ -141,10 +164,21 @@ def test_a_hook_that_masks_tokens_trains_as_data_that_masks_them(changer, tmp_pa
         found = weights("changed", samples(8), masking_collator)
     else:
         found = weights("changed", samples(8), gpt_collate_fn, module=f"{__file__}:{changer}")
-    for name, wanted in weights(
-        "masked", samples(8, unscored=5), paddle.io.dataloader.collate.default_collate_fn
-    ).items():
+    for name, wanted in weights("masked", samples(8, unscored=5), default_collate_fn).items():
         np.testing.assert_allclose(found[name], wanted, atol=1e-6, err_msg=name)
+
+
+def test_a_hook_may_reweigh_the_tokens_of_rollouts_but_add_none():
+    rollouts = [Rollout(None, [1, 2, 3], [False, False, True]), Rollout(None, [4, 5, 6, 7], [False, True, True, True])]
+    batch = Experience.of(rollouts, packed_length=8)
+    labels = batch.pick(batch.labels).astype("float32")
+    assert labels.tolist() == [3, 5, 6, 7]
+    batch.loss_mask[batch.labels == 6] = 0
+    loss = batch.loss(labels, twice=2 * labels)
+    assert (loss.sum.item(), loss.weight, loss.metrics["twice"].item()) == (15, 3, 30)
+    batch.loss_mask[:] = 1
+    with pytest.raises(ModuleError, match="further tokens with loss"):
+        batch.loss(labels)
 
 
 def test_it_is_a_list_and_its_copies_are_checked_on_their_own(tmp_path):
@@ -165,7 +199,7 @@ def test_the_collator_joins_samples_of_other_kinds_too():
 
 @every_device("cpu")
 @on_device
-def test_extras_are_split_lent_to_fillers_and_uploaded(device, tmp_path):
+def test_extras_are_split_given_to_fillers_and_uploaded(device, tmp_path):
     config = resolve(recipe(tmp_path, micro=2))
     spec, images = module_for(config).model.spec, np.arange(16, dtype=np.float32).reshape(8, 2)
     feed = Feed([LanguageBatch(plain(count=8), {"images": images})], config, training=True, multiple_of=5)
