@@ -124,12 +124,12 @@ class CheckedBatch:
         if len(items) != len(self.parts):
             return False
         pairs = [(item, part) for item, part in zip(items, self.parts, strict=True) if item is not part]
-        if any(_form(item) != _form(part) for item, part in pairs):
+        if any(type(a) is not type(b) or (a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
             return False
-        if not all(isinstance(part, paddle.Tensor) for _, part in pairs):
-            return all(np.array_equal(item, part) for item, part in pairs)
+        if not pairs or device.is_cpu() or any(isinstance(part, np.ndarray) for _, part in pairs):
+            return all(np.array_equal(_on_host(item), _on_host(part)) for item, part in pairs)
         with ops.autocast("float32"):
-            return not pairs or bool(paddle.stack([item == part for item, part in pairs]).all())
+            return bool(paddle.stack([item == part for item, part in pairs]).all())
 
     def check_fits(self, spec: LanguageSpec) -> None:
         for what in ("token", "label"):
@@ -204,7 +204,7 @@ def _summarize(parts: Sequence[Any]) -> CheckedBatch:
 
 
 def _arrays(parts: Sequence[Any]) -> list[np.ndarray]:
-    arrays = [device.host_array(widened(part)) if isinstance(part, paddle.Tensor) else part for part in parts]
+    arrays = [_on_host(part) for part in parts]
     if any(array.shape != arrays[0].shape or array.ndim != 2 or not array.size for array in arrays):
         raise DataError(f"{_FORM}. This one has shapes {[list(array.shape) for array in arrays]}.")
     for name, array in zip(_PARTS[:3], arrays, strict=False):
@@ -217,5 +217,5 @@ def _copy(part: Any) -> Any:
     return part.detach().clone() if isinstance(part, paddle.Tensor) else np.array(part)
 
 
-def _form(part: Any) -> tuple[Any, ...]:
-    return type(part), *(str(getattr(part, name, None)) for name in ("shape", "dtype", "place"))
+def _on_host(part: Any) -> np.ndarray:
+    return device.host_array(widened(part)) if isinstance(part, paddle.Tensor) else part
