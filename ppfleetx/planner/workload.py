@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ppfleetx.config import Config
 from ppfleetx.config.derived import is_derived
 from ppfleetx.distributed.plan import find_layers
 from ppfleetx.errors import ConfigError
@@ -53,7 +54,7 @@ class Workload:
         return ends + self.layers * sum(weight.size for weight in self.block_weights)
 
 
-def describe(config: Any, module: Any) -> Workload:
+def describe(config: Config, module: Any) -> Workload:
     """`module` is a built-in one that no engine has taken yet."""
     model, plan = module.model, module.parallel_plan()
     split = {id(layer.weight) for layer in find_layers(model, plan.row, "row").values()}  # Their biases stay whole.
@@ -89,7 +90,7 @@ def describe(config: Any, module: Any) -> Workload:
     )
 
 
-def check_plannable(config: Any) -> None:
+def check_plannable(config: Config) -> None:
     if config.Model.get("module") not in PLANNED_MODULES:
         raise ConfigError(
             f"The planner knows the activations of {', '.join(PLANNED_MODULES)}, and not those of Model.module: "
@@ -97,6 +98,6 @@ def check_plannable(config: Any) -> None:
         )
 
 
-def _length(config: Any, spec: LanguageSpec) -> int:
+def _length(config: Config, spec: LanguageSpec) -> int:
     dataset = (config.Data.get("Train") or {}).get("dataset") or {}
     return int(min(dataset.get("max_seq_len") or spec.max_positions, spec.max_positions))

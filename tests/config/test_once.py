@@ -97,6 +97,20 @@ def test_a_schedule_ends_with_a_run_that_its_epochs_cut_short(tmp_path):
     assert derived == rates("written", decay_steps=len(derived))
 
 
+def test_what_a_module_changes_stays_in_its_copy_and_is_derived_anew():
+    from ppfleetx.core import BasicModule
+    from ppfleetx.models import build_module
+
+    class Doubling(BasicModule):
+        def process_configs(self, configs):
+            configs.Global.local_batch_size *= 2
+            return configs
+
+    config = resolve({"Global": {"device": "cpu", "local_batch_size": 4}, "Model": {"module": Doubling}})
+    assert resolve(build_module(config).configs).Global.global_batch_size == 8
+    assert resolve(config).Global.global_batch_size == config.Global.local_batch_size == 4
+
+
 def test_a_config_is_still_a_dictionary():
     config = resolve(resolve(WRITTEN))
     assert isinstance(config, Config) and isinstance(config, AttrDict) and type(config.Engine) is AttrDict
