@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import paddle
@@ -16,9 +16,6 @@ from ppfleetx import device, ops
 from ppfleetx.data.text.encoding import IGNORED
 from ppfleetx.errors import DataError
 from ppfleetx.ops.precision import cast, widened
-
-if TYPE_CHECKING:
-    from ppfleetx.models.common.spec import LanguageSpec
 
 _PARTS = ("tokens", "position_ids", "labels", "loss_mask")
 _FORM = "A language batch is [tokens, position_ids, labels, loss_mask], each of shape [batch, length]"
@@ -131,24 +128,25 @@ class CheckedBatch:
         with ops.autocast("float32"):
             return bool(paddle.stack([item == part for item, part in pairs]).all())
 
-    def check_fits(self, spec: LanguageSpec) -> None:
+    def check_fits(self, vocab_size: int, max_positions: int) -> None:
         for what in ("token", "label"):
             lowest, highest = self.extremes[what]
-            if lowest < 0 or highest >= spec.vocab_size:
+            if lowest < 0 or highest >= vocab_size:
                 raise DataError(
                     f"The batch has the {what} {lowest if lowest < 0 else highest}, but the model's vocabulary is 0 to "
-                    f"{spec.vocab_size - 1}. Tokenize the data with the model's tokenizer, or raise Model.vocab_size."
+                    f"{vocab_size - 1}. Tokenize the data with the model's tokenizer, or raise Model.vocab_size."
                 )
-        if (longest := self.extremes["position"][1] + 1) > spec.max_positions:
+        if (longest := self.extremes["position"][1] + 1) > max_positions:
             raise DataError(
-                f"The batch has a sequence of {longest} tokens, but the model has {spec.max_positions} "
+                f"The batch has a sequence of {longest} tokens, but the model has {max_positions} "
                 "positions. Lower the dataset's max_seq_len, or raise Model.max_position_embeddings."
             )
 
 
-def read_batch(batch: Any, spec: LanguageSpec, earlier: CheckedBatch | None = None) -> CheckedBatch:
+def read_batch(batch: Any, spec: Any, earlier: CheckedBatch | None = None) -> CheckedBatch:
+    """Checked also against a model's `spec`."""
     checked = check_batch(batch, earlier)
-    checked.check_fits(spec)
+    checked.check_fits(spec.vocab_size, spec.max_positions)
     return checked
 
 
