@@ -75,7 +75,7 @@ _EARLIER_PATHS = {
     "distributed.pipeline.p2p": "distributed.handover",
     "distributed.pipeline.schedules": "distributed.schedules",
     "distributed.pipeline.stages": "distributed.stages",
-    "distributed.pipeline.tied_weights": "distributed.ties",
+    "distributed.pipeline.executor": "distributed.ties",
     "distributed.plan": "distributed.patterns",
     "distributed.rng": "distributed.streams",
     "distributed.sharded.collectives": "distributed.sharded.slicer",

@@ -6,22 +6,28 @@ from functools import partial
 from typing import Any
 
 import paddle
+import paddle.distributed as dist
 from paddle import nn
 
 from ppfleetx.config import Config
 from ppfleetx.distributed import fleet_pipeline_layer, topology
-from ppfleetx.distributed.data_parallel import ReplicatedExecutor
+from ppfleetx.distributed.data_parallel import ReplicatedExecutor, used_by_any_rank
 from ppfleetx.distributed.executor import MakeOptimizer, MicroBatchRunner
-from ppfleetx.distributed.parameters import Held, ModelState
+from ppfleetx.distributed.parameters import Entry, Held, ModelState
 from ppfleetx.distributed.pipeline.schedules import Schedule
 from ppfleetx.distributed.pipeline.stages import assign_stages
-from ppfleetx.distributed.pipeline.tied_weights import Ties
 from ppfleetx.distributed.tensor_parallel import sequence
+from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import ConfigError, ModuleError
 from ppfleetx.log import notice
 
 
 class PipelineExecutor(ReplicatedExecutor):
+    """Of the stages that hold a tied weight, the first collects its gradient, updates it and sends it to the others.
+
+    So the copies are equal bit for bit, whatever order other reductions add in.
+    """
+
     def __init__(
         self, module: nn.Layer, state: ModelState, make_optimizer: MakeOptimizer | None, config: Config
     ) -> None:
@@ -36,7 +42,7 @@ class PipelineExecutor(ReplicatedExecutor):
         else:
             self._chunks = assign_stages(module.model, module.parallel_plan(), state, chunks_per_stage)
             _notice_bypassed_hooks(module)
-        self._ties = Ties(state)
+        self._tied = _tied_weights(state)
         super().__init__(module, state, make_optimizer, config)
         self._schedule = Schedule(chunks_per_stage)
 
@@ -44,16 +50,26 @@ class PipelineExecutor(ReplicatedExecutor):
         self._schedule.run(partial(self._run_chunk, runner), runner.count, runner.training)
 
     def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:
-        self._ties.collect_gradients()
+        for entry, stages in self._tied.items():
+            if entry.trainable and used_by_any_rank(stages, [entry]):
+                with paddle.no_grad():
+                    dist.reduce(entry.tensor._grad_ivar(), dst=stages.group.ranks[0], group=stages.group)
+                if stages.rank > 0:
+                    entry.tensor.clear_gradient(False)
         return super().reduce_gradients()
 
     def step(self) -> None:
         super().step()
-        self._ties.share_weights()
+        for entry, stages in self._tied.items():
+            if entry.trainable:
+                with paddle.no_grad():
+                    dist.broadcast(entry.tensor, src=stages.group.ranks[0], group=stages.group)
 
     def clear_gradients(self) -> None:
         super().clear_gradients()
-        self._ties.clear_gradients()
+        for entry in self._tied:
+            if entry.trainable:
+                entry.tensor.clear_gradient(False)
 
     def _run_chunk(self, runner: MicroBatchRunner, number: int, index: int, hidden: Any) -> Any:
         if hidden is not None:
@@ -66,6 +82,20 @@ class PipelineExecutor(ReplicatedExecutor):
             return _outgoing(hidden, name, runner.training)
         loss = runner.finish(index, hidden)
         return paddle.zeros([]) if loss is None and not runner.training else _differentiable(loss)
+
+
+def _tied_weights(state: ModelState) -> dict[Entry, Axis]:
+    """Each weight that several stages hold, with those stages. Every rank takes part in making each group."""
+    job = topology.current()
+    # Sorted, because stages of the user's own `PipelineLayer` may list them in different orders.
+    entries = sorted((entry for entry in state.entries.values() if len(entry.stages) > 1), key=lambda e: e.name)
+    groups = {tuple(range(job.pp.size)): job.pp}
+    everywhere = {stages for part in job.pp.gather([entry.stages for entry in entries]) for stages in part}
+    for stages in sorted(everywhere - groups.keys()):
+        for pipeline in job.hcg.topology().get_comm_list("pipe"):
+            if (group := dist.new_group([pipeline[stage] for stage in stages])).is_member():
+                groups[stages] = Axis.of(group)
+    return {entry: groups[entry.stages] for entry in entries}
 
 
 def _outgoing(output: Any, name: str, training: bool) -> Any:

@@ -47,7 +47,7 @@ class Schedule:
             seg_method="layer:run_chunk",
             num_virtual_pipeline_stages=chunks_per_stage,
         )
-        kinds = (_ForwardThenBackward, _Interleaved) if self._interleaved else (_OneForwardOneBackward,)
+        kinds = (_ForwardThenBackward, _Interleaved) if self._interleaved else (_Pipeline,)
         self._schedules = [kind(layers, job.hcg, fleet.fleet._user_defined_strategy) for kind in kinds]
 
     def run(self, run_chunk: RunChunk, count: int, training: bool) -> None:
@@ -85,7 +85,7 @@ class _Chunks(PipelineLayer):
         return {}
 
 
-class _Adapted(PipelineParallel):
+class _Pipeline(PipelineParallel):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._p2p_helper = P2PHelper()
@@ -120,15 +120,11 @@ class _Adapted(PipelineParallel):
         """The `Learner` gathers the losses."""
 
 
-class _OneForwardOneBackward(_Adapted):
+class _Interleaved(_Pipeline, PipelineParallelWithInterleave):
     pass
 
 
-class _Interleaved(_Adapted, PipelineParallelWithInterleave):
-    pass
-
-
-class _ForwardThenBackward(_Adapted, PipelineParallelWithInterleaveFthenB):
+class _ForwardThenBackward(_Pipeline, PipelineParallelWithInterleaveFthenB):
     pass
 
 
