@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict
 
@@ -27,7 +27,7 @@ from ppfleetx.config.modules import check_named_module, first_schema, has_own_mo
 from ppfleetx.config.naming import is_users_own
 from ppfleetx.config.schema import Config
 from ppfleetx.config.schema.data import DATASETS, MODES, LoaderKeys, SamplerKeys
-from ppfleetx.config.schema.engine import DistributedKeys, EngineKeys, GlobalKeys, ProfilerKeys
+from ppfleetx.config.schema.engine import DistributedKeys
 from ppfleetx.config.schema.optimizer import (
     OPTIMIZERS,
     SCHEDULES,
@@ -37,20 +37,14 @@ from ppfleetx.config.schema.optimizer import (
     ScheduleKeys,
 )
 from ppfleetx.config.schema.section import Section
-from ppfleetx.config.schema.serving import ExportKeys, GenerationKeys, InferenceKeys, OfflineEvalKeys
+from ppfleetx.config.schema.serving import OfflineEvalKeys
 from ppfleetx.errors import ConfigError, nearest
 
 DEFAULT_MAX_STEPS = 500_000
-FIXED_SECTIONS: dict[str, type[BaseModel]] = {
-    "Global": GlobalKeys,
-    "Engine": EngineKeys,
-    "Distributed": DistributedKeys,
-    "Profiler": ProfilerKeys,
-    "Generation": GenerationKeys,
-    "Export": ExportKeys,
-    "Inference": InferenceKeys,
-}
-SECTIONS = list(Config.__annotations__)
+_TYPES = {name: kind for name, kind in get_type_hints(Config).items() if not name.startswith("_")}
+SECTIONS = list(_TYPES)
+FIXED_SECTIONS = {name: kind for name, kind in _TYPES.items() if isinstance(kind, type) and issubclass(kind, Section)}
+"""Those that every config has, with the same keys."""
 
 
 class OwnDatasetKeys(Section):

@@ -8,9 +8,7 @@ from ppfleetx.cli.launch.job import add_job_arguments, run_in_one_process
 from ppfleetx.config import Config
 from ppfleetx.log import report
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_job_arguments(parser)
+add_arguments = add_job_arguments
 
 
 def run(args: argparse.Namespace) -> int:

@@ -7,9 +7,7 @@ import argparse
 from ppfleetx.cli.launch.job import add_job_arguments, run_job
 from ppfleetx.config import Config
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_job_arguments(parser)
+add_arguments = add_job_arguments
 
 
 def run(args: argparse.Namespace) -> int:
