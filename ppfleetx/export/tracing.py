@@ -15,6 +15,7 @@ import paddle
 from paddle import nn
 from paddle.static import InputSpec
 
+from ppfleetx import ops
 from ppfleetx.errors import ModuleError
 from ppfleetx.export.folder import TensorInfo
 from ppfleetx.export.predictor import summary
@@ -34,6 +35,7 @@ class Traced(nn.Layer):
             getattr(part.forward, "__module__", "").partition(".")[0] for part in layer.sublayers(include_self=True)
         }
         self._function = (lambda *arguments: function(*arguments)) if homes <= {"ppfleetx", "paddle"} else function
+        paddle.jit.ignore_module([ops])  # Under a user's layer, the rewrite would turn checks of shapes into branches.
 
     def forward(self, inputs: list[paddle.Tensor]) -> list[paddle.Tensor]:
         return self._function(self.layer, inputs)

@@ -118,8 +118,7 @@ def attention(
         if v.shape != key_shape:
             raise ValueError(f"keys and values must have one shape, not {key_shape} and {v.shape}")
         _check(shape, key_shape, causal, starts, dropout, scale, implementation)
-    if window is not None:
-        starts = _windowed(starts, q, k, causal, window)
+    starts = starts if window is None else _windowed(starts, q, k, causal, window)
     scale = scale or shape[3] ** -0.5
     if implementation != "eager" and takes(q, k, v):
         return _native((q, k, v), (shape[2], key_shape[2], shape[3]), causal, starts, None, scale, dropout)
@@ -151,8 +150,7 @@ def self_attention(
         raise ValueError(f"a tensor of shape {qkv.shape} does not hold {heads} query and {kv_heads} key-value heads")
     batch, length, width = qkv.shape
     dim = width // (heads + 2 * kv_heads)
-    if window is not None:
-        starts = _windowed(starts, qkv, qkv, causal, window)
+    starts = starts if window is None else _windowed(starts, qkv, qkv, causal, window)
     if implementation != "eager" and takes(qkv) and (rotary is None or _native_angles(*rotary)):
         shape = [batch, length, heads, dim]
         _check(shape, [batch, length, kv_heads, dim], causal, starts, dropout, scale, implementation)
@@ -193,8 +191,7 @@ def cached_attention(
     if width % dim or shape[2] < 1 or values.shape != key_shape or not takes(qkv, keys, values, *(rotary or ())):
         raise ValueError(f"a tensor of shape {qkv.shape} cannot be added to a cache of shape {key_shape}")
     _check(shape, key_shape, True, starts, 0.0, None, "auto")
-    if window is not None:
-        starts = _windowed(starts, qkv, keys, True, window)
+    starts = starts if window is None else _windowed(starts, qkv, keys, True, window)
     if rotary is not None:
         _check_angles(shape, *rotary)
         rotary = dense(rotary[0]), dense(rotary[1])

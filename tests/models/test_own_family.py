@@ -15,7 +15,6 @@ from ppfleetx.cli.main import main
 from ppfleetx.config import load_named, modules, resolve
 from ppfleetx.core import EagerEngine
 from ppfleetx.errors import CheckpointError, ConfigError, ModuleError
-from ppfleetx.generation import Sampling
 from ppfleetx.models import build_module, register_family
 from ppfleetx.models.common.spec import language_spec
 from ppfleetx.models.hf.loading import load_language_model
@@ -23,6 +22,7 @@ from ppfleetx.models.llama.model import Llama
 from ppfleetx.serving import load_generator
 from tests.models.helpers import assert_figures, folder, recipe, train
 from tests.support import runs
+from tests.support.decoding import greedy
 from tests.support.rewards import rl_config
 
 PAGE = (Path(__file__).parents[2] / "docs/adding-a-model.md").read_text()
@@ -98,7 +98,7 @@ def test_it_converts_loads_generates_and_exports(run, place, tmp_path, monkeypat
     config = resolve(recipe(tmp_path / "exported", pretrained=run[0]))
     EagerEngine(config, build_module(config), mode="export").export()
     for source in (run[0], tmp_path / "exported/export"):
-        (completion,) = load_generator(source).generate([PROMPT], Sampling(max_new_tokens=6, temperature=0))
+        (completion,) = load_generator(source).generate([PROMPT], greedy(6))
         assert completion.token_ids == ids[len(PROMPT) :]
         monkeypatch.delenv("PPFLEETX_FAMILIES", raising=False)  # An export needs no code.
         modules.OWN_FAMILIES.clear()
