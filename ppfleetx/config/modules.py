@@ -149,6 +149,8 @@ def check_named_module(config: Config) -> set[str]:
     """The last step of resolving. Returns the keys that a schema of the user's has checked since the first."""
     values, name = config.Model, config.Model.get("module", "")
     if has_own_module(config):
+        if _is_in_running_script(name):  # Importing it would run it again. The module checks itself when it is built.
+            return set()
         try:
             module = load_module(name)
         except ConfigError:  # A config may be read where its code is not. Building the module reports it.
@@ -198,6 +200,12 @@ def module_keys(module: Any, values: Any) -> Any:
 def reads(module: type, name: Any) -> bool:
     """Whether the user's part of a class uses this name."""
     return any(name in _words(base) for base in module.__mro__ if not _is_ours(base))
+
+
+def _is_in_running_script(name: Any) -> bool:
+    place, script = str(name).rpartition(":")[0], getattr(sys.modules["__main__"], "__file__", None)
+    file = place if place.endswith(".py") else f"{place.replace('.', os.sep)}.py"
+    return script is not None and os.path.realpath(file) == os.path.realpath(script)
 
 
 def _check_beside_others(schema: Schema, name: str, config: Any, module: type) -> None:

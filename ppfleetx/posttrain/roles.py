@@ -153,8 +153,8 @@ class FrozenRole:
         learner = Learner(module, self._config)
 
         source = self.keys.get("pretrained", "")
-        if source and module._origin is not None and is_checkpoint(source):
-            source = str(module._origin.folder.resolve())
+        if source and module._pretrained is not None and is_checkpoint(source):
+            source = str(module._pretrained.folder.resolve())
         is_start = bool(source) and not (self._config.Model.get(self._role) or {}).get("pretrained")
         self.record = {"source": source, "is_start": is_start, "checksum": _checksum(learner)}
         if saved is not None and saved["checksum"] != self.record["checksum"]:

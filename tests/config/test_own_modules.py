@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -116,3 +118,9 @@ def test_the_class_is_imported_last_and_leaves_the_ranks_environment_alone(tmp_p
     assert not (tmp_path / "changing.py.ran").exists()
     config_of_ranks(Namespace(config=tmp_path / "c.yaml", override=[]), 2)
     assert (tmp_path / "changing.py.ran").exists() and "SET_BY_AN_IMPORT" not in os.environ
+
+
+def test_a_script_that_its_config_names_is_not_run_again(tmp_path):
+    program = "from ppfleetx.config import resolve\nprint('ran')\nresolve({'Model': {'module': 'mine.py:M'}})\n"
+    (tmp_path / "mine.py").write_text(program)
+    assert subprocess.check_output([sys.executable, "mine.py"], cwd=tmp_path, text=True, timeout=60) == "ran\n"

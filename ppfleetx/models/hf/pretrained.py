@@ -206,7 +206,7 @@ def saved_model(configs: Mapping[str, Any]) -> Pretrained | None:
         return None
 
 
-def find_origin(configs: Mapping[str, Any], *, described: bool) -> Pretrained | None:
+def find_pretrained(configs: Mapping[str, Any], *, described: bool) -> Pretrained | None:
     """`Model.pretrained`. A run's checkpoint stands in if that is lost, or if the config does not describe a model."""
     keys = written(configs.get("Model"))
     if is_users_own(keys.get("name")):
@@ -224,19 +224,19 @@ def find_origin(configs: Mapping[str, Any], *, described: bool) -> Pretrained | 
         return saved
 
 
-def starting_weights(origin: Pretrained) -> TensorSource:
+def starting_weights(pretrained: Pretrained) -> TensorSource:
     """All ranks call this together. A live run may have gained a checkpoint while they opened it."""
-    if looks_like_checkpoint(origin.folder):
-        names = sorted(set(topology.current().world.gather(origin.folder.name)))
+    if looks_like_checkpoint(pretrained.folder):
+        names = sorted(set(topology.current().world.gather(pretrained.folder.name)))
         if len(names) > 1:
             raise ConfigError(
-                f"{origin.source} is still training, and the ranks opened different checkpoints of it "
+                f"{pretrained.source} is still training, and the ranks opened different checkpoints of it "
                 f"({', '.join(names)}). Name one of them."
             )
-    return origin.weights()
+    return pretrained.weights()
 
 
-def spec_of(origin: Pretrained, kind: type[S]) -> S:
-    if not isinstance(spec := origin.spec, kind):
-        raise ConfigError(f"{origin.source} is {spec.kind}, which only Model.module: {spec.module} can run.")
+def spec_of(pretrained: Pretrained, kind: type[S]) -> S:
+    if not isinstance(spec := pretrained.spec, kind):
+        raise ConfigError(f"{pretrained.source} is {spec.kind}, which only Model.module: {spec.module} can run.")
     return spec

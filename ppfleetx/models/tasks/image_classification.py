@@ -19,7 +19,7 @@ from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, Execution, block_products, written
-from ppfleetx.models.hf.pretrained import config_file, find_origin, saved_model, spec_of, starting_weights
+from ppfleetx.models.hf.pretrained import config_file, find_pretrained, saved_model, spec_of, starting_weights
 from ppfleetx.models.hf.resizing import fit_vit_weights
 from ppfleetx.models.vit.model import ViT, ViTSpec, vit_spec
 from ppfleetx.ops import bounds
@@ -36,8 +36,8 @@ class GeneralClsModule(BasicModule):
     def get_model(self) -> ViT:
         self._keys = written((self.configs or {}).get("Model"))
         sizes = written(self._keys.get("model"))
-        self._origin = find_origin(self.configs or {}, described=any("drop" not in key for key in sizes))
-        spec = vit_spec(sizes, None if self._origin is None else spec_of(self._origin, ViTSpec))
+        self._pretrained = find_pretrained(self.configs or {}, described=any("drop" not in key for key in sizes))
+        spec = vit_spec(sizes, None if self._pretrained is None else spec_of(self._pretrained, ViTSpec))
         if not spec.class_num:
             raise ConfigError(f"{self._keys['pretrained']} has no classifier. Set Model.model.class_num for a new one.")
         self._check_head(spec.carried.get("problem_type"))
@@ -182,17 +182,17 @@ class GeneralClsModule(BasicModule):
     # Weights and checkpoints
 
     def pretrained_weights(self) -> TensorSource | None:
-        if self._origin is None or "pretrained" not in self._keys:
+        if self._pretrained is None or "pretrained" not in self._keys:
             return None
-        return fit_vit_weights(starting_weights(self._origin), spec_of(self._origin, ViTSpec), self.model.spec)
+        return fit_vit_weights(starting_weights(self._pretrained), spec_of(self._pretrained, ViTSpec), self.model.spec)
 
     def architecture(self) -> dict[str, Any]:
         return {f"model.{key}": value for key, value in self.model.spec.architecture().items()}
 
     def checkpoint_files(self) -> Mapping[str, bytes]:
         files = {"config.json": config_file(self.model.spec)}
-        if self._origin is not None and spec_of(self._origin, ViTSpec).img_size == self.model.spec.img_size:
-            files |= self._origin.side_files
+        if self._pretrained is not None and spec_of(self._pretrained, ViTSpec).img_size == self.model.spec.img_size:
+            files |= self._pretrained.side_files
         return files
 
     def input_spec(self) -> list[InputSpec]:

@@ -33,7 +33,7 @@ from ppfleetx.models.common.causal_lm import CausalLM
 from ppfleetx.models.common.spec import SIZE_KEYS, LanguageSpec, language_spec
 from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
 from ppfleetx.models.hf.loading import with_tokenizer
-from ppfleetx.models.hf.pretrained import config_file, find_origin, saved_model, spec_of, starting_weights
+from ppfleetx.models.hf.pretrained import config_file, find_pretrained, saved_model, spec_of, starting_weights
 from ppfleetx.models.hf.resizing import fit_language_weights, grow_vocabulary
 from ppfleetx.models.hf.weight_names import Weights
 from ppfleetx.ops import bounds
@@ -57,8 +57,8 @@ class CausalLMModule(BasicModule):
 
     def get_model(self) -> CausalLM:
         self._keys = keys = written((self.configs or {}).get("Model"))
-        self._origin = find_origin(self.configs or {}, described=bool(SIZE_KEYS & keys.keys()))
-        base = None if self._origin is None else spec_of(self._origin, LanguageSpec)
+        self._pretrained = find_pretrained(self.configs or {}, described=bool(SIZE_KEYS & keys.keys()))
+        base = None if self._pretrained is None else spec_of(self._pretrained, LanguageSpec)
         self.tokenizer = self._find_tokenizer()
         if base is None and "vocab_size" not in keys:
             self.tokenizer = self.tokenizer or _tokenizer_of_data(self.configs or {})
@@ -74,7 +74,7 @@ class CausalLMModule(BasicModule):
     def _find_tokenizer(self) -> Tokenizer | None:
         source = self._keys.get("tokenizer")
         if source is None:
-            holder = self._origin or saved_model(self.configs or {})
+            holder = self._pretrained or saved_model(self.configs or {})
             tokenizer = None if holder is None else holder.tokenizer
             if holder and tokenizer and self._keys.get("pretrained", holder.source) != holder.source:
                 Tokenizer.stand_in(self._keys["pretrained"], tokenizer)
@@ -204,10 +204,10 @@ class CausalLMModule(BasicModule):
     # Weights and checkpoints
 
     def pretrained_weights(self) -> TensorSource | None:
-        if self._origin is None or "pretrained" not in self._keys:
+        if self._pretrained is None or "pretrained" not in self._keys:
             return None
         weights = fit_language_weights(
-            starting_weights(self._origin), spec_of(self._origin, LanguageSpec), self.model.spec
+            starting_weights(self._pretrained), spec_of(self._pretrained, LanguageSpec), self.model.spec
         )
         return weights if self._lora is None else lora.under_adapters(weights, self.model)
 
@@ -233,7 +233,7 @@ class CausalLMModule(BasicModule):
 
     def checkpoint_files(self) -> Mapping[str, bytes]:
         files = {"config.json": config_file(self.model.spec)}
-        files |= {} if self._origin is None else self._origin.side_files
+        files |= {} if self._pretrained is None else self._pretrained.side_files
         return files | ({} if self.tokenizer is None else self.tokenizer.files())
 
     def input_spec(self) -> list[InputSpec]:
