@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 
 from ppfleetx.checkpoint import Checkpoint, Snapshot, Store, check_resume, open_on_all_ranks
-from ppfleetx.config import resolve
+from ppfleetx.config import Config, resolve
 from ppfleetx.core.learner import Learner
 from ppfleetx.data.loading.batches import GlobalBatch, MicroBatch, count_samples, round_up, to_tensors
 from ppfleetx.data.loading.feed import Feed
@@ -108,7 +108,7 @@ def load(learners: Mapping[str, Learner], path: str | Path | None = None) -> dic
     return dict(state["user"])
 
 
-def micro_batch_multiple(config: Any) -> int:
+def micro_batch_multiple(config: Config) -> int:
     """An interleaved pipeline takes micro-batches in rounds of one for each stage."""
     return config.Distributed.pp_degree if config.Distributed.virtual_pp_degree > 1 else 1
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ppfleetx import device
+from ppfleetx.config import Config
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.failure import PeerError
 from ppfleetx.errors import DataError, OutOfMemory
@@ -108,7 +109,7 @@ def shares(seconds: dict[str, float], total: float) -> dict[str, float]:
     return {kind: part / total for kind, part in sorted(parts.items(), key=lambda item: -item[1])}
 
 
-def advice(shares: dict[str, float], config: Any) -> str:
+def advice(shares: dict[str, float], config: Config) -> str:
     overheads = {kind: share for kind, share in shares.items() if kind not in ("forward", "backward")}
     kind = max(overheads, key=lambda kind: overheads[kind])
     words = _overhead(kind, config) if overheads[kind] > _LARGE_SHARE else _computation(config)
@@ -118,7 +119,7 @@ def advice(shares: dict[str, float], config: Any) -> str:
 
 
 @contextlib.contextmanager
-def advising_on_memory(config: Any, *, building: bool = False) -> Iterator[None]:
+def advising_on_memory(config: Config, *, building: bool = False) -> Iterator[None]:
     """Raise `OutOfMemory`, with a setting to try, in whichever form Paddle says that memory has run out."""
     try:
         yield
@@ -135,7 +136,7 @@ def advising_on_memory(config: Any, *, building: bool = False) -> Iterator[None]
         raise OutOfMemory(f"{cause} {memory_advice(config, building=building)}") from error
 
 
-def memory_advice(config: Any, *, building: bool = False) -> str:
+def memory_advice(config: Config, *, building: bool = False) -> str:
     """The next setting to try for a run that does not fit, from the cheapest in time.
 
     While `building` there are no activations yet, so the settings that shrink them are left out.
@@ -156,7 +157,7 @@ def memory_advice(config: Any, *, building: bool = False) -> str:
     return f"Try {setting}. `ppfleetx plan` lists the layouts that fit."
 
 
-def _overhead(kind: str, config: Any) -> str:
+def _overhead(kind: str, config: Config) -> str:
     if kind == "data":
         return "The model waits for data. Try a higher loader.num_workers in the Data section."
     if kind == "optimizer":
@@ -177,7 +178,7 @@ def _overhead(kind: str, config: Any) -> str:
     return "Ranks wait for each other's gradients. Try a larger Global.global_batch_size."
 
 
-def _computation(config: Any) -> str:
+def _computation(config: Config) -> str:
     has_bfloat16 = not device.is_cpu() or device.processor_has("avx512_bf16")
     if not config.Engine.mix_precision.enable and has_bfloat16:
         setting = "Engine.mix_precision.enable=true with Engine.mix_precision.dtype=bfloat16"

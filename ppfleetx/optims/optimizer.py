@@ -12,6 +12,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from ppfleetx import ops
 from ppfleetx.config import Config, construct, load_named, resolve
+from ppfleetx.config.attrdict import plain
 from ppfleetx.config.derived import is_derived
 from ppfleetx.config.schema.optimizer import OptimizerKeys
 from ppfleetx.errors import ModuleError
@@ -81,7 +82,7 @@ def build_optimizer(
     config: Mapping[str, Any] | None, model: nn.Layer, lr_scheduler: LRScheduler | float | None = None
 ) -> Optimizer:
     """The optimizer of a config's `Optimizer` section, over the trainable parameters of `model`."""
-    settings = resolve({"Optimizer": dict(config or {})}, world_size=1)["Optimizer"]
+    settings = resolve({"Optimizer": plain(config or {})}, world_size=1)["Optimizer"]
     return create_optimizer(settings, model, lr_scheduler)
 
 

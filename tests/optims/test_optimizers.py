@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
+from ppfleetx.config import resolve
 from ppfleetx.distributed.executor import Held
 from ppfleetx.distributed.slices import Slicing
 from ppfleetx.errors import ModuleError
@@ -69,3 +70,11 @@ def test_state_that_cannot_be_sliced_like_its_weight_is_refused():
     check_can_be_saved(optimizer, [Held("w", weight, Slicing((3,)), True)])
     with pytest.raises(ModuleError, match="ASGD keeps w/y"):
         check_can_be_saved(optimizer, [Held("w", weight, Slicing((6,)).flattened(0, 3), True)])
+
+
+def test_a_resolved_section_keeps_the_length_that_its_schedule_was_given():
+    schedule = {"name": "CosineAnnealingWithWarmupDecay", "max_lr": 1.0, "min_lr": 0.0, "warmup_rate": 0.0}
+    config = resolve({"Engine": {"max_steps": 2}, "Optimizer": {"name": "SGD", "lr": schedule}})
+    rate = build_optimizer(config.Optimizer, paddle.nn.Linear(1, 1))._learning_rate
+    rate.step(1)
+    assert rate.last_lr == pytest.approx(0.5)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ppfleetx.checkpoint import Store
+from ppfleetx.config import Config
 from ppfleetx.core.console import Console
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.core.learner import Learner
@@ -58,7 +59,7 @@ class Run(ABC):
 
     learner: Learner
 
-    def __init__(self, configs: Any, module: ModuleHooks, mode: str) -> None:
+    def __init__(self, configs: Config, module: ModuleHooks, mode: str) -> None:
         self.configs, self.module, self.mode = configs, module, mode
         self.requests = Requests(configs.Engine.time_limit)
         self.progress, self.length, self.console = Progress(), Length(), Console()

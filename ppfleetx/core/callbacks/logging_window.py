@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ppfleetx import device
+from ppfleetx.config import Config
 from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.performance import Efficiency, RankTimes
 from ppfleetx.core.types import Step, Task, Totals
@@ -14,7 +15,7 @@ from ppfleetx.distributed import topology
 class LoggingWindow(Callback):
     """Its sums are saved with the run, so a resumed run logs what an unbroken one would."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         self._every = config.Engine.logging_freq
         self._efficiency = Efficiency(config.Global.peak_tflops)
         self._epoch_seconds = 0.0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ppfleetx.config.schema.engine import EngineKeys
 from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.types import Step, Task
 from ppfleetx.distributed import topology
@@ -16,7 +17,7 @@ _MOST_BATCHES_WITHOUT_TARGETS = 1000
 class Periodic(Callback):
     """Evaluates and saves every so many updates or epochs."""
 
-    def __init__(self, settings: Any) -> None:
+    def __init__(self, settings: EngineKeys) -> None:
         self._settings = settings
         self._by_epoch = settings.run_mode == "epoch"
         self._evaluation_owed = False

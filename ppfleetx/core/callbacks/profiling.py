@@ -6,11 +6,11 @@ import gc
 import shlex
 import time
 from pathlib import Path
-from typing import Any
 
 from paddle import profiler
 
 from ppfleetx import device
+from ppfleetx.config.schema.engine import ProfilerKeys
 from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.output import replacing
 from ppfleetx.core.performance import advice, shares
@@ -34,7 +34,7 @@ _VIEWS = {
 class Profiling(Callback):
     """Counts global batches from the start of each `fit`, `evaluate` or `predict`."""
 
-    def __init__(self, settings: Any) -> None:
+    def __init__(self, settings: ProfilerKeys) -> None:
         self._settings = settings
         self._first, self._stop = settings.scheduler
         self._folder = Path(settings.profiler_log).expanduser()
@@ -103,7 +103,9 @@ class Profiling(Callback):
 
     def _report(self, engine: Run) -> None:
         assert self._profiler is not None
-        views = [view for key, view in _VIEWS.items() if self._settings.detailed or self._settings.summary[key]]
+        views = [
+            view for key, view in _VIEWS.items() if self._settings.detailed or getattr(self._settings.summary, key)
+        ]
         if views:
             by_time = profiler.SortedKeys.CPUTotal if device.is_cpu() else profiler.SortedKeys.GPUTotal
             self._profiler.summary(by_time, op_detail=self._settings.detailed, views=views)

@@ -8,7 +8,7 @@ from typing import Any
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
-from ppfleetx.config import construct, load_named
+from ppfleetx.config import Config, construct, load_named
 from ppfleetx.core.callbacks import Callback
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.errors import ModuleError
@@ -19,7 +19,7 @@ from ppfleetx.optims.optimizer import create_optimizer, optimizer_settings
 
 
 def choose_optimizer(
-    module: ModuleHooks, config: Any, optimizer: Any, lr: LRScheduler | float | None
+    module: ModuleHooks, config: Config, optimizer: Any, lr: LRScheduler | float | None
 ) -> tuple[Optimizer, Mapping[str, Any] | None]:
     """The one passed, else the configured one, else the module's. With it, the schedule that is still to be built."""
     if optimizer is None and config.Optimizer is None:
@@ -43,9 +43,9 @@ def choose_optimizer(
     return optimizer, None
 
 
-def users_callbacks(config: Any, passed: Iterable[Any] | None) -> list[Callback]:
+def users_callbacks(config: Config, passed: Iterable[Any] | None) -> list[Callback]:
     callbacks = []
-    for index, entry in enumerate(config.Engine.callbacks):
+    for index, entry in enumerate(config["Engine"]["callbacks"]):
         key = f"Engine.callbacks.{index}"
         arguments = {name: value for name, value in entry.items() if name != "name"}
         callbacks.append(construct(load_named(entry["name"], {}, f"{key}.name"), arguments, key))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ppfleetx.checkpoint import Checkpoint, Store, is_checkpoint, open_on_all_ranks
 from ppfleetx.checkpoint.compare import architecture_changes
 from ppfleetx.checkpoint.reader import Trained
+from ppfleetx.config.schema.engine import SaveLoadKeys
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import CheckpointError
@@ -30,7 +30,9 @@ class OtherRun(CheckpointError):
     """`output_dir` holds a run that this one must not write into."""
 
 
-def for_training(store: Store, settings: Any, module: ModuleHooks, trained: Trained) -> Checkpoint | Weights | None:
+def for_training(
+    store: Store, settings: SaveLoadKeys, module: ModuleHooks, trained: Trained
+) -> Checkpoint | Weights | None:
     """The same command continues its own run; no command overwrites another's."""
     newest = store.latest(trained)
     if newest is None:
@@ -54,7 +56,7 @@ def for_training(store: Store, settings: Any, module: ModuleHooks, trained: Trai
     )
 
 
-def for_evaluation(store: Store, settings: Any, module: ModuleHooks) -> Checkpoint | Weights | None:
+def for_evaluation(store: Store, settings: SaveLoadKeys, module: ModuleHooks) -> Checkpoint | Weights | None:
     return named(settings, module, weights_only=False) or store.latest()
 
 
@@ -82,7 +84,7 @@ def refuse_to_displace(store: Store, name: str, training: bool) -> None:
 
 
 def named(
-    settings: Any, module: ModuleHooks, weights_only: bool, trained: Trained | None = None
+    settings: SaveLoadKeys, module: ModuleHooks, weights_only: bool, trained: Trained | None = None
 ) -> Checkpoint | Weights | None:
     """What `ckpt_dir` names."""
     if not settings.ckpt_dir:
