@@ -36,7 +36,7 @@ class Decoder(ABC):
 class EagerDecoder(Decoder):
     def __init__(self, model: Any, dtype: str) -> None:
         if not is_language_model(model):
-            raise ModuleError(f"{type(model).__name__} cannot generate text: that needs a GPT or Llama model.")
+            raise ModuleError(f"{type(model).__name__} cannot generate text: that needs a family's language model.")
         ops.check_precision(dtype)
         self._model = model
         self._dtype: Any = dtype

@@ -21,7 +21,7 @@ _DEFAULT = Sampling()
 
 
 class Generator:
-    """Generates with a GPT or Llama model, which may be in training: it always uses the current weights.
+    """Generates with a language model, which may be in training: it always uses the current weights.
 
     Without a tokenizer, prompts and results are token ids.
     """

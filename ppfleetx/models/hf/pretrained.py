@@ -147,7 +147,7 @@ def _family_of(config: PublishedConfig, scoring: bool) -> type[Family]:
     if scoring:
         known = (re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", known[0]),)
     if not isinstance(named, list) or any(name not in known for name in named):
-        config.refuse("architectures", named, ", ".join(known))
+        config.refuse("architectures", named, f"{', '.join(known)}, as the model_type is {kind}")
     return by_type[kind]
 
 
