@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib
 import math
 import os
 import platform
@@ -24,6 +25,11 @@ if TYPE_CHECKING:
 _THREADS_AT_IMPORT = os.environ.get("OMP_NUM_THREADS")
 _PADDLE_CAME_FIRST = "paddle" in sys.modules
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@functools.cache
+def _private() -> Any:
+    return importlib.import_module("ppfleetx.paddle_private")  # It imports Paddle.
 
 
 @functools.cache
@@ -108,7 +114,7 @@ def prepare_process() -> None:
     count = threads()
     _tune_host()
     if "paddle" in sys.modules:
-        sys.modules["paddle"].base.core.set_num_threads(count)
+        _private().core.set_num_threads(count)
 
 
 def _accelerators() -> list[str]:
@@ -173,7 +179,7 @@ def full_float32() -> Iterator[None]:
     """Turn TF32 off meanwhile. It rounds the factors of float32 matmuls and convolutions to 10 bits."""
     import paddle
 
-    core = paddle.base.core
+    core = _private().core
     with contextlib.ExitStack() as stack:
         # Only CUDA builds have the switches, and the flags beside them came with 3.3.1.
         for library in ("cublas", "cudnn"):
@@ -196,9 +202,8 @@ def synchronize() -> None:
 
 def accelerator_place() -> Any:
     """Where new tensors go; None if that is the CPU."""
-    import paddle
 
-    return None if is_cpu() else paddle.framework._current_expected_place()
+    return None if is_cpu() else _private().current_place()
 
 
 def mark_queue(place: Any) -> Callable[[], bool]:
@@ -206,7 +211,7 @@ def mark_queue(place: Any) -> Callable[[], bool]:
     import paddle
 
     if isinstance(place, paddle.CUDAPlace):  # CUDA has a current device for each thread, which starts as the first.
-        paddle.base.core.set_cuda_current_device_id(place.get_device_id())
+        _private().core.set_cuda_current_device_id(place.get_device_id())
     return paddle.device.current_stream(place).record_event().query
 
 
@@ -215,7 +220,7 @@ def peak_memory() -> int:
     import paddle
 
     if is_cpu():
-        return int(paddle.base.core.host_memory_stat_peak_value("Allocated", 0))
+        return int(_private().core.host_memory_stat_peak_value("Allocated", 0))
     return int(paddle.device.max_memory_allocated(paddle.get_device()))  # On a custom device the default is number 0.
 
 
@@ -256,7 +261,7 @@ def to_tensor(values: Any, dtype: str | None = None) -> paddle.Tensor:
     if not (paddle.in_dynamic_mode() and array.size and array.dtype.kind in "bif" and array.dtype.isnative):
         return paddle.to_tensor(array)
     tensor = paddle.empty([0])
-    tensor.get_tensor().set(array, paddle.framework._current_expected_place())
+    _private().set_values(tensor, array)
     return tensor
 
 
@@ -269,17 +274,17 @@ def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
         raise ValueError(f"cannot assign values of shape {list(array.shape)} to a tensor of shape {tensor.shape}")
     if array.size == 0:
         return
-    if tensor._is_initialized() and tensor.place.is_cpu_place() and tensor.is_contiguous():
+    if _private().has_memory(tensor) and tensor.place.is_cpu_place() and tensor.is_contiguous():
         if tensor.dtype == paddle.bfloat16:
             values = paddle.to_tensor(array, place="cpu").cast("bfloat16").numpy()
         else:
             values = np.ascontiguousarray(array, host_array(tensor).dtype)
         ctypes.memmove(tensor.data_ptr(), values.ctypes.data, values.nbytes)
-    elif tensor._is_initialized():
+    elif _private().has_memory(tensor):
         with paddle.no_grad():
             tensor.detach()[...] = paddle.to_tensor(array, place=tensor.place).cast(tensor.dtype)
     else:
-        paddle.to_tensor(array).cast(tensor.dtype)._share_underline_tensor_to(tensor)
+        _private().share_tensor_to(paddle.to_tensor(array).cast(tensor.dtype), tensor)
 
 
 def describe() -> str:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import paddle
 import paddle.distributed as dist
 from paddle import nn
-from paddle.nn.layer.norm import _BatchNormBase
 
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Executor
 from ppfleetx.distributed.parameters import ModelState
@@ -16,8 +16,12 @@ class RunningStatistics:
     """Build it before the executor, which may take weights off this rank."""
 
     def __init__(self, module: nn.Layer, state: ModelState) -> None:
-        norms = [layer for layer in module.sublayers() if isinstance(layer, _BatchNormBase | nn.BatchNorm)]
-        self._names = {state.entry_of(tensor).name for norm in norms for tensor in (norm._mean, norm._variance)}
+        norms = [layer for layer in module.sublayers() if isinstance(layer, private.BatchNorm | nn.BatchNorm)]
+        self._names = {
+            state.entry_of(tensor).name
+            for norm in norms
+            for tensor in (private.running_mean.of(norm), private.running_variance.of(norm))
+        }
         self._copies: list[tuple[paddle.Tensor, paddle.Tensor]] = []
         self._agreed = True
 

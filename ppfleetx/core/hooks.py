@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ModuleError
@@ -191,7 +192,7 @@ def check_module(module: Any) -> None:
         found = f"the class {module.__name__}" if isinstance(module, type) else f"a {type(module).__name__}"
         raise ModuleError(f"The module must be an instance of a class derived from BasicModule, not {found}.")
     name = type(module).__name__
-    if "_parameters" not in vars(module):
+    if private.own_parameters.name not in vars(module):
         raise ModuleError(f"{name}.__init__ must call super().__init__(configs).")
     model = getattr(module, "model", None)
     has_own_steps = type(module).forward is not ModuleHooks.forward or (

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import nn
-from paddle.base.framework import EagerParamBase
 from paddle.optimizer import Optimizer
 
 from ppfleetx import device, ops
+from ppfleetx import paddle_private as private
 from ppfleetx.checkpoint import Checkpoint, LearnerState
 from ppfleetx.config import axes, resolve
 from ppfleetx.core import weights
@@ -267,7 +267,7 @@ class Learner:
 
 
 def _is_frozen(entry: Entry) -> bool:
-    return isinstance(entry.tensor, EagerParamBase) and not entry.trainable
+    return isinstance(entry.tensor, private.Parameter) and not entry.trainable
 
 
 def _squares(gradients: Gradients) -> float:

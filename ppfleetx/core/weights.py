@@ -10,6 +10,7 @@ import paddle
 from paddle.optimizer import Optimizer
 
 from ppfleetx import device, ops
+from ppfleetx import paddle_private as private
 from ppfleetx.core import weights
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.distributed import topology
@@ -65,7 +66,7 @@ def load(executor: Executor, state: ModelState, source: TensorSource, origin: st
         raise CheckpointError(f"{origin} holds {_some(unused)}, which this model lacks. {_OTHER_MODEL}")
     _check_shapes(state.shapes, shapes, origin)
     for held in executor.weights():
-        dtype = np.dtype(paddle.base.data_feeder.convert_dtype(held.tensor.dtype))
+        dtype = np.dtype(private.dtype_name(held.tensor.dtype))
         device.assign(held.tensor, held.slicing.read(source, held.name, dtype))
     ops.weights_changed()
 

@@ -14,6 +14,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
 
 from ppfleetx import device, ops
+from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Executor, MakeOptimizer, MicroBatchRunner
@@ -26,7 +27,7 @@ _LARGE = 1 << 19
 
 
 def gradient_of(entry: Entry) -> paddle.Tensor | None:
-    gradient = entry.tensor._grad_ivar()
+    gradient = private.grad(entry.tensor)
     if gradient is not None and gradient.is_selected_rows():
         raise ModuleError(f"{entry.name} has a sparse gradient. Build its layer with sparse=False.")
     return gradient
@@ -34,9 +35,9 @@ def gradient_of(entry: Entry) -> paddle.Tensor | None:
 
 def give_gradient(tensor: paddle.Tensor) -> paddle.Tensor:
     """Its gradient: zeros, if only other ranks used it."""
-    if tensor._grad_ivar() is None:
-        tensor._copy_gradient_from(paddle.zeros(tensor.shape, tensor.dtype))
-    return tensor._grad_ivar()
+    if private.grad(tensor) is None:
+        private.copy_gradient_from(tensor, paddle.zeros(tensor.shape, tensor.dtype))
+    return private.grad(tensor)
 
 
 def on_any_rank(axis: Axis, entries: list[Entry], here: Iterable[Entry]) -> list[Entry]:
@@ -72,7 +73,7 @@ def average_gradients(tensors: Mapping[Entry, paddle.Tensor], fuse_below: float,
             together[axis].append(tensor)
         else:
             with paddle.no_grad():
-                axis.reduce_(tensor._grad_ivar().scale_(scale))
+                axis.reduce_(private.grad(tensor).scale_(scale))
     for axis, fused in together.items():
         fused_allreduce_gradients_with_group(fused, axis.group, scale=scale)
 
@@ -80,7 +81,7 @@ def average_gradients(tensors: Mapping[Entry, paddle.Tensor], fuse_below: float,
 def sum_partial_gradients(tensors: Mapping[Entry, paddle.Tensor]) -> None:
     """Sum over the axes in `Entry.partial`, in place and in one message for each."""
     for name in sorted({name for entry in tensors for name in entry.partial}):
-        found = (tensor._grad_ivar() for entry, tensor in tensors.items() if name in entry.partial)
+        found = (private.grad(tensor) for entry, tensor in tensors.items() if name in entry.partial)
         if terms := [gradient for gradient in found if gradient is not None]:
             with paddle.no_grad():
                 sums = topology.current().axes[name].reduce_(paddle.concat([term.flatten() for term in terms]))
@@ -123,20 +124,20 @@ class ReplicatedExecutor(Executor):
             average_gradients({entry: used[entry] for entry in parts if entry in self._shares}, _LARGE, sharded=True)
             used = {entry: used[entry] for entry in parts if entry not in self._shares}
         average_gradients(used, math.inf if self._fused else _LARGE)
-        return [(part, part.tensor._grad_ivar()) for part in parts.values()]
+        return [(part, private.grad(part.tensor)) for part in parts.values()]
 
     def step(self) -> None:
         super().step()
         if self._sharding is not None:
-            self._sharding._sharding_sync_parameters()
+            private.sync_parameters(self._sharding)
 
     def _shard(self, entries: list[Entry]) -> None:
         self._narrow_optimizer(entries)
         # This narrows the optimizer's parameters to those that this rank owns.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="nccl reduce_avg")  # It then divides and sums.
-            self._sharding = fleet.distributed_optimizer(self.optimizer)._inner_opt
-        owned = [self._state.entry_of(parameter) for parameter in self.optimizer._parameter_list]
+            self._sharding = private.inner_optimizer.of(fleet.distributed_optimizer(self.optimizer))
+        owned = [self._state.entry_of(parameter) for parameter in private.parameter_list.of(self.optimizer)]
         self._shares = dict.fromkeys(entries) | {entry: self._state.held(entry, sharded=True) for entry in owned}
         self._updated = owned + [entry for entry in self._updated if entry not in self._shares]
         self._narrow_optimizer(self._updated)

@@ -11,6 +11,7 @@ import paddle
 from paddle import nn
 from paddle.optimizer import Optimizer
 
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.parameters import Held as Held
@@ -58,7 +59,7 @@ class Executor(ABC):
         """For each sharded weight, what this rank's optimizer updates of it."""
         if make_optimizer is not None:
             self.optimizer = make_optimizer([entry.tensor for entry in self._trainable])
-            self._updated = [state.entry_of(parameter) for parameter in self.optimizer._parameter_list]
+            self._updated = [state.entry_of(parameter) for parameter in private.parameter_list.of(self.optimizer)]
 
     @abstractmethod
     def run(self, runner: MicroBatchRunner) -> None:
@@ -78,7 +79,7 @@ class Executor(ABC):
 
     def step(self) -> None:
         """Apply the reduced gradients without reducing or clipping again, and share the new weights."""
-        if self.optimizer._parameter_list:
+        if private.parameter_list.of(self.optimizer):
             self.optimizer.step()
 
     def clear_gradients(self) -> None:
@@ -102,4 +103,4 @@ class Executor(ABC):
     def _narrow_optimizer(self, entries: Iterable[Entry]) -> None:
         if self.optimizer is not None:
             tensors = [part.tensor for part in self._parts(entries).values()]
-            self.optimizer._parameter_list = self.optimizer._param_groups = tensors
+            private.set_parameters(self.optimizer, tensors)

@@ -13,6 +13,7 @@ from paddle import nn
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from ppfleetx import device, ops
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError
 
@@ -27,21 +28,21 @@ def prepare(module: nn.Layer) -> None:
     if not is_staged(model):
         return
     degree = topology.current().pp.size
-    if model._num_stages != degree:
+    if (stages := private.num_stages.of(model)) != degree:
         raise ConfigError(
-            f"The module's PipelineLayer has {model._num_stages} stages, but Distributed.pp_degree is {degree}. "
+            f"The module's PipelineLayer has {stages} stages, but Distributed.pp_degree is {degree}. "
             "Build it with topology=fleet.get_hybrid_communicate_group().topology()."
         )
     _name_by_position(model)
-    if model._recompute_interval:
+    if private.recompute_interval.of(model):
         module.handles_recompute = True
         if device.is_cpu():
             _recompute_through_ops(model)
     if degree == 1 and _has_own_steps(module):
         return
     hooks = {"run_unit": _run_unit, "predict_from_output": lambda output, _batch: output}
-    if model._loss_fn[0] is not None:
-        hooks["loss_from_output"] = lambda output, batch: model._loss_fn[0](output, _part(batch, 1))
+    if private.pipeline_loss.of(model)[0] is not None:
+        hooks["loss_from_output"] = lambda output, batch: private.pipeline_loss.of(model)[0](output, _part(batch, 1))
     if degree == 1:
         hooks["training_step"] = lambda batch: module.loss_from_output(_run_whole(model, batch), batch)
         hooks["test_step"] = lambda batch: module.predict_from_output(_run_whole(model, batch), batch)
@@ -52,7 +53,7 @@ def prepare(module: nn.Layer) -> None:
 
 def chunks_of(model: PipelineLayer) -> list[dict[str, Any]]:
     """The model's chunks, as `stages.assign_stages` gives them. Only this stage's can be run."""
-    stages, per_stage = model._num_stages, model.get_num_virtual_stages()
+    stages, per_stage = private.num_stages.of(model), model.get_num_virtual_stages()
     return [
         {f"chunk {number}": partial(model, chunk_id=number // stages if per_stage > 1 else None)}
         for number in range(stages * per_stage)
@@ -61,10 +62,10 @@ def chunks_of(model: PipelineLayer) -> list[dict[str, Any]]:
 
 def _name_by_position(model: PipelineLayer) -> None:
     """Fleet names an interleaved layer by its chunk and its place there, and any other by its place in the model."""
-    for start, chunk in zip(getattr(model, "_start_poss", ()), model.get_model_chunks() or (), strict=False):
-        if model._sub_layers.get(str(start)) is not chunk:
+    for start, chunk in zip(private.chunk_starts.of(model, ()), model.get_model_chunks() or (), strict=False):
+        if private.own_sublayers.of(model).get(str(start)) is not chunk:
             continue
-        del model._sub_layers[str(start)]
+        del private.own_sublayers.of(model)[str(start)]
         for offset, layer in enumerate(chunk.get_run_function()):
             if isinstance(layer, nn.Layer) and not any(layer is shared for shared in model.shared_layers.values()):
                 model.add_sublayer(str(start + offset), layer)
@@ -73,7 +74,7 @@ def _name_by_position(model: PipelineLayer) -> None:
 def _recompute_through_ops(model: PipelineLayer) -> None:
     """Stands in for `recompute_hybrid`, which refuses a CPU."""
     segment = partial(PipelineLayer.forward_function, model)
-    model._need_recompute = lambda _layers, _inputs: False
+    private.need_recompute.set(model, lambda _layers, _inputs: False)
     model.forward_function = lambda start, end: partial(ops.recompute, segment(start, end))
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import paddle
 from paddle import nn
-from paddle.base.framework import EagerParamBase
 
 from ppfleetx import device
+from ppfleetx import paddle_private as private
 from ppfleetx.config.axes import replicating
 from ppfleetx.distributed import fleet_pipeline_layer, placement, topology
 from ppfleetx.distributed.rng import derive_seed
@@ -58,7 +58,7 @@ class Entry:
 
     @property
     def trainable(self) -> bool:
-        return isinstance(self.tensor, EagerParamBase) and self.tensor.trainable
+        return isinstance(self.tensor, private.Parameter) and self.tensor.trainable
 
     @property
     def replicated(self) -> list[str]:
@@ -117,16 +117,16 @@ class ModelState:
         entry.stages = tuple(sorted(set(stages)))
         if topology.current().pp.rank not in entry.stages:
             del self.entries[name]
-            entry.original._clear_data()
+            private.clear_data(entry.original)
 
     def values(self, entry: Entry, slicing: Slicing | None = None) -> np.ndarray:
         """The starting values of this rank's part, or of `slicing`. They do not depend on the layout."""
         slicing = slicing or entry.slicing
-        dtype = np.dtype(paddle.base.data_feeder.convert_dtype(entry.original.dtype))
+        dtype = np.dtype(private.dtype_name(entry.original.dtype))
         if entry.name in self._in_source:
             assert self._source is not None
             return slicing.read(self._source, entry.name, dtype)
-        whole = entry.original if entry.original._is_initialized() else self._initialise(entry)
+        whole = entry.original if private.has_memory(entry.original) else self._initialise(entry)
         array = device.host_array(whole)
         if array.shape != slicing.global_shape:  # One of fleet's own layers has split it already.
             slicing = Slicing(array.shape, flat=slicing.flat)
@@ -136,12 +136,12 @@ class ModelState:
         if entry.filled:
             return
         tensor, original = entry.tensor, entry.original
-        if tensor is not original or not tensor._is_initialized() or entry.name in self._in_source:
-            tensor.get_tensor().set(self.values(entry), paddle.framework._current_expected_place())
-            original._init_func = None  # As Paddle's own `initialize` leaves it.
+        if tensor is not original or not private.has_memory(tensor) or entry.name in self._in_source:
+            private.set_values(tensor, self.values(entry))
+            private.initializer.set(original, None)  # As Paddle's own `initialize` leaves it.
         placement.move(tensor)
         if tensor is not original:
-            original._clear_data()
+            private.clear_data(original)
         entry.filled = True
 
     def materialise_all(self) -> None:
@@ -162,10 +162,10 @@ class ModelState:
 
     def _initialise(self, entry: Entry) -> paddle.Tensor:
         """Draw the whole weight from a stream of its own, so that its values depend only on its name."""
-        initialiser = getattr(entry.original, "_init_func", None)
+        initialiser = private.initializer.of(entry.original, None)
         if initialiser is None:
             raise ModuleError(f"{entry.name} has no values and no initialiser. Build the module anew for this engine.")
-        whole = EagerParamBase(list(entry.slicing.global_shape), entry.original.dtype)
+        whole = private.Parameter(list(entry.slicing.global_shape), entry.original.dtype)
         paddle.seed(derive_seed(self._seed, "weight", entry.name))
         initialiser(whole, None)
         return whole
@@ -184,14 +184,14 @@ class ModelState:
     def _agree_on_built_values(self, job: topology.Topology, staged: bool) -> None:
         """Ranks may have built the module under different seeds. The first rank's values stand."""
         for entry in self.entries.values():
-            if entry.original._is_initialized():
+            if private.has_memory(entry.original):
                 for axis in [*job.replicas(entry.split), *([] if staged else [job.pp])]:
                     placement.broadcast(entry.original, axis)
 
 
 def _was_given_values(tensor: paddle.Tensor) -> bool:
     """Whether a script has set a weight that was built without memory."""
-    return getattr(tensor, "_init_func", None) is not None and tensor._is_initialized()
+    return private.initializer.of(tensor, None) is not None and private.has_memory(tensor)
 
 
 def _describe(name: str, place: _Place, job: topology.Topology) -> Entry:
@@ -224,9 +224,9 @@ def _places(module: nn.Layer, loose: Iterable[paddle.Tensor]) -> Iterator[tuple[
             if id(layer) in seen:
                 continue
             seen.add(id(layer))
-            for table in (layer._parameters, layer._buffers):
+            for table in (private.own_parameters.of(layer), private.own_buffers.of(layer)):
                 for key, tensor in table.items():
-                    if tensor is not None and key not in layer._non_persistable_buffer_names_set:
+                    if tensor is not None and key not in private.unsaved_buffer_names.of(layer):
                         yield prefix + (f"{path}.{key}" if path else key), (table, key)
     for index, parameter in enumerate(loose):
         yield f"loose:{index}", ({"": parameter}, "")

@@ -12,6 +12,7 @@ from paddle import nn
 from paddle.optimizer import Optimizer
 
 from ppfleetx import device
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed.topology import Axis
 
 # Every backend sends these. Other types, such as complex and bool, travel as bytes.
@@ -20,7 +21,7 @@ _SENT_AS_THEY_ARE = (paddle.float32, paddle.float64, paddle.int32, paddle.int64)
 
 def move(tensor: paddle.Tensor) -> None:
     """Put the values on the current device. The tensor stays the same object, so whatever refers to it follows."""
-    if tensor.is_dense() and tensor._is_initialized() and not _is_here(tensor):
+    if tensor.is_dense() and private.has_memory(tensor) and not _is_here(tensor):
         _give_memory(tensor, tensor.numpy())
 
 
@@ -32,12 +33,12 @@ def move_module(module: nn.Layer) -> None:
 
 def move_optimizer(optimizer: Optimizer, offloaded: bool) -> None:
     """One that has made a step has state, and a tensor for its rate."""
-    for slot, tensors in optimizer._accumulators.items():
+    for slot, tensors in private.accumulators.of(optimizer).items():
         stays_on_host = offloaded or slot.endswith("_pow_acc")  # Paddle keeps the powers of beta there.
         for tensor in tensors.values():
             if not (stays_on_host and tensor.place.is_cpu_place()):
                 move(tensor)
-    for tensor in _tensors_in(vars(optimizer), {id(optimizer._accumulators)}):
+    for tensor in _tensors_in(vars(optimizer), {id(private.accumulators.of(optimizer))}):
         move(tensor)
 
 
@@ -67,11 +68,11 @@ def broadcast(tensor: paddle.Tensor, axis: Axis) -> None:
 def _give_memory(tensor: paddle.Tensor, values: np.ndarray, place: Any = None) -> None:
     """Replace the tensor's memory by a contiguous copy of `values`, by default on the current device."""
     fresh = paddle.to_tensor(np.asarray(values, order="C"), place=place)
-    tensor.get_tensor()._share_data_with(fresh.get_tensor())
+    private.share_data_with(tensor.get_tensor(), fresh.get_tensor())
 
 
 def _is_here(tensor: paddle.Tensor) -> bool:
-    return bool(tensor.place._equals(paddle.framework._current_expected_place()))
+    return bool(private.same_place(tensor.place, private.current_place()))
 
 
 def _tensors_in(value: Any, seen: set[int]) -> Iterator[paddle.Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from paddle import nn
 
+from ppfleetx import paddle_private as private
 from ppfleetx.errors import ModuleError, nearest
 
 
@@ -63,7 +64,7 @@ def find_layers(model: Any, patterns: Iterable[str], field: str) -> dict[str, nn
 
 def named_layers(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, nn.Layer]]:
     """Every sublayer under each of its names. Paddle's own listing gives a shared layer only its first."""
-    for key, child in layer._sub_layers.items():
+    for key, child in private.own_sublayers.of(layer).items():
         if child is not None:
             yield prefix + key, child
             yield from named_layers(child, f"{prefix}{key}.")

@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed import topology
 
 REPLICATED_STREAM = "global_seed"
@@ -70,7 +71,7 @@ def preserved_streams() -> Iterator[None]:
     """Leave the global generators as they were, for the user's code outside a step."""
     python_state, numpy_state, paddle_state = random.getstate(), np.random.get_state(), paddle.get_rng_state()
     # `paddle.seed` seeds this one beside the device's. Paddle 3.2's `set_rng_state` cannot be told a device.
-    host = paddle.base.core.default_cpu_generator()
+    host = private.core.default_cpu_generator()
     host_state = host.get_state()
     try:
         yield

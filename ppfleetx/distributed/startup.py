@@ -17,6 +17,7 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddle.distributed.fleet.utils.log_util import set_log_level
 
 from ppfleetx import device
+from ppfleetx import paddle_private as private
 from ppfleetx.backend import require_paddle
 from ppfleetx.config import Config, axes
 from ppfleetx.distributed import rng, topology
@@ -113,12 +114,13 @@ def _enter_layout(config: Config) -> Topology:
     degrees = axes.degrees(config)
     key = tuple(degrees.values())
     # `fleet.init` builds groups only while it has none. It is called regardless, as it also keeps the strategy.
-    fleet_topology._HYBRID_PARALLEL_GROUP = _layouts[key][0] if key in _layouts else None
+    private.hybrid_groups.set(fleet_topology, _layouts[key][0] if key in _layouts else None)
     with _tracker_kept(), _quietly():
         fleet.init(is_collective=True, strategy=strategy(config), log_level="ERROR")
     set_log_level("WARNING")
-    hcg = fleet.fleet._hcg = fleet_topology._HYBRID_PARALLEL_GROUP
-    fleet.fleet._topology = hcg.topology()
+    hcg = private.hybrid_groups.of(fleet_topology)
+    private.fleet_groups.set(fleet.fleet, hcg)
+    private.fleet_topology.set(fleet.fleet, hcg.topology())
     if key not in _layouts:
         # One process has fleet's groups too, for a module that is built on fleet's layers.
         _layouts[key] = hcg, Topology(Axis.of(dist.get_group()), hcg, degrees) if hcg.nranks > 1 else Topology()

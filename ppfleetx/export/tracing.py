@@ -16,6 +16,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from ppfleetx import ops
+from ppfleetx import paddle_private as private
 from ppfleetx.errors import ModuleError
 from ppfleetx.export.folder import TensorInfo
 from ppfleetx.export.predictor import summary
@@ -67,7 +68,7 @@ def save_program(layer: nn.Layer, function: Traceable, inputs: Sequence[TensorIn
     except OSError:
         raise
     except Exception as error:
-        _forget_failed_trace()
+        private.forget_failed_trace()
         raise ModuleError(
             f"The model cannot be turned into a static program: {summary(error)} Its forward pass must use only "
             "Paddle operations, and take sizes that vary from paddle.shape. PPFLEETX_TRACEBACK=1 shows where."
@@ -84,14 +85,6 @@ def _basic_ops() -> Iterator[None]:
         if attention := getattr(paddle.nn, "attention", None):
             stack.enter_context(attention.sdpa_kernel(attention.SDPBackend.MATH))
         yield
-
-
-def _forget_failed_trace() -> None:
-    """Paddle keeps its records under the program's address, and a later program there would inherit dead weights."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("paddle.jit.") and name.endswith(".parameter_recorder"):  # Its package varies by version.
-            for records in (module._global_parameter_recorder, module._global_inplace_map):
-                records.__init__()
 
 
 @contextmanager

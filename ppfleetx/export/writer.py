@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-from paddle.base.data_feeder import convert_dtype
 from paddle.static import InputSpec
 
 from ppfleetx import device
+from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError, RunError
@@ -75,7 +75,7 @@ def _inputs_of(module: Any) -> list[TensorInfo]:
             'each argument of forward, such as [InputSpec([None, 784], "float32", "images")].'
         )
     inputs = [
-        TensorInfo(name=spec.name or f"input_{index}", dtype=convert_dtype(spec.dtype), shape=list(spec.shape))
+        TensorInfo(name=spec.name or f"input_{index}", dtype=private.dtype_name(spec.dtype), shape=list(spec.shape))
         for index, spec in enumerate(specs)
     ]
     if len({info.name for info in inputs}) < len(inputs):

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import paddle
-from paddle.base import core
 
 from ppfleetx import device
+from ppfleetx import paddle_private as private
 from ppfleetx.errors import ConfigError
 from ppfleetx.ops.precision import HALF_TYPES, KINDS, with_synonyms
 
@@ -23,16 +23,20 @@ _NORMS = {"layer_norm", "group_norm"}
 
 
 def _is_on() -> bool:
-    return core._get_amp_attrs()._amp_level != core.AmpLevel.O0
+    return private.amp_level.of(private.amp_attributes()) != private.core.AmpLevel.O0
 
 
 def _is_listed(kind: str) -> bool:
-    return not KINDS[kind].isdisjoint(core._get_amp_op_list()[1])
+    return not KINDS[kind].isdisjoint(private.amp_lists()[1])
 
 
 def dtype_of(kind: str) -> paddle.dtype:
     """The type in which a "product" or "attention" computes here and now."""
-    return HALF_TYPES[core._get_amp_attrs()._amp_dtype] if _is_on() and not _is_listed(kind) else paddle.float32
+    return (
+        HALF_TYPES[private.amp_dtype.of(private.amp_attributes())]
+        if _is_on() and not _is_listed(kind)
+        else paddle.float32
+    )
 
 
 def supports(dtype: str) -> bool:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import paddle
-from paddle.base.framework import EagerParamBase
+
+from ppfleetx import paddle_private as private
 
 HALF_TYPES = {"bfloat16": paddle.bfloat16, "float16": paddle.float16}
 
@@ -75,7 +76,7 @@ def direct_gradients() -> Iterator[None]:
 
 def is_whole_parameter(weight: paddle.Tensor) -> bool:
     """Stage 3 marks its weights with `fw_storage`. It is there to save the memory that a kept cast would take."""
-    return isinstance(weight, EagerParamBase) and not hasattr(weight, "fw_storage")
+    return isinstance(weight, private.Parameter) and not hasattr(weight, "fw_storage")
 
 
 def on_cpu(tensor: paddle.Tensor) -> bool:

@@ -9,6 +9,7 @@ import paddle
 from paddle import nn
 from paddle.optimizer import Optimizer
 
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.errors import ModuleError
 from ppfleetx.log import notice
@@ -16,8 +17,8 @@ from ppfleetx.log import notice
 
 def unwrap(optimizer: Any) -> Optimizer:
     """The plain optimizer inside any wrapper that a script got from fleet."""
-    while "_inner_opt" in getattr(optimizer, "__dict__", {}):
-        optimizer = optimizer._inner_opt
+    while private.inner_optimizer.name in getattr(optimizer, "__dict__", {}):
+        optimizer = private.inner_optimizer.of(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise ModuleError(f"The optimizer must be a paddle.optimizer.Optimizer, not {type(optimizer).__name__}.")
     return optimizer
@@ -36,7 +37,7 @@ def check_optimizer(optimizer: Optimizer) -> None:
 
 def parameters_of(optimizer: Optimizer) -> list[paddle.Tensor]:
     groups = _groups(optimizer)
-    return [parameter for group in groups for parameter in group["params"]] or list(optimizer._parameter_list)
+    return [weight for group in groups for weight in group["params"]] or list(private.parameter_list.of(optimizer))
 
 
 def lift_clipping(optimizer: Optimizer, weights_are_split: bool) -> float | None:
@@ -44,8 +45,8 @@ def lift_clipping(optimizer: Optimizer, weights_are_split: bool) -> float | None
     if hasattr(optimizer, "lifted_clip_norm"):  # An earlier engine has used this optimizer.
         return optimizer.lifted_clip_norm
     groups = _groups(optimizer)
-    clips = [group.get("grad_clip") for group in groups] or [optimizer._grad_clip]
-    clips = [getattr(clip, "_clip", clip) for clip in clips]  # Fleet wraps it.
+    clips = [group.get("grad_clip") for group in groups] or [private.grad_clip.of(optimizer)]
+    clips = [private.inner_clip.of(clip, clip) for clip in clips]  # Fleet wraps it.
     if weights_are_split and any(isinstance(clip, nn.ClipGradByNorm) for clip in clips):
         raise ModuleError("ClipGradByNorm cannot clip a weight that this layout splits. Use ClipGradByGlobalNorm.")
     norms = {clip.clip_norm if isinstance(clip, nn.ClipGradByGlobalNorm) else None for clip in clips}
@@ -53,7 +54,7 @@ def lift_clipping(optimizer: Optimizer, weights_are_split: bool) -> float | None
         raise ModuleError("The optimizer's groups clip by different global norms. Give the optimizer one grad_clip.")
     optimizer.lifted_clip_norm = norm = norms.pop()
     if norm is not None:
-        optimizer._grad_clip = None
+        private.grad_clip.set(optimizer, None)
         for group in groups:
             group["grad_clip"] = None
     return norm
@@ -63,20 +64,19 @@ def rebind(optimizer: Optimizer, state: ModelState, parameters: Iterable[paddle.
     """Point the optimizer at those of `parameters` whose weights it was built for."""
     wanted = {state.entry_of(parameter).name for parameter in parameters_of(optimizer)}
     groups = _groups(optimizer)
-    optimizer._parameter_list = [parameter for parameter in parameters if state.entry_of(parameter).name in wanted]
-    optimizer._param_groups = optimizer._parameter_list
+    private.set_parameters(optimizer, [weight for weight in parameters if state.entry_of(weight).name in wanted])
     if groups:
         _apply_in_groups(optimizer, groups)
     return optimizer
 
 
 def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
-    return [group for group in optimizer._param_groups if isinstance(group, dict)]
+    return [group for group in private.param_groups.of(optimizer) if isinstance(group, dict)]
 
 
 def _apply_in_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
     """Fleet's sharded optimizers take only a flat list, so sort its gradients into their groups at the last moment."""
-    apply = optimizer._apply_optimize
+    apply = private.apply_optimize.of(optimizer)
     members = [{parameter.name for parameter in group["params"]} for group in groups]
 
     def apply_in_groups(loss: Any, startup_program: Any, params_grads: list[Any], param_group_idx: int = 0) -> None:
@@ -84,4 +84,4 @@ def _apply_in_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None
             if pairs := [pair for pair in params_grads if pair[0].name in names]:
                 apply(loss, startup_program, {**group, "params": pairs}, index)
 
-    optimizer._apply_optimize = apply_in_groups
+    private.apply_optimize.set(optimizer, apply_in_groups)

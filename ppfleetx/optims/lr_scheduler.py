@@ -14,6 +14,7 @@ from typing import Any
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
+from ppfleetx import paddle_private as private
 from ppfleetx.config import construct, load_named
 from ppfleetx.config.resolving import check_schedule
 from ppfleetx.config.schema import optimizer as keys
@@ -202,7 +203,7 @@ class Rate:
 
     @property
     def _schedule(self) -> LRScheduler | None:
-        rate = self._optimizer._learning_rate
+        rate = private.learning_rate.of(self._optimizer)
         return rate if isinstance(rate, LRScheduler) else None
 
     def _advance(self) -> None:
@@ -216,5 +217,5 @@ def use_rate(optimizer: Optimizer, rate: LRScheduler | float) -> None:
     if isinstance(rate, LRScheduler):
         optimizer.set_lr_scheduler(rate)
     else:
-        optimizer._learning_rate = float(rate)  # `set_lr` refuses to replace a schedule.
+        private.learning_rate.set(optimizer, float(rate))  # `set_lr` refuses to replace a schedule.
         optimizer.set_lr(float(rate))

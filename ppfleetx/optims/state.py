@@ -10,6 +10,7 @@ import paddle
 from paddle.optimizer import Optimizer
 
 from ppfleetx import device
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.slices import LocalTensor, Slicing, TensorSource
 from ppfleetx.errors import CheckpointError, ModuleError
@@ -47,19 +48,19 @@ def load_state(optimizer: Optimizer, optimized: list[Held], source: TensorSource
     for held in optimized:
         if held.name not in updated_before:
             continue
-        optimizer._create_accumulators(paddle.base.framework.default_main_program().global_block(), [held.tensor])
+        private.create_accumulators(optimizer, paddle.static.default_main_program().global_block(), [held.tensor])
         for key, tensor, slicing in _slots(optimizer, held):
             if shapes.get(key) != slicing.global_shape:
                 raise CheckpointError(
                     f"The checkpoint has no optimizer state {key} of shape {list(slicing.global_shape)}. "
                     "Use the optimizer that saved it, or set Engine.save_load.weights_only."
                 )
-            dtype = np.dtype(paddle.base.data_feeder.convert_dtype(tensor.dtype))
+            dtype = np.dtype(private.dtype_name(tensor.dtype))
             device.assign(tensor, slicing.read(source, key, dtype))
 
 
 def _slots(optimizer: Optimizer, held: Held) -> Iterator[tuple[str, paddle.Tensor, Slicing]]:
-    for slot, tensors in optimizer._accumulators.items():
+    for slot, tensors in private.accumulators.of(optimizer).items():
         if (tensor := tensors.get(held.tensor.name)) is None:
             continue
         shape = tuple(tensor.shape)
@@ -78,18 +79,18 @@ def _holds_first_element(slicing: Slicing) -> bool:
 
 
 def keep_state_on_host(optimizer: Optimizer) -> None:
-    create, update = optimizer._create_accumulators, optimizer._append_optimize_op
+    create, update = private.create_accumulators.of(optimizer), private.append_optimize_op.of(optimizer)
 
     def move(parameter: paddle.Tensor, place: Any) -> None:
-        for slot, tensors in optimizer._accumulators.items():
+        for slot, tensors in private.accumulators.of(optimizer).items():
             # Paddle keeps the powers of beta on the host in any case.
             if parameter.name in tensors and not slot.endswith("_pow_acc"):
-                tensors[parameter.name] = tensors[parameter.name]._copy_to(place, True)
+                tensors[parameter.name] = private.copy_to(tensors[parameter.name], place, True)
 
     def create_on_host(block: Any, parameters: Any) -> None:
         grouped = isinstance(parameters, dict)
         for parameter in parameters["params"] if grouped else parameters:
-            if not any(parameter.name in tensors for tensors in optimizer._accumulators.values()):
+            if not any(parameter.name in tensors for tensors in private.accumulators.of(optimizer).values()):
                 create(block, {**parameters, "params": [parameter]} if grouped else [parameter])
                 move(parameter, paddle.CPUPlace())
 
@@ -99,4 +100,5 @@ def keep_state_on_host(optimizer: Optimizer) -> None:
         update(block, pair)
         move(parameter, paddle.CPUPlace())
 
-    optimizer._create_accumulators, optimizer._append_optimize_op = create_on_host, update_on_device
+    private.create_accumulators.set(optimizer, create_on_host)
+    private.append_optimize_op.set(optimizer, update_on_device)

@@ -13,6 +13,7 @@ import numpy as np
 import paddle
 
 from ppfleetx import device, log
+from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.data.loading.language_batch import LanguageBatch
 from ppfleetx.distributed.topology import Axis
@@ -124,7 +125,7 @@ def _map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
 def _to_device(leaf: Any) -> Any:
     """Datasets make their tensors on the CPU. A collator may have put them into an object of its own."""
     if isinstance(leaf, paddle.Tensor):
-        place = paddle.framework._current_expected_place()
+        place = private.current_place()
         return leaf if str(leaf.place) == str(place) else paddle.to_tensor(leaf, None, place, leaf.stop_gradient)
     if device.is_cpu():
         return leaf

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from ppfleetx import device
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed.rng import derive_seed
 from ppfleetx.errors import DataError, FleetXError
 
@@ -25,7 +25,7 @@ def seed_generators(*keys: int | str) -> None:
     seed = derive_seed(*keys)
     random.seed(seed)
     np.random.seed(seed)
-    core.default_cpu_generator().manual_seed(seed)
+    private.core.default_cpu_generator().manual_seed(seed)
 
 
 @contextlib.contextmanager
@@ -54,13 +54,13 @@ class PrivateGenerators:
 
 
 def _get_states() -> tuple[Any, Any, Any]:
-    return random.getstate(), np.random.get_state(), core.default_cpu_generator().get_state()
+    return random.getstate(), np.random.get_state(), private.core.default_cpu_generator().get_state()
 
 
 def _set_states(states: tuple[Any, Any, Any]) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
-    core.default_cpu_generator().set_state(states[2])
+    private.core.default_cpu_generator().set_state(states[2])
 
 
 _LIBRARY_FOLDERS = tuple(

@@ -13,6 +13,7 @@ import numpy as np
 import paddle
 
 from ppfleetx import device, ops
+from ppfleetx import paddle_private as private
 from ppfleetx.data.text.encoding import IGNORED
 from ppfleetx.errors import DataError
 from ppfleetx.ops.precision import cast, widened
@@ -99,7 +100,7 @@ class CheckedBatch:
     @functools.cached_property
     def tensors(self) -> list[paddle.Tensor]:
         """`tokens`, `position_ids`, `labels` and `loss_mask` on the device. What is there already is not sent again."""
-        here = str(paddle.framework._current_expected_place())
+        here = str(private.current_place())
         arrays = (self.tokens, self.position_ids, self.labels, self.loss_mask)
         *ids, mask = (
             part if isinstance(part, paddle.Tensor) and str(part.place) == here else device.to_tensor(array)

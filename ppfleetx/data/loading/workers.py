@@ -19,9 +19,9 @@ from multiprocessing.util import Finalize
 from typing import Any, NoReturn
 
 import paddle
-from paddle.base import core
 
 from ppfleetx import device
+from ppfleetx import paddle_private as private
 from ppfleetx.data.loading.fetcher import Reader, Request, blame
 from ppfleetx.errors import DataError
 
@@ -151,7 +151,7 @@ def _serve(connection: Connection, reader: Reader, prefetch: Prefetch, number: i
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)
     threading.Thread(target=_exit_with_rank, daemon=True).start()
-    core.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+    private.core.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     left_accelerator = not device.is_cpu()
     paddle.set_device("cpu")  # Nor does an accelerator.
     copyreg.pickle(paddle.Tensor, _reduce_tensor)  # Paddle 3.2 cannot pickle one.

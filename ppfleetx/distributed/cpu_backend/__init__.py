@@ -16,13 +16,27 @@ from ppfleetx.distributed.cpu_backend import fleet_patches
 from ppfleetx.distributed.cpu_backend.group import CpuProcessGroup, Reducer
 from ppfleetx.distributed.cpu_backend.peers import Peers
 from ppfleetx.distributed.watchdog.client import Watchdog
+from ppfleetx.paddle_private import require
 
+# What this package uses or replaces.
+_PRIVATE_NAMES = {
+    "base.core": "EagerReducer ProcessGroupGloo ReduceOp TCPStore",
+    "distributed.ParallelEnv": "_device_id",
+    "distributed.collective": "_get_group_map _new_process_group_impl",
+    "distributed.parallel": "_new_process_group_impl",
+    "distributed.fleet.layers.mpu.mp_ops": "_C_ops",
+    "distributed.fleet.meta_parallel.tensor_parallel": "broadcast_input_data",
+    "distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2": "core paddle ParamStorage",
+    "distributed.fleet.meta_parallel.sharding.group_sharded_stage3": "core",
+}
 _peers: Peers | None = None
 
 
 def install(watchdog: Watchdog | None) -> None:
     """Connect to the other ranks, and fill the gaps. One process has no watchdog."""
     global _peers
+    for path, names in _PRIVATE_NAMES.items():
+        require(path, names)
     # Stands in for the device's number, which a CPU build leaves unset and `PipelineLayer` reads.
     ParallelEnv._device_id = 0
     if watchdog is None or _peers is not None:

@@ -9,6 +9,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 
+from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.distributed import fleet_pipeline_layer, topology
 from ppfleetx.distributed.data_parallel import ReplicatedExecutor, used_by_any_rank
@@ -53,7 +54,7 @@ class PipelineExecutor(ReplicatedExecutor):
         for entry, stages in self._tied.items():
             if entry.trainable and used_by_any_rank(stages, [entry]):
                 with paddle.no_grad():
-                    dist.reduce(entry.tensor._grad_ivar(), dst=stages.group.ranks[0], group=stages.group)
+                    dist.reduce(private.grad(entry.tensor), dst=stages.group.ranks[0], group=stages.group)
                 if stages.rank > 0:
                     entry.tensor.clear_gradient(False)
         return super().reduce_gradients()

@@ -21,6 +21,7 @@ from paddle.distributed.fleet.meta_parallel import (
 )
 
 from ppfleetx import ops
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.pipeline.p2p import Message, P2PHelper
 from ppfleetx.distributed.timers import span
@@ -48,7 +49,7 @@ class Schedule:
             num_virtual_pipeline_stages=chunks_per_stage,
         )
         kinds = (_ForwardThenBackward, _Interleaved) if self._interleaved else (_Pipeline,)
-        self._schedules = [kind(layers, job.hcg, fleet.fleet._user_defined_strategy) for kind in kinds]
+        self._schedules = [kind(layers, job.hcg, private.fleet_strategy.of(fleet.fleet)) for kind in kinds]
 
     def run(self, run_chunk: RunChunk, count: int, training: bool) -> None:
         if self._interleaved and count % self._stages:
@@ -56,7 +57,7 @@ class Schedule:
         # As `fleet.distributed_model` chooses. The count may change from one step to the next.
         schedule = self._schedules[0 if count < 2 * self._stages else -1]
         schedule.accumulate_steps = count
-        schedule._init_user_hooks()
+        private.init_user_hooks(schedule)
         self._run_chunk = run_chunk
         self._started.clear()
         # The chunks fetch their own batches.

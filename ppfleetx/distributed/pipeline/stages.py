@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import Any
 
 from paddle import nn
-from paddle.base.framework import EagerParamBase
 
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.distributed.plan import Plan, find_layers, is_within
@@ -73,7 +73,7 @@ def _keep_own_weights(state: ModelState, placed: list[tuple[int, nn.Layer]], sta
     for name, entry in list(state.entries.items()):
         if name in users:
             state.keep_on_stages(name, users[name])
-        elif not isinstance(entry.tensor, EagerParamBase):
+        elif not isinstance(entry.tensor, private.Parameter):
             state.keep_on_stages(name, range(stages))
         elif name.startswith(("module:", "loose:")):  # Outside the model, only the loss can use it.
             state.keep_on_stages(name, [stages - 1])

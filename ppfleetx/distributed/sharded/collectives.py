@@ -10,10 +10,10 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 from paddle import nn
-from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3 as fleet
 
 from ppfleetx import device
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.parameters import Entry, Held, ModelState
 from ppfleetx.distributed.sharded.base import device_kind
@@ -68,13 +68,13 @@ class ShardedWeights:
 
     def acquire(self, entry: Entry) -> None:
         """Make the weight whole, until as many calls of `release`."""
-        weight, sizes = entry.tensor, self._fleet._param2buffer_size
+        weight, sizes = entry.tensor, private.padded_sizes.of(self._fleet)
         gathering = weight.status == "part"
         if gathering:
             self._take_turn(self._numbers[entry])
-        fleet._wait_layer([weight], self._gathers, self._axis.group, sizes, use_calc_stream=True)
+        private.wait_layer([weight], self._gathers, self._axis.group, sizes, use_calc_stream=True)
         if gathering and self._prefetch and (following := self._next_gather()) is not None:
-            fleet._allgather_buffer([following.tensor], self._axis.group, sizes, False, self._gathers)
+            private.allgather_buffer([following.tensor], self._axis.group, sizes, False, self._gathers)
 
     def release(self, entry: Entry) -> None:
         weight, kept = entry.tensor, self.slices[entry].tensor
@@ -82,11 +82,11 @@ class ShardedWeights:
             if weight.use_count == 1 and not entry.trainable:  # Its layer may update it, as a running mean is.
                 start, stop = self._range(entry)
                 if (values := min(stop, weight.size) - start) > 0:
-                    kept._slice(0, values).copy_(weight.flatten()[start : start + values], False)
+                    private.flat_slice(kept, 0, values).copy_(weight.flatten()[start : start + values], False)
         # Fleet's `_release_param` would copy the slice out of the whole, where ours has been kept all along.
         weight.use_count -= 1
         if weight.use_count == 0:
-            weight._clear_data()
+            private.clear_data(weight)
             del self._gathers.full_param[weight.name]
             weight.status, weight.fw_storage = "part", _alias(kept)
 
@@ -118,29 +118,29 @@ class ShardedWeights:
 
     def _cut(self, state: ModelState, entry: Entry) -> Held:
         weight, slicing = entry.tensor, entry.slicing.flattened(*self._range(entry))
-        kept = EagerParamBase(list(slicing.local_shape), weight.dtype)
-        kept.get_tensor().set(state.values(entry, slicing), paddle.framework._current_expected_place())
+        kept = private.Parameter(list(slicing.local_shape), weight.dtype)
+        private.set_values(kept, state.values(entry, slicing))
         # Optimizers know a parameter by these.
         for attribute in ("name", "stop_gradient", "optimize_attr", "regularizer", "need_clip"):
             setattr(kept, attribute, getattr(weight, attribute))
-        weight._clear_data()
-        entry.original._clear_data()
+        private.clear_data(weight)
+        private.clear_data(entry.original)
         entry.filled, weight.fw_storage = True, _alias(kept)
         return state.held(entry, kept, slicing, sharded=True)
 
     def _range(self, entry: Entry) -> tuple[int, int]:
-        start, stop = self._fleet._param2buffer[entry.tensor.name][self._axis.rank]
+        start, stop = private.shard_ranges.of(self._fleet)[entry.tensor.name][self._axis.rank]
         return start, stop
 
     def _reduce(self, entry: Entry) -> None:
-        weight, gradient = entry.tensor, entry.tensor._grad_ivar()
-        size = self._fleet._param2buffer_size[weight.name]
+        weight, gradient = entry.tensor, private.grad(entry.tensor)
+        size = private.padded_sizes.of(self._fleet)[weight.name]
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             flat = paddle.zeros([size], weight.dtype) if gradient is None else gradient.flatten().contiguous()
             if flat.size < size:
                 flat = paddle.concat([flat, paddle.zeros([size - flat.size], flat.dtype)])
-            self._fleet._task_flow.full_grad[weight.name] = flat
-            self._fleet._get_allreduce_fn(weight)()
+            private.task_flow.of(self._fleet).full_grad[weight.name] = flat
+            private.get_allreduce_fn(self._fleet, weight)()
 
     def _take_turn(self, need: int) -> None:
         """Return when all ranks are ready for `need`: a weight's number to gather it, or its negative to reduce."""
@@ -155,8 +155,8 @@ class ShardedWeights:
         if need < 0:
             self._reduce(entry)
         else:
-            size = self._fleet._param2buffer_size[entry.tensor.name]
-            fleet._all_gather(self.slices[entry].tensor, size, self._axis.group)[1].wait()
+            size = private.padded_sizes.of(self._fleet)[entry.tensor.name]
+            private.all_gather_shards(self.slices[entry].tensor, size, self._axis.group)[1].wait()
 
     def _compare(self, number: int) -> list[int]:
         numbers = paddle.empty([self._axis.size], "int64")
@@ -178,4 +178,4 @@ def _task_flow() -> Any:
 
 def _alias(tensor: paddle.Tensor) -> paddle.Tensor:
     """Another tensor over the same memory, for fleet to clear."""
-    return tensor._slice(0, tensor.size)
+    return private.flat_slice(tensor, 0, tensor.size)

@@ -9,8 +9,8 @@ from typing import Any
 
 import paddle
 from paddle import nn
-from paddle.base.framework import EagerParamBase
 
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed.parameters import Entry
 from ppfleetx.distributed.sharded.collectives import ShardedWeights
 from ppfleetx.log import notice
@@ -26,10 +26,16 @@ class GatherHooks:
         self._micro_batch = 0
         layers = [(layer, layer.parameters()) for layer in module.sublayers(include_self=True)]
         for layer, within in layers:
-            own = [self._entries[id(weight)] for weight in layer._parameters.values() if id(weight) in self._entries]
+            own = [
+                self._entries[id(weight)]
+                for weight in private.own_parameters.of(layer).values()
+                if id(weight) in self._entries
+            ]
             if own:
                 vars(layer)["forward"] = functools.partial(self._run_layer, layer.forward, own, within)
-                vars(layer)["_parameters"] = _WatchedWeights(layer._parameters, self._on_read)
+                vars(layer)[private.own_parameters.name] = _WatchedWeights(
+                    private.own_parameters.of(layer), self._on_read
+                )
 
     def end_micro_batch(self) -> None:
         self.phase = None
@@ -80,7 +86,9 @@ class GatherHooks:
             output.register_hook(enter)
         for number, source in enumerate(sources if outputs else ()):
             handle = source.register_hook(functools.partial(leave, number))
-            if isinstance(source, EagerParamBase):  # A handle keeps its tensor alive. Other hooks end with the graph.
+            if isinstance(
+                source, private.Parameter
+            ):  # A handle keeps its tensor alive. Other hooks end with the graph.
                 self._hooks.append(handle)
 
     def _on_read(self, weight: Any) -> None:

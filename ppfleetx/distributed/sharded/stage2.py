@@ -14,6 +14,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
 
 from ppfleetx import device
+from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.distributed.data_parallel import give_gradient, gradient_of, on_any_rank
 from ppfleetx.distributed.executor import MakeOptimizer, MicroBatchRunner
@@ -61,9 +62,9 @@ class Stage2Executor(ShardedExecutor):
         super().step()
         if self._fleet is None:
             return
-        while self._fleet_optimizer._forward_pre_hook_remove_helper:  # These waited for the last step's broadcasts.
-            self._fleet_optimizer._forward_pre_hook_remove_helper.pop().remove()
-        self._fleet_optimizer._broadcast_params()
+        while private.broadcast_hooks.of(self._fleet_optimizer):  # These waited for the last step's broadcasts.
+            private.broadcast_hooks.of(self._fleet_optimizer).pop().remove()
+        private.broadcast_params(self._fleet_optimizer)
         if self._settings.broadcast_overlap and not self._overlap_is_guarded:
             device.synchronize()
 
@@ -87,25 +88,25 @@ class Stage2Executor(ShardedExecutor):
         self._fleet = group_sharded_stage2.GroupShardedStage2(
             module, self._fleet_optimizer, group, buffer_max_size=0, device=device_kind()
         )
-        self._fleet._set_reduce_overlap(self._settings.reduce_overlap)
+        private.set_reduce_overlap(self._fleet, self._settings.reduce_overlap)
         if self._settings.broadcast_overlap:
             self._overlap_broadcasts(module, parameters)
         self._senders = {}
         for entry in self._sharded:
             owner = self._fleet_optimizer.param2rank[entry.tensor.name]
             self._shares[entry] = self._state.held(entry, sharded=True) if owner == group.rank else None
-            self._senders[entry] = self._fleet._get_reduce_fn(0, entry.tensor, owner)
-            entry.tensor._register_backward_hook(functools.partial(self._on_gradient, entry))
+            self._senders[entry] = private.get_reduce_fn(self._fleet, 0, entry.tensor, owner)
+            private.register_backward_hook(entry.tensor, functools.partial(self._on_gradient, entry))
             if self._settings.reduce_overlap:
                 entry.tensor.register_hook(functools.partial(self._before_gradient, entry))
         self._narrow_optimizer(self._updated)
 
     def _overlap_broadcasts(self, module: nn.Layer, parameters: list[paddle.Tensor]) -> None:
         # Fleet would order them by generated names, which may differ between ranks.
-        self._fleet_optimizer._broadcast_order_params = parameters
+        private.broadcast_order.set(self._fleet_optimizer, parameters)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Setting overlap broadcast")  # `weights` does as it asks.
-            self._fleet_optimizer._set_broadcast_overlap(True, layers=module, num_groups=1)
+            private.set_broadcast_overlap(self._fleet_optimizer, True, layers=module, num_groups=1)
         # Fleet waits for a weight only before a layer that has no sublayers.
         leaves = [layer for layer in module.sublayers() if not layer.sublayers()]
         guarded = {id(parameter) for leaf in leaves for parameter in leaf.parameters()}
@@ -116,7 +117,7 @@ class Stage2Executor(ShardedExecutor):
             self._await_sent()
 
     def _on_gradient(self, entry: Entry) -> None:
-        if entry.tensor._grad_ivar() is None:
+        if private.grad(entry.tensor) is None:
             return
         self._used.add(entry)
         self._ready.add(entry)
@@ -126,16 +127,16 @@ class Stage2Executor(ShardedExecutor):
     @staticmethod
     def _is_sparse(entry: Entry) -> bool:
         """Such a gradient is refused after the backward pass, since Paddle would garble an error raised inside it."""
-        return bool(entry.tensor._grad_ivar().is_selected_rows())
+        return bool(private.grad(entry.tensor).is_selected_rows())
 
     def _send(self, entry: Entry) -> None:
         if gradient_of(entry) is None:
             give_gradient(entry.tensor)
-        self._fleet._grad_reduced = [True]  # Fleet's word for "not sent yet".
+        private.grad_reduced.set(self._fleet, [True])  # Fleet's word for "not sent yet".
         self._senders[entry]()
 
     def _await_sent(self) -> None:
-        if self._fleet is not None and (task := self._fleet_optimizer._comm_task) is not None:
+        if self._fleet is not None and (task := private.comm_task.of(self._fleet_optimizer)) is not None:
             task.wait()
 
     def _finish_sharded_gradients(self) -> list[Entry]:

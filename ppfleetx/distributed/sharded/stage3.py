@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import paddle
 from paddle import nn
-from paddle.base.framework import EagerParamBase
 
+from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.distributed.data_parallel import gradient_of, needs_whole_weights, on_any_rank
 from ppfleetx.distributed.executor import MakeOptimizer, MicroBatchRunner
@@ -41,7 +41,7 @@ class Stage3Executor(ShardedExecutor):
         self._hooks = GatherHooks(module, self._sharded)
         for entry in self._slices:
             if entry.trainable:
-                entry.tensor._register_backward_hook(functools.partial(_on_gradient, self._sharded, entry))
+                private.register_backward_hook(entry.tensor, functools.partial(_on_gradient, self._sharded, entry))
         for layer in (module, getattr(module, "model", None)):
             if isinstance(layer, nn.Layer) and self._slices:
                 layer.register_state_dict_hook(_refuse_state_dict)
@@ -84,12 +84,12 @@ class Stage3Executor(ShardedExecutor):
         updated = [entry for entry in self._updated if entry in self._slices]
         reduced = [entry for entry in updated if entry.tensor.bw_storage is not None]
         for entry in reduced:
-            self._slices[entry].tensor._copy_gradient_from(entry.tensor.bw_storage)
+            private.copy_gradient_from(self._slices[entry].tensor, entry.tensor.bw_storage)
         return on_any_rank(self._job.loss, updated, reduced)
 
 
 def _on_gradient(sharded: ShardedWeights, entry: Entry) -> None:
-    gradient = entry.tensor._grad_ivar()
+    gradient = private.grad(entry.tensor)
     if gradient is not None and not gradient.is_selected_rows():
         sharded.scatter_gradient(entry)
 
@@ -99,9 +99,11 @@ def _watchable_weights(module: nn.Layer) -> set[int]:
     registered: set[int] = set()
     stashed: set[int] = set()
     for layer in module.sublayers(include_self=True):
-        registered.update(id(weight) for weight in layer._parameters.values() if isinstance(weight, EagerParamBase))
+        registered.update(
+            id(weight) for weight in private.own_parameters.of(layer).values() if isinstance(weight, private.Parameter)
+        )
         plain = [value for value in vars(layer).values() if isinstance(value, list | tuple | dict | paddle.Tensor)]
-        stashed.update(map(id, tensors_in([value for value in plain if value is not layer._parameters])))
+        stashed.update(map(id, tensors_in([value for value in plain if value is not private.own_parameters.of(layer)])))
     return registered - stashed
 
 

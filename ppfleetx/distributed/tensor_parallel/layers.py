@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import paddle
-from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 
 from ppfleetx import ops
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed.tensor_parallel import sequence
 from ppfleetx.errors import ModuleError
 from ppfleetx.ops import bounds
@@ -33,7 +33,7 @@ class ColumnLinear(ColumnParallelLinear):
         if self.in_sequence:
             x = sequence.gather_for_matmul(x, self.planned_name)
         else:
-            x = mp_ops._c_identity(x, group=self.model_parallel_group)
+            x = private.mp_identity(x, group=self.model_parallel_group)
         return ops.linear(x, self.weight, self.bias, getattr(self, "activation", None))
 
 
@@ -43,7 +43,7 @@ class VocabularyLinear(ColumnLinear):
     vocabulary_size: int
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        logits = mp_ops._c_concat(ops.to_float32(super().forward(x)), group=self.model_parallel_group)
+        logits = private.mp_concat(ops.to_float32(super().forward(x)), group=self.model_parallel_group)
         return logits if logits.shape[-1] == self.vocabulary_size else logits[..., : self.vocabulary_size]
 
 
@@ -66,7 +66,7 @@ class RowLinear(RowParallelLinear):
         if self.in_sequence:
             output = sequence.sum_and_scatter(part)
         else:
-            output = mp_ops._mp_allreduce(part, group=self.model_parallel_group)
+            output = private.mp_all_reduce(part, group=self.model_parallel_group)
         if self.bias is not None:
             output = ops.add(output, self.bias)
         if activation := getattr(self, "activation", None):
@@ -85,7 +85,7 @@ class VocabularyEmbedding(VocabParallelEmbedding):
         # The kernel would take an id out of range for another rank's, and give zeros.
         x = bounds.checked(x, self.vocabulary_size, self._out_of_range)
         output = super().forward(x)
-        if (padding_id := getattr(self, "_padding_idx", None)) is not None:
+        if (padding_id := private.padding_id.of(self, None)) is not None:
             output = output * (x != padding_id % self.vocabulary_size).unsqueeze(-1).astype(output.dtype)
         return output
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import paddle
 from paddle import nn
-from paddle.base.framework import EagerParamBase
 
+from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.parameters import Entry, ModelState
@@ -147,7 +147,7 @@ class _Splitter:
                 f"{name} is a {type(layer).__name__} with a forward of its own, which splitting it would lose. "
                 f"Give it a plain sublayer for the weight, and name that in Plan.{field}."
             )
-        if "weight" not in layer._parameters or getattr(layer, "_max_norm", None) is not None:
+        if "weight" not in private.own_parameters.of(layer) or private.max_norm.of(layer, None) is not None:
             raise ModuleError(f"{name} rewrites its weight as it runs, so it cannot be split. Take it out of the plan.")
         self._fields[id(layer)] = field
         return True
@@ -175,7 +175,7 @@ class _Splitter:
             if entry.slicing != slicing:
                 raise ModuleError(f"{name} and {self._split[entry]} share a weight, but the plan splits it two ways.")
             return
-        part = EagerParamBase(list(slicing.local_shape), weight.dtype, is_distributed=True)
+        part = private.Parameter(list(slicing.local_shape), weight.dtype, is_distributed=True)
         part.split_axis = axis
         self._state.replace(weight, part, slicing, "mp")
         self._split[entry] = name
@@ -188,7 +188,7 @@ class _Splitter:
         with paddle.LazyGuard():
             fleet_layer = kind(*arguments)
         for attribute, value in vars(fleet_layer).items():
-            if attribute not in layer._parameters:
+            if attribute not in private.own_parameters.of(layer):
                 vars(layer).setdefault(attribute, value)
         layer.__class__ = type(kind.__name__, (kind, type(layer)), {})
         layer.planned_name, layer.in_sequence = name, self._in_sequence(name)

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import paddle.distributed as dist
-from paddle.base import core
 
 import ppfleetx
+from ppfleetx import paddle_private as private
 from ppfleetx.distributed import failure as failures
 from ppfleetx.distributed.failure import STOP_STATUSES, Failure, PeerError
 from ppfleetx.distributed.watchdog.link import Link
@@ -106,7 +106,7 @@ class Watchdog:
         """The monitors borrow the store's port until all have connected, so a job needs no other."""
         host, port = self.master
         # A script that has called `fleet.init` itself has the store already. Then that tells of another port.
-        store = core.create_or_get_global_tcp_store() if dist.is_initialized() else None
+        store = private.core.create_or_get_global_tcp_store() if dist.is_initialized() else None
         if self.rank == 0:
             # Paddle's store listens on every interface, so on an accelerator `host` need not be one of this node's.
             is_exact = self.sampler.place is None or host.startswith("127.")

@@ -14,6 +14,7 @@ import paddle
 from paddle import nn
 
 from ppfleetx import device, ops
+from ppfleetx import paddle_private as private
 from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config.schema.model import LoraKeys
 from ppfleetx.distributed.plan import Plan
@@ -125,7 +126,7 @@ def _plain(layer: LoraLinear) -> Linear:
     with paddle.LazyGuard():
         inputs, outputs = layer.base.weight.shape
         plain = Linear(inputs, outputs, bias=False, activation=layer.activation)
-    plain.weight.get_tensor().set(_merge_whole(arrays, "", layer.scale), paddle.framework._current_expected_place())
+    private.set_values(plain.weight, _merge_whole(arrays, "", layer.scale))
     plain.bias, plain.training = layer.base.bias, layer.training
     return plain
 

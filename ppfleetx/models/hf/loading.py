@@ -10,6 +10,7 @@ import paddle
 from paddle import nn
 
 from ppfleetx import ops
+from ppfleetx import paddle_private as private
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed.slices import Box, TensorSource
 from ppfleetx.errors import ConfigError
@@ -42,7 +43,7 @@ def fill(model: L, weights: TensorSource) -> L:
     """Give a model that was built lazily all of its weights, for evaluation."""
     for name, parameter in model.named_parameters():
         values = weights.read(name, Box.whole(tuple(parameter.shape))).astype("float32", order="C", copy=False)
-        parameter.get_tensor().set(values, paddle.framework._current_expected_place())
+        private.set_values(parameter, values)
     ops.weights_changed()
     # `eval` would also change the mode of Paddle's tracer, for every model in the process.
     for layer in model.sublayers(include_self=True):

@@ -14,7 +14,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from ppfleetx import device
-from ppfleetx.config import Config, axes
+from ppfleetx.config import AttrDict, Config, axes
 from ppfleetx.config.schema.model import LanguageKeys, LoraKeys
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.types import Loss
@@ -260,6 +260,9 @@ _GPT2_SIZES = range(50257, 51201)  # as it is, and as PaddleFleetX's recipes pad
 
 
 class TextModule(GPTModule):
+    def process_configs(self, configs: Any) -> Any:
+        return AttrDict(configs) if type(configs) is dict else configs
+
     configs: Config
 
     def _find_tokenizer(self) -> Tokenizer | None:

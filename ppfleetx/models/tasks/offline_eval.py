@@ -123,7 +123,7 @@ class GPTEvalModule(TextModule):
     def process_configs(self, configs: Any) -> Any:
         if not (configs or {}).get("Offline_Eval"):
             raise ConfigError("GPTEvalModule needs Offline_Eval.eval_path. To score Data.Eval, use GPTModule.")
-        return configs
+        return super().process_configs(configs)
 
     @property
     def _settings(self) -> OfflineEvalKeys:

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 from paddle.static import InputSpec
 
+from ppfleetx import paddle_private as private
 from ppfleetx.config import axes
 from ppfleetx.core import EagerEngine, Run
 from ppfleetx.errors import ConfigError, DataError
@@ -66,7 +67,7 @@ class GPTGenerationModule(TextModule):
         sharded = axes.sharding_stage(self.configs) == 3
         if sharded or layout.pp_degree > 1 or (layout.sequence_parallel and layout.mp_degree > 1):
             raise ConfigError(_WHOLE_LAYERS)
-        if not all(weight._is_initialized() for weight in self.model.parameters()):
+        if not all(private.has_memory(weight) for weight in self.model.parameters()):
             raise ConfigError('The model has no weights yet. Call EagerEngine(config, module, mode="eval").load().')
         generator = Generator(self.model, self.tokenizer, dtype=precision.dtype if precision.enable else "float32")
         return recipe.complete(generator, prompts, self.generation, self.configs.Global.seed)

@@ -10,6 +10,7 @@ from typing import Any
 
 import paddle
 
+from ppfleetx import paddle_private as private
 from ppfleetx.ops import reference
 from ppfleetx.ops.cpu import memory
 from ppfleetx.ops.cpu.linear import Form, general_product
@@ -84,8 +85,8 @@ def _matmul(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _replacements() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
     # `F.linear` and `F.conv2d` are replaced one level down, so that a name imported earlier is covered too.
-    yield paddle._C_ops, "linear", _linear
-    yield paddle._C_ops, "conv2d", functools.partial(_rounding, kind="convolution")
+    yield private.operators, "linear", _linear
+    yield private.operators, "conv2d", functools.partial(_rounding, kind="convolution")
     for owner in (paddle, paddle.Tensor):
         for name in ("matmul", "mm", "bmm"):
             yield owner, name, _matmul

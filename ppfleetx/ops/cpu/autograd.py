@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import paddle
-from paddle.base.framework import EagerParamBase
 
+from ppfleetx import paddle_private as private
 from ppfleetx.ops.cpu.memory import FLOAT32, empty
 from ppfleetx.ops.precision import state
 
@@ -18,7 +18,7 @@ def _register_hook(self: Any, hook: Any) -> Any:
 
 
 # Paddle cannot be asked whether a weight has hooks, and adding straight to its gradient would pass them by.
-EagerParamBase.register_hook = _register_hook  # type: ignore[method-assign]
+private.Parameter.register_hook = _register_hook  # type: ignore[method-assign]
 
 
 def needs_gradient(*tensors: paddle.Tensor | None) -> bool:
@@ -26,7 +26,7 @@ def needs_gradient(*tensors: paddle.Tensor | None) -> bool:
 
 
 def _versions(tensors: Any) -> list[int]:
-    return [t.inplace_version for t in tensors if t is not None and not isinstance(t, EagerParamBase)]
+    return [t.inplace_version for t in tensors if t is not None and not isinstance(t, private.Parameter)]
 
 
 def save(ctx: Any, *tensors: paddle.Tensor | None) -> None:
@@ -35,7 +35,7 @@ def save(ctx: Any, *tensors: paddle.Tensor | None) -> None:
     A weight is kept as itself, because stage 3 frees and refills it in between. Anything else is kept as an alias,
     because a pipeline empties the tensors it has sent, and an output that its own context held would never be freed.
     """
-    kept = [t if t is None or isinstance(t, EagerParamBase) else t.detach() for t in tensors]
+    kept = [t if t is None or isinstance(t, private.Parameter) else t.detach() for t in tensors]
     ctx.versions = _versions(kept)
     ctx.save_for_backward(*kept)
 
@@ -64,10 +64,12 @@ class Sink:
         if weight is None or not wanted:
             return
         self.direct = (
-            state.direct_gradients and isinstance(weight, EagerParamBase) and not hasattr(weight, "_has_gradient_hook")
+            state.direct_gradients
+            and isinstance(weight, private.Parameter)
+            and not hasattr(weight, "_has_gradient_hook")
         )
-        existing = weight._grad_ivar() if self.direct else None
-        if existing is not None and existing._is_initialized():
+        existing = private.grad(weight) if self.direct else None
+        if existing is not None and private.has_memory(existing):
             usable = existing.is_dense() and existing.dtype == FLOAT32 and existing.is_contiguous()
             self.accumulate = self.direct = usable and existing.shape == weight.shape
         self.tensor = existing if self.accumulate else empty(weight.shape) if fresh is None else fresh
@@ -77,9 +79,9 @@ class Sink:
         if self._weight is None or not self.direct:
             return self.tensor
         if not self.accumulate:
-            self._weight._copy_gradient_from(self.tensor)
+            private.copy_gradient_from(self._weight, self.tensor)
         # After `clear_grad`, Paddle would replace the gradient with the next one that it gets, not add to it.
-        self._weight._unset_fake_empty()
+        private.unset_fake_empty(self._weight)
         return None
 
 

@@ -9,8 +9,8 @@ import math
 from typing import Any, NoReturn
 
 import paddle
-from paddle import _C_ops
 
+from ppfleetx import paddle_private as private
 from ppfleetx.ops.native.library import Array, kernels
 
 FLOAT32, BFLOAT16 = paddle.float32, paddle.bfloat16
@@ -32,7 +32,7 @@ def takes(x: Any, *others: Any) -> bool:
 
 
 def empty(shape: list[int], dtype: paddle.dtype = FLOAT32) -> paddle.Tensor:
-    return _C_ops.empty(shape, dtype, _HOST)
+    return private.operators.empty(shape, dtype, _HOST)
 
 
 def size(tensor: paddle.Tensor) -> int:

@@ -9,9 +9,8 @@ from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_double, c_int64, c
 from pathlib import Path
 from typing import Any
 
-import paddle
-
 from ppfleetx import device, log
+from ppfleetx import paddle_private as private
 from ppfleetx.errors import ConfigError, RunError
 from ppfleetx.fileio import locked
 from ppfleetx.ops.native import build
@@ -118,7 +117,7 @@ def _find_or_build(variants: list[str]) -> Path:
 
 def _find_in_paddle(name: bytes) -> int | None:
     """Searches as the loader did for Paddle's oneDNN, so that both use one OpenMP runtime."""
-    for scope in (None, paddle.base.libpaddle.__file__):
+    for scope in (None, private.core_library):
         if function := getattr(ctypes.CDLL(scope), name.decode(), None):
             return ctypes.cast(function, ctypes.c_void_p).value
     return None

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from ppfleetx import ops
+from ppfleetx import paddle_private as private
 from ppfleetx.config import axes
 from ppfleetx.config.schema.posttrain import RolloutKeys
 from ppfleetx.core import Learner
@@ -60,7 +61,7 @@ class LocalEngine:
         parameters = dict(self._awake().named_parameters())
         for name, values in weights:
             if name in parameters:
-                parameters[name].get_tensor().set(values, paddle.framework._current_expected_place())
+                private.set_values(parameters[name], values)
         ops.weights_changed()
 
     def generate(self, prompts: Sequence[Sequence[int]], samplings: Sequence[Sampling]) -> list[Completion]:
