@@ -50,6 +50,7 @@ FAMILIES = {
     "GPT": "gpt.model:GPT",
     "GPT-cn": "gpt.model:GPT",
     "Llama": "llama.model:Llama",
+    "Mistral": "mistral.model:Mistral",
     "Qwen2": "qwen.model:Qwen2",
     "Qwen3": "qwen.model:Qwen3",
     "ViT": "vit.model:ViTSpec",

@@ -22,7 +22,7 @@ def convert(source, destination, *flags):
     return main(["convert", str(source), str(destination), "--to", "hf", *flags])
 
 
-@pytest.mark.parametrize("fixture", [*LANGUAGE_MODELS, "vit"])
+@pytest.mark.parametrize("fixture", [*LANGUAGE_MODELS, "mistral", "vit"])
 def test_the_round_trip_through_a_run_is_bit_equal(tmp_path, fixture):
     unmoved = {"Optimizer": {"name": "SGD", "lr": {"learning_rate": 0.0}}}
     train(recipe(tmp_path / "run", fixture, steps=1, sections=unmoved))
