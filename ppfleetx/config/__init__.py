@@ -5,5 +5,6 @@ from ppfleetx.config.loading import dump, get_config
 from ppfleetx.config.naming import construct, load_named
 from ppfleetx.config.resolving import resolve
 from ppfleetx.config.schema import Config
+from ppfleetx.config.schema.section import Section
 
-__all__ = ["AttrDict", "Config", "construct", "dump", "get_config", "load_named", "resolve"]
+__all__ = ["AttrDict", "Config", "Section", "construct", "dump", "get_config", "load_named", "resolve"]

@@ -7,10 +7,13 @@ from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.types import Loss, Totals, Update
 from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.distributed.plan import Plan
+from ppfleetx.distributed.rng import split_stream
+from ppfleetx.distributed.slices import Box, TensorSource
 
 __all__ = [
     "BasicEngine",
     "BasicModule",
+    "Box",
     "Callback",
     "EagerEngine",
     "GlobalBatch",
@@ -21,6 +24,8 @@ __all__ = [
     "Run",
     "Step",
     "TensorRTConfig",
+    "TensorSource",
     "Totals",
     "Update",
+    "split_stream",
 ]

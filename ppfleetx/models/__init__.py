@@ -4,14 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ppfleetx.models.build import build_module
-    from ppfleetx.models.common.spec import LanguageSpec
-    from ppfleetx.models.registry import register_family
-    from ppfleetx.models.tasks.image_classification import GeneralClsModule
-    from ppfleetx.models.tasks.language_modeling import CausalLMModule, GPTModule
+    from ppfleetx.models.build import build_module as build_module
+    from ppfleetx.models.common.blocks import MLP as MLP
+    from ppfleetx.models.common.spec import LanguageSpec as LanguageSpec
+    from ppfleetx.models.llama.model import Llama as Llama
+    from ppfleetx.models.registry import register_family as register_family
+    from ppfleetx.models.tasks.image_classification import GeneralClsModule as GeneralClsModule
+    from ppfleetx.models.tasks.language_modeling import CausalLMModule as CausalLMModule
+    from ppfleetx.models.tasks.language_modeling import GPTModule as GPTModule
 
-__all__ = ["CausalLMModule", "GPTModule", "GeneralClsModule", "LanguageSpec", "build_module", "register_family"]
 _FILES = {
+    "Llama": "llama.model",
+    "MLP": "common.blocks",
     "CausalLMModule": "tasks.language_modeling",
     "GPTModule": "tasks.language_modeling",
     "GeneralClsModule": "tasks.image_classification",
@@ -19,6 +23,7 @@ _FILES = {
     "build_module": "build",
     "register_family": "registry",
 }
+__all__ = list(_FILES)
 
 
 def __getattr__(name: str) -> Any:
