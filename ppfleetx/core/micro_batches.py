@@ -13,7 +13,7 @@ from ppfleetx import device
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.core.types import Hook, Loss, Totals
 from ppfleetx.data.loading.feed import GlobalBatch
-from ppfleetx.data.loading.language_batch import LanguageBatch
+from ppfleetx.data.loading.language_batch import last_check, lost_targets
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.rng import seed_streams
 from ppfleetx.distributed.timers import span
@@ -55,6 +55,7 @@ class MicroBatches:
         self._id_checks = bounds.Pending()
         self._batches = [self._pretreat(index) for index in range(self.count)]
         self._weights = [None if hook == "test_step" or step else module.loss_weight(batch) for batch in self._batches]
+        self._checks = [last_check(batch) for batch in self._batches]
         self.nominal_weight = nominal_weight
         if self.training and nominal_weight is None and self._weights[0] is not None:
             real = zip(self._weights, self._micro_batches, strict=True)
@@ -147,9 +148,9 @@ class MicroBatches:
                     "as its weight, and a dictionary as its metrics."
                 )
             return Loss(value, result.weight, result.metrics or {}, result.predictions)
-        declared = self._weights[index]
-        if declared is not None and isinstance(self._batches[index], LanguageBatch):
-            declared = self._module.loss_weight(self._batches[index])  # The step may have changed the mask.
+        declared, batch = self._weights[index], self._batches[index]
+        if declared is not None and lost_targets(batch, self._checks[index]):
+            declared = self._module.loss_weight(batch)
         weight = max(self._micro_batches[index].samples, 1) if declared is None else _number(declared)
         return Loss(value * weight, weight)
 

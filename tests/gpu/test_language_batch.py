@@ -131,6 +131,19 @@ class Averaging(Stepping):
         return mean
 
 
+class Popping(Pretreating):
+    def training_step(self, batch):
+        mask, labels = batch.pop(), batch.pop()
+        losses = paddle.nn.functional.cross_entropy(self.model(*batch), labels, reduction="none").reshape(mask.shape)
+        return (losses * mask).sum() / mask.sum()
+
+
+class Scaling(Pretreating):
+    def training_step(self, batch):
+        batch[3] = batch[3] / batch[3].sum()
+        return super().training_step(batch).sum
+
+
 class Scoring(CausalLMModule):
     def loss_from_output(self, output, batch):
         batch[3][:, :5] = 0
@@ -147,7 +160,9 @@ def masking_collator(rows):
     return batch
 
 
-@pytest.mark.parametrize("changer", ["Pretreating", "Stepping", "Averaging", "Scoring", "Distilling", "collator"])
+@pytest.mark.parametrize(
+    "changer", ["Pretreating", "Stepping", "Averaging", "Popping", "Scaling", "Scoring", "Distilling", "collator"]
+)
 def test_a_hook_that_masks_tokens_trains_as_data_that_masks_them(changer, tmp_path):
     keys = (
         {"module": "DistillModule", "teacher": {"pretrained": str(folder("llama"))}} if changer == "Distilling" else {}

@@ -165,6 +165,19 @@ def check_batch(batch: Any, earlier: CheckedBatch | None = None) -> CheckedBatch
     return checked
 
 
+def last_check(batch: Any) -> CheckedBatch | None:
+    return batch._checked if isinstance(batch, LanguageBatch) else None
+
+
+def lost_targets(batch: Any, earlier: CheckedBatch | None) -> bool:
+    """Whether its mask has more zeros and is otherwise the same. Scaling or removing a mask leaves a mean's weight."""
+    if earlier is not None and len(batch) == 4:
+        with contextlib.suppress(DataError):
+            now, then = check_batch(batch).loss_mask, earlier.loss_mask
+            return now.shape == then.shape and (now != then).any() and not now[now != then].any()
+    return False
+
+
 def _summarize(parts: Sequence[Any]) -> CheckedBatch:
     """A batch without labels and mask is scored on its own next tokens."""
     tokens, positions, *targets = _arrays(parts)
