@@ -15,7 +15,7 @@ import sys
 from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, create_model
+from pydantic import BaseModel, ValidationError, create_model
 
 from ppfleetx.config.attrdict import plain
 from ppfleetx.config.ineffective import notice_idle_in_module
@@ -172,8 +172,14 @@ def check_module_config(module: Any, config: Any) -> set[str]:
         return set()
     if config.get("Model") is None:
         config["Model"] = {}
-    keys = module_keys(module, config["Model"])
     name = next((base.__name__ for base in module.__mro__ if _is_ours(base) and base.__name__ in MODULES), None)
+    try:
+        keys = module_keys(module, config["Model"])
+    except ConfigError as error:
+        if name is None or schema is not MODULES[name].schema or not _is_left_to(module, error.__context__):
+            raise
+        _check_beside_others(schema, name, config, module)
+        return set()
     inherited = MODULES[name].schema.model_fields if name else {}
     for key, value in keys.model_dump(exclude={"module"}).items():
         field = schema.model_fields.get(key)
@@ -201,6 +207,13 @@ def module_keys(module: Any, values: Any) -> Any:
 def reads(module: type, name: Any) -> bool:
     """Whether the user's part of a class uses this name."""
     return any(name in _words(base) for base in module.__mro__ if not _is_ours(base))
+
+
+def _is_left_to(module: type, fault: BaseException | None) -> bool:
+    """A subclass may fill in a parent's key that it uses, or give it values of its own, as in `process_configs`."""
+    return isinstance(fault, ValidationError) and all(
+        found["loc"] and reads(module, found["loc"][-1]) for found in fault.errors()
+    )
 
 
 def _is_in_running_script(name: Any) -> bool:

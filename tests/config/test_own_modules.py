@@ -124,3 +124,22 @@ def test_a_script_that_its_config_names_is_not_run_again(tmp_path):
     program = "from ppfleetx.config import resolve\nprint('ran')\nresolve({'Model': {'module': 'mine.py:M'}})\n"
     (tmp_path / "mine.py").write_text(program)
     assert subprocess.check_output([sys.executable, "mine.py"], cwd=tmp_path, text=True, timeout=60) == "ran\n"
+
+
+class Filling(GRPOModule):
+    def process_configs(self, configs):
+        configs.Model.update(reward={"function": "a:b"}, vocab_size=abs(configs.Model.vocab_size))
+        return super().process_configs(configs)
+
+
+class Choosing(GeneralClsModule):
+    def get_model(self):
+        return {"ResNet": abs}[self.configs.Model.model.name]
+
+
+def test_a_subclass_may_fill_in_or_redefine_a_key_that_it_uses():
+    assert Filling(resolve(named(Filling, **SIZES | {"vocab_size": -8}))).model.spec.vocab_size == 8
+    assert Choosing(resolve(named(Choosing, model={"name": "ResNet"}))).model is abs
+    for keys, message in [({"hiden_size": 8}, "Did you mean hidden_size"), ({"num_layers": 0}, "Model.")]:
+        with pytest.raises(ConfigError, match=message):
+            resolve(named(Filling, **keys))
