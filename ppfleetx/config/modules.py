@@ -250,12 +250,19 @@ def _words(own: type) -> frozenset[str]:
     """Those in a class's source, and in that of the functions and classes that it names."""
 
     def words_in(code: Any) -> set[str]:
-        with contextlib.suppress(OSError, TypeError):  # It has no source.
+        with contextlib.suppress(OSError, TypeError):  # A class in a notebook has no source.
             return set(re.findall(r"\w+", inspect.getsource(code)))
-        return set()
+        functions = filter(inspect.isfunction, vars(code).values() if isinstance(code, type) else [code])
+        return set().union(*(compiled(inspect.unwrap(function).__code__) for function in functions))
+
+    def compiled(code: Any) -> set[str]:
+        if inspect.iscode(code):
+            return set(code.co_names).union(*map(compiled, code.co_consts))
+        return set(re.findall(r"\w+", repr(code)))
 
     words, around = words_in(own), getattr(sys.modules.get(own.__module__), "__dict__", {})
-    named = [around[word] for word in words if callable(around.get(word)) and not _is_ours(around[word])]
+    scopes = [around, *(vars(around[word]) for word in words if inspect.ismodule(around.get(word)))]
+    named = [found for scope in scopes for word in words if callable(found := scope.get(word)) and not _is_ours(found)]
     return frozenset(words.union(*map(words_in, named)))
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from argparse import Namespace
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -143,3 +144,14 @@ def test_a_subclass_may_fill_in_or_redefine_a_key_that_it_uses():
     for keys, message in [({"hiden_size": 8}, "Did you mean hidden_size"), ({"num_layers": 0}, "Model.")]:
         with pytest.raises(ConfigError, match=message):
             resolve(named(Filling, **keys))
+
+
+def test_a_key_is_found_in_a_class_without_source_and_behind_a_modules_name(monkeypatch):
+    notebook = ModuleType("notebook")
+    monkeypatch.setitem(sys.modules, "notebook", notebook)
+    vars(notebook).update(CausalLMModule=CausalLMModule, helpers=sys.modules[__name__])
+    cell = "class M(CausalLMModule):\n def own(self, keys): return keys['num_moe_layers'], helpers.widths_of(keys)"
+    exec(cell, vars(notebook))
+    notebook.M({"Model": SIZES | {"num_moe_layers": 1, "hidden_sizes": [1]}})
+    with pytest.raises(ConfigError, match="Did you mean hidden_size"):
+        notebook.M({"Model": SIZES | {"hiden_size": 1}})
