@@ -18,6 +18,7 @@ from ppfleetx.data.loading.language_batch import read_batch
 from ppfleetx.errors import DataError, ModuleError
 from ppfleetx.models import CausalLMModule
 from ppfleetx.posttrain.distill import DistillModule
+from ppfleetx.posttrain.distill.batch import DistillBatch
 from ppfleetx.posttrain.rl.experience import Experience
 from ppfleetx.posttrain.rollout import Rollout
 from tests.models.helpers import engine_for, folder, module_for, recipe
@@ -223,3 +224,10 @@ def test_extras_are_split_given_to_fillers_and_uploaded(device, tmp_path):
         assert batch.extras["images"].place._equals(paddle.empty([1]).place)
         assert batch.extras["images"].tolist() == images[rows].tolist()
         assert read_batch(batch, spec).weight == 11 * len(rows)
+
+
+def test_a_students_hooks_get_four_parts_and_no_labels_without_loss(tmp_path):
+    spec, parts = module_for(recipe(tmp_path)).model.spec, plain(unscored=5)
+    _, _, labels, _ = DistillBatch.of_batch(to_tensors(parts), spec, filler=False)
+    np.testing.assert_equal(labels.numpy(), np.where(parts[3] > 0, parts[2], -1))
+    assert len(DistillBatch.of_batch(to_tensors(parts[:2]), spec, filler=False)) == 4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class DistillBatch(Experience):
     @staticmethod
     def of_batch(batch: Any, spec: LanguageSpec, filler: bool) -> DistillBatch:
         checked = read_batch(batch, spec)
+        checked = replace(checked, parts=checked.tensors)  # Hooks get four parts, with labels of -1 where no loss is.
         scored = (checked.loss_mask > 0) & (not filler)
         ours = DistillBatch(checked, np.flatnonzero(scored), scored.sum(axis=1).tolist())
         ours.extras = getattr(batch, "extras", {})
