@@ -20,9 +20,9 @@ from ppfleetx.config import resolve
 from ppfleetx.core import Callback
 from ppfleetx.distributed import topology
 from ppfleetx.models import build_module
+from ppfleetx.planner.cost import Hardware
 from ppfleetx.planner.layouts import Layout
 from ppfleetx.planner.search import Estimate, estimate
-from ppfleetx.planner.timing import Hardware
 from ppfleetx.planner.workload import describe
 
 MODELS: dict[str, dict[str, Any]] = {

@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 
 from ppfleetx.checkpoint import folder, writer
 from ppfleetx.checkpoint.files import Damaged
+from ppfleetx.checkpoint.folder import Retention
 from ppfleetx.checkpoint.lock import FolderLock, sees_lock
 from ppfleetx.checkpoint.reader import Checkpoint, Trained, nothing_whole, open_checkpoint, open_found
-from ppfleetx.checkpoint.retention import Retention
 from ppfleetx.checkpoint.snapshot import LearnerState, Share, Snapshot
-from ppfleetx.checkpoint.writer import Buffer
 from ppfleetx.config.schema.engine import SaveLoadKeys
 from ppfleetx.distributed import topology
 from ppfleetx.errors import CheckpointError, ConfigError, FleetXError
@@ -38,7 +37,7 @@ class Store:
         self._saves = 0
         self._writer: writer.Writer | None = None
         self._error_raised = False
-        self._buffer = Buffer()
+        self._buffer = writer.Buffer()
 
     def lock(self) -> None:
         """Claim the folder, check that every rank sees it, and clear up after a killed job."""
@@ -143,7 +142,7 @@ class Store:
                 self.poll()
         finally:
             self._writer = None
-            self._buffer = Buffer()
+            self._buffer = writer.Buffer()
             self._unlock()
 
     def _claim(self) -> str:

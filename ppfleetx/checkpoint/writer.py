@@ -22,7 +22,6 @@ import numpy as np
 from ppfleetx.checkpoint import folder
 from ppfleetx.checkpoint.files import write_durably
 from ppfleetx.checkpoint.manifest import MANIFEST, Contents, FileRecord, Manifest, read_manifest
-from ppfleetx.checkpoint.retention import Retention
 from ppfleetx.checkpoint.snapshot import Share
 from ppfleetx.checkpoint.tensorfile import serialize
 from ppfleetx.distributed.topology import Axis
@@ -85,7 +84,7 @@ _NOT_FINITE = "holds values that are not finite"
 
 
 class Writer:
-    def __init__(self, share: Share, target: Path, token: str, world: Axis, retention: Retention) -> None:
+    def __init__(self, share: Share, target: Path, token: str, world: Axis, retention: folder.Retention) -> None:
         self.error: RunError | None = None
         self._share = share
         self._target = target

@@ -11,10 +11,9 @@ from paddle import nn
 
 from ppfleetx.errors import ModuleError, RunError
 from ppfleetx.export.folder import LanguageInfo, TensorInfo
-from ppfleetx.export.predictor import summary
+from ppfleetx.export.inference import summary
 from ppfleetx.export.tracing import named_outputs
-from ppfleetx.generation.cache import Cache
-from ppfleetx.generation.decoder import Decoder
+from ppfleetx.generation.decoder import Cache, Decoder, StepInputs
 
 TOLERANCE = 1e-4
 """Of the largest output, or of 1 if that is smaller."""
@@ -114,6 +113,6 @@ def compare_decoding(decoder: Decoder, model: nn.Layer) -> float:
     for columns in filter(len, np.split(np.arange(length), [max(length - 2, 0), length - 1])):
         cache.begin_step(2, 0, len(columns))
         inputs = [paddle.to_tensor(np.ascontiguousarray(array[:, columns])) for array in (tokens, positions, starts)]
-        logits = decoder.logits(inputs[0], inputs[1], inputs[2], paddle.arange(2 * len(columns)), cache)
+        logits = decoder.logits(StepInputs(inputs[0], inputs[1], inputs[2], paddle.arange(2 * len(columns))), cache)
         got.append(logits.numpy().reshape(2, len(columns), -1))
     return compare("The exported decoding step", [np.concatenate(got, 1).reshape(2 * length, -1)], [expected])

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle import inference
 
 from ppfleetx import device as devices
 from ppfleetx import ops
 from ppfleetx.config import Config
 from ppfleetx.data.text.tokenizer import Tokenizer
-from ppfleetx.errors import ConfigError, DataError
-from ppfleetx.export.decoding import ExportedDecoder
-from ppfleetx.export.folder import MODEL, Export, TensorInfo
-from ppfleetx.export.predictor import Predictor, summary
+from ppfleetx.errors import CheckpointError, ConfigError, DataError
+from ppfleetx.export.folder import DECODE, MODEL, Export, LanguageInfo, TensorInfo
 from ppfleetx.export.publishing import destination_of
-from ppfleetx.generation import Generator, recipe
+from ppfleetx.generation.decoder import Cache, Decoder, StepInputs, wanted_logits
+from ppfleetx.generation.generator import Generator, as_arrays, complete
 from ppfleetx.log import notice
 
 
@@ -93,8 +93,8 @@ class InferenceEngine:
         if self._generator is not None:
             prompts = values[0].numpy() if isinstance(values[0], paddle.Tensor) else values[0]
             prompts = prompts if isinstance(prompts, list | tuple | np.ndarray) else [prompts]
-            completions = recipe.complete(self._generator, list(prompts), self._generation, self._manifest.seed)
-            return recipe.as_arrays(self._generator, completions)
+            completions = complete(self._generator, list(prompts), self._generation, self._manifest.seed)
+            return as_arrays(self._generator, completions)
         arrays = [_as_input(value, info) for value, info in zip(values, self._manifest.inputs, strict=True)]
         self._check_tokens(arrays)
         try:
@@ -151,3 +151,102 @@ def _as_input(value: Any, info: TensorInfo) -> np.ndarray:
     if converted.dtype.kind in "iu" and (lost := array[converted != array]).size:
         raise DataError(f"The input {info.name} holds {lost[0]}, which does not fit {info.dtype}.")
     return converted
+
+
+class Predictor:
+    """One saved program, loaded in Paddle Inference. Runs on Paddle's current device."""
+
+    def __init__(self, program: Path, weights: Path) -> None:
+        devices.prepare_process()
+        try:
+            config = inference.Config(str(program), str(weights))
+            config.disable_glog_info()
+            _place(config)
+            self._predictor = inference.create_predictor(config)
+        except (RuntimeError, ValueError, OSError) as error:
+            raise CheckpointError(
+                f"Paddle {paddle.__version__} cannot load {program}: {summary(error)} "
+                "If another version wrote it, export again."
+            ) from error
+
+    def run(self, inputs: Sequence[paddle.Tensor]) -> list[paddle.Tensor]:
+        """The outputs are the predictor's own memory, which its next run overwrites."""
+        try:
+            return self._predictor.run([tensor.contiguous() for tensor in inputs])
+        finally:
+            devices.prepare_process()  # A predictor leaves the whole process with one thread.
+
+
+def _place(config: inference.Config) -> None:
+    kind, _, index = paddle.get_device().partition(":")
+    if kind == "cpu":
+        config.disable_gpu()
+        config.disable_onednn()
+        config.set_cpu_math_library_num_threads(devices.threads())
+    elif kind == "gpu":
+        config.enable_use_gpu(256, int(index))  # The first number is the starting pool in MB; it grows.
+    elif kind == "xpu":
+        config.enable_xpu()
+        config.set_xpu_device_id(int(index))
+    else:
+        config.enable_custom_device(kind, int(index))
+
+
+def summary(error: BaseException) -> str:
+    """The sentence that says what went wrong, out of Paddle's many lines."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    cause = next((line for line in reversed(lines) if "Error:" in line or line.startswith("(")), lines[0])
+    return cause.rstrip(".") + "."
+
+
+# A language model's cached decoding step: as a function to export, and as a decoder over the exported program.
+
+
+def step_inputs(language: LanguageInfo) -> list[TensorInfo]:
+    past = [-1, -1, language.kv_heads, language.head_dim]
+    return [
+        *(TensorInfo(name=name, dtype="int64", shape=[-1, -1]) for name in ("input_ids", "position_ids", "starts")),
+        TensorInfo(name="wanted", dtype="int64", shape=[-1]),
+        *(
+            TensorInfo(name=f"past_{kind}_{layer}", dtype="float32", shape=past)
+            for layer in range(language.num_layers)
+            for kind in ("keys", "values")
+        ),
+    ]
+
+
+def decoding_step(model: Any, inputs: list[paddle.Tensor]) -> list[paddle.Tensor]:
+    """From `step_inputs` to the wanted logits, and each layer's keys and values for the new tokens only."""
+    cache = _GivenPast(inputs[4:])
+    logits = wanted_logits(model, StepInputs(*inputs[:4]), cache)
+    return [logits, *cache.fresh]
+
+
+class _GivenPast:
+    def __init__(self, past: list[paddle.Tensor]) -> None:
+        self._past = past
+        self.fresh: list[paddle.Tensor] = []
+
+    def extend(self, layer: int, keys: paddle.Tensor, values: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+        self.fresh += [keys, values]
+        return paddle.concat([self._past[2 * layer], keys], 1), paddle.concat([self._past[2 * layer + 1], values], 1)
+
+
+class ExportedDecoder(Decoder):
+    def __init__(self, export: Export) -> None:
+        if export.manifest.language is None:
+            raise CheckpointError(f"{export.path} cannot generate text: it is not an export of a GPT or Llama model.")
+        self._language = export.manifest.language
+        self._predictor = Predictor(*export.files_of(DECODE))
+        self.vocab_size = self._language.vocab_size
+        self.max_positions = self._language.max_positions
+        self.eos_ids = tuple(self._language.eos_ids)
+
+    def logits(self, step: StepInputs, cache: Cache) -> paddle.Tensor:
+        layers, rows = range(self._language.num_layers), step.input_ids.shape[0]
+        nothing = paddle.zeros([rows, 0, self._language.kv_heads, self._language.head_dim], "float32")
+        past = [tensor for layer in layers for tensor in cache.past(layer) or (nothing, nothing)]
+        logits, *fresh = self._predictor.run([*step, *past])
+        for layer in layers:
+            cache.extend(layer, fresh[2 * layer], fresh[2 * layer + 1])
+        return logits

@@ -19,7 +19,7 @@ from ppfleetx import ops
 from ppfleetx import paddle_private as private
 from ppfleetx.errors import ModuleError
 from ppfleetx.export.folder import TensorInfo
-from ppfleetx.export.predictor import summary
+from ppfleetx.export.inference import summary
 
 Traceable = Callable[[Any, list[paddle.Tensor]], list[paddle.Tensor]]
 

@@ -16,10 +16,9 @@ from ppfleetx.config import Config
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError, RunError
 from ppfleetx.export.checking import Example, compare, compare_decoding, run_examples
-from ppfleetx.export.decoding import ExportedDecoder, decoding_step, step_inputs
 from ppfleetx.export.folder import DECODE, MANIFEST, MODEL, Export, LanguageInfo, Manifest, TensorInfo, checksum
+from ppfleetx.export.inference import ExportedDecoder, Predictor, decoding_step, step_inputs, summary
 from ppfleetx.export.onnx import require_onnx, write_onnx
-from ppfleetx.export.predictor import Predictor, summary
 from ppfleetx.export.publishing import destination_of, publishing
 from ppfleetx.export.tracing import flat_forward, save_program
 from ppfleetx.generation.decoder import evaluating, is_language_model

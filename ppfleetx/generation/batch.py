@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ppfleetx import device
-from ppfleetx.generation.cache import Cache
 from ppfleetx.generation.completion import Completion
-from ppfleetx.generation.decoder import Decoder
+from ppfleetx.generation.decoder import Cache, Decoder, StepInputs
 from ppfleetx.generation.sampling import score
 
 PROMPT_CHUNK = 512
@@ -104,10 +103,8 @@ class Batch:
     def _logits(
         self, tokens: np.ndarray, positions: np.ndarray, starts: np.ndarray, wanted: np.ndarray, cache: Cache
     ) -> np.ndarray:
-        input_ids, position_ids, first_keys, indices = (
-            device.to_tensor(array, "int64") for array in (tokens, positions, starts, wanted)
-        )
-        return device.host_array(self._decoder.logits(input_ids, position_ids, first_keys, indices, cache))
+        step = StepInputs(*(device.to_tensor(array, "int64") for array in (tokens, positions, starts, wanted)))
+        return device.host_array(self._decoder.logits(step, cache))
 
     def _make_room(self, joining: Sequence[Completion] = ()) -> None:
         """Make the cache fit the running and the joining rows, and one more token of each."""

@@ -1,19 +1,97 @@
-"""The one call that generation makes to a model, whether that is live or exported."""
+"""The one call that generation makes to a model, whether that is live or exported, and the cache that it fills."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import nn
 
-from ppfleetx import ops
+from ppfleetx import device, ops
 from ppfleetx.errors import ModuleError
-from ppfleetx.generation.cache import Cache
 from ppfleetx.ops import bounds
+
+
+class Cache:
+    """The keys and values of earlier tokens, in buffers that are allocated ahead and written in place.
+
+    Each layer's have the shape [slots, capacity, kv_heads, head_dim]. Every row ends at the same column, so a step
+    writes one slice and attends to one view. What lies before a row's own first column is finite, and hidden from
+    attention by `starts`.
+    """
+
+    def __init__(self, slots: int, capacity: int) -> None:
+        self.slots = slots
+        self.capacity = capacity
+        self.end = 0
+        # Shapes and dtype are taken from the first keys seen, so they follow the precision and tensor parallelism.
+        self._layers: dict[int, tuple[paddle.Tensor, ...]] = {}
+        self._rows = self._first = self._written = 0
+
+    def begin_step(self, rows: int, first: int, count: int) -> None:
+        """The next forward pass adds `count` columns to the first `rows` rows, and sees the columns from `first`."""
+        self._rows, self._first, self._written = rows, first, self.end
+        self.end += count
+
+    def extend(self, layer: int, keys: paddle.Tensor, values: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
+        key_buffer, value_buffer = self._layers.get(layer) or self._allocate(layer, keys.shape[2:], keys.dtype)
+        key_buffer[: self._rows, self._written : self.end] = keys
+        value_buffer[: self._rows, self._written : self.end] = values
+        return key_buffer[: self._rows, self._first : self.end], value_buffer[: self._rows, self._first : self.end]
+
+    def views(self, layer: int, kv_heads: int, head_dim: int, dtype: paddle.dtype) -> list[paddle.Tensor]:
+        """The views that `extend` returns, for a kernel that writes this step's columns itself."""
+        buffers = self._layers.get(layer) or self._allocate(layer, [kv_heads, head_dim], dtype)
+        return [buffer[: self._rows, self._first : self.end] for buffer in buffers]
+
+    def past(self, layer: int) -> list[paddle.Tensor]:
+        """The keys and values that this step sees, without its own. Empty if there are none."""
+        if self._first == self._written:
+            return []
+        return [buffer[: self._rows, self._first : self._written] for buffer in self._layers[layer]]
+
+    def resized(self, slots: int, capacity: int, end: int, *, rows: int, length: int) -> Cache:
+        """A cache whose first `rows` rows end at `end`, with the last `length` columns of these. This one is spent."""
+        resized = Cache(slots, capacity)
+        resized.end = end
+        while rows and self._layers:  # Layer by layer, so that both are never whole at once.
+            layer, buffers = self._layers.popitem()
+            for old, new in zip(buffers, resized._allocate(layer, buffers[0].shape[2:], buffers[0].dtype), strict=True):
+                new[:rows, end - length : end] = old[:rows, self.end - length : self.end]
+        return resized
+
+    def insert(self, row: int, packed: Cache, spans: Sequence[range]) -> None:
+        """Fill the rows from `row` on with ranges of columns of `packed`, a cache of one row."""
+        longest = max(map(len, spans))
+        columns = [np.maximum(np.arange(span.stop - longest, span.stop), span.start) for span in spans]
+        index = device.to_tensor(np.concatenate(columns))
+        for layer, sources in packed._layers.items():
+            buffers = self._layers.get(layer) or self._allocate(layer, sources[0].shape[2:], sources[0].dtype)
+            for source, buffer in zip(sources, buffers, strict=True):
+                block = paddle.gather(source[0], index).reshape([len(spans), longest, *source.shape[2:]])
+                buffer[row : row + len(spans), self.end - longest : self.end] = block
+
+    def move(self, source: int, target: int, length: int) -> None:
+        """Copy the last `length` columns of one row over another's."""
+        for buffers in self._layers.values():
+            for buffer in buffers:
+                buffer[target, self.end - length : self.end] = buffer[source, self.end - length : self.end]
+
+    def _allocate(self, layer: int, heads: Sequence[int], dtype: paddle.dtype) -> tuple[paddle.Tensor, ...]:
+        shape = [self.slots, self.capacity, *heads]
+        self._layers[layer] = (paddle.zeros(shape, dtype), paddle.zeros(shape, dtype))
+        return self._layers[layer]
+
+
+class StepInputs(NamedTuple):
+    input_ids: paddle.Tensor
+    position_ids: paddle.Tensor
+    starts: paddle.Tensor
+    wanted: paddle.Tensor
 
 
 class Decoder(ABC):
@@ -22,14 +100,7 @@ class Decoder(ABC):
     eos_ids: tuple[int, ...]
 
     @abstractmethod
-    def logits(
-        self,
-        input_ids: paddle.Tensor,
-        position_ids: paddle.Tensor,
-        starts: paddle.Tensor,
-        wanted: paddle.Tensor,
-        cache: Cache,
-    ) -> paddle.Tensor:
+    def logits(self, step: StepInputs, cache: Cache) -> paddle.Tensor:
         """Add [rows, length] tokens to `cache`. Returns float32 logits for `wanted`, indices into the flat tokens."""
 
 
@@ -44,35 +115,21 @@ class EagerDecoder(Decoder):
         self.max_positions = model.spec.max_positions
         self.eos_ids = tuple(model.spec.eos_ids)
 
-    def logits(
-        self,
-        input_ids: paddle.Tensor,
-        position_ids: paddle.Tensor,
-        starts: paddle.Tensor,
-        wanted: paddle.Tensor,
-        cache: Cache,
-    ) -> paddle.Tensor:
+    def logits(self, step: StepInputs, cache: Cache) -> paddle.Tensor:
         # Walking the layers for every token is worth avoiding.
         mode = evaluating(self._model) if self._model.training else nullcontext()
         # The generator has checked the ids on the host.
         with mode, paddle.no_grad(), ops.autocast(self._dtype), bounds.deferred(None):
-            return wanted_logits(self._model, input_ids, position_ids, starts, wanted, cache)
+            return wanted_logits(self._model, step, cache)
 
 
 def is_language_model(model: Any) -> bool:
     return all(hasattr(model, name) for name in ("spec", "hidden_states", "head"))
 
 
-def wanted_logits(
-    model: Any,
-    input_ids: paddle.Tensor,
-    position_ids: paddle.Tensor,
-    starts: paddle.Tensor,
-    wanted: paddle.Tensor,
-    cache: Any,
-) -> paddle.Tensor:
-    hidden = model.hidden_states(input_ids, position_ids, starts=starts, cache=cache)
-    return model.head(paddle.gather(hidden.flatten(0, 1), wanted))
+def wanted_logits(model: Any, step: StepInputs, cache: Any) -> paddle.Tensor:
+    hidden = model.hidden_states(step.input_ids, step.position_ids, starts=step.starts, cache=cache)
+    return model.head(paddle.gather(hidden.flatten(0, 1), step.wanted))
 
 
 @contextmanager

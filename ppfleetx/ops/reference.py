@@ -11,7 +11,7 @@ import paddle.nn.functional as F
 
 from ppfleetx.ops.precision import cast, rounded, widened
 
-# Bound at import: `routing` replaces `paddle.matmul` with a function that leads back here.
+# Bound at import: `cpu.amp` replaces `paddle.matmul` with a function that leads back here.
 matmul = paddle.matmul
 
 

@@ -8,8 +8,8 @@ from ppfleetx import device as devices
 from ppfleetx.checkpoint import is_checkpoint
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError
-from ppfleetx.export.decoding import ExportedDecoder
 from ppfleetx.export.folder import MANIFEST, Export
+from ppfleetx.export.inference import ExportedDecoder
 from ppfleetx.generation import Generator
 from ppfleetx.models.hf.loading import load_language_model
 

@@ -17,8 +17,7 @@ httpx = pytest.importorskip("httpx")
 from ppfleetx.cli.main import main  # noqa: E402
 from ppfleetx.generation import Generator, Sampling  # noqa: E402
 from ppfleetx.generation.decoder import EagerDecoder  # noqa: E402
-from ppfleetx.serving.app import Settings  # noqa: E402
-from ppfleetx.serving.server import Server  # noqa: E402
+from ppfleetx.serving.server import Server, Settings  # noqa: E402
 from tests.support.decoding import FIXTURES, fixture_model, greedy_cases, log_probabilities  # noqa: E402
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -37,13 +36,13 @@ class Gated(EagerDecoder):
         self.open.set()
         self.rows, self.failure = [], None
 
-    def logits(self, input_ids, *others):
+    def logits(self, step, cache):
         self.reached.set()
         assert self.open.wait(WAIT)
-        self.rows.append(input_ids.shape[0])
+        self.rows.append(step.input_ids.shape[0])
         if self.failure:
             raise self.failure
-        return super().logits(input_ids, *others)
+        return super().logits(step, cache)
 
     @contextlib.contextmanager
     def paused(self):

@@ -125,8 +125,7 @@ def assert_same(found, expected, **tolerance):
 def served_teacher(max_logprobs=257, api_key=None):
     """The address of `ppfleetx serve`'s server, in a thread."""
     from ppfleetx.generation import Generator
-    from ppfleetx.serving.app import Settings
-    from ppfleetx.serving.server import Server
+    from ppfleetx.serving.server import Server, Settings
 
     server = Server(Generator(*load_language_model(TEACHER)), Settings("tiny", api_key, max_logprobs, 20_000), 64)
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -42,9 +42,8 @@ def run(args: argparse.Namespace) -> None:
 
     from ppfleetx.models import build_module
     from ppfleetx.planner import search
+    from ppfleetx.planner.cost import Hardware
     from ppfleetx.planner.layouts import Layout
-    from ppfleetx.planner.report import Report
-    from ppfleetx.planner.timing import Hardware
     from ppfleetx.planner.workload import check_plannable, describe
 
     check_plannable(config)
@@ -68,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
         )
     own = search.estimate(workload, Layout.of(config), hardware, args.memory) if has_own_layout else None
     needed = None if estimates[0].fits else search.devices_needed(workload, args.devices, hardware.on_cpu, args.memory)
-    plan = Report(workload, hardware, args.devices, args.memory, estimates, own, needed)
+    plan = search.Report(workload, hardware, args.devices, args.memory, estimates, own, needed)
     report(json.dumps(plan.as_json()) if args.json else "\n".join(plan.lines(None if args.all else 10)))
 
 

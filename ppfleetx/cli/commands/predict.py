@@ -4,20 +4,10 @@ from __future__ import annotations
 
 import argparse
 
-from ppfleetx.cli.launch.job import add_job_arguments, run_job
-from ppfleetx.config import Config
+from ppfleetx.cli.launch.job import add_job_arguments, loaded_engine, run_job
 
 add_arguments = add_job_arguments
 
 
 def run(args: argparse.Namespace) -> int:
-    return run_job(args, _predict)
-
-
-def _predict(config: Config) -> None:
-    from ppfleetx.core import EagerEngine
-    from ppfleetx.models import build_module
-
-    engine = EagerEngine(config, build_module(config), mode="predict")
-    engine.load()
-    engine.predict(collect=False)
+    return run_job(args, lambda config: loaded_engine(config, "predict").predict(collect=False))

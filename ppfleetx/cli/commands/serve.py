@@ -41,8 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
     with _listen(args.host, args.port) as listener:  # First, so that a busy port is reported before a slow load.
         generator = load_model(args, args.max_batch_size)
-        from ppfleetx.serving.app import Settings
-        from ppfleetx.serving.server import Server
+        from ppfleetx.serving.server import Server, Settings
 
         name = args.name or args.model
         server = Server(generator, Settings(name, key, args.max_logprobs, args.max_request_bytes), args.max_queue)

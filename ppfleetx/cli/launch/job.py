@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ppfleetx import log
 from ppfleetx.cli.arguments import add_config_arguments, at_least
@@ -13,6 +14,9 @@ from ppfleetx.config import Config, get_config
 from ppfleetx.config.resolving import launched_ranks
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import logger
+
+if TYPE_CHECKING:
+    from ppfleetx.core import EagerEngine
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +27,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run_job(args: argparse.Namespace, body: Callable[[Config], None]) -> int:
+def run_job(args: argparse.Namespace, body: Callable[[Config], object]) -> int:
     """Run `body` with the config on every rank, and return the exit status."""
 
     def run_here() -> None:
@@ -33,19 +37,17 @@ def run_job(args: argparse.Namespace, body: Callable[[Config], None]) -> int:
 
     if rank.is_supervised():
         return rank.run(run_here)
-    world_size = launched_ranks()
-    wants_launcher = (args.nproc or 1) > 1 or args.max_restarts > 0
-    if world_size > 1:
+    if (world_size := launched_ranks()) > 1:
         if args.nproc or args.max_restarts:
             flag = "--nproc" if args.nproc else "--max-restarts"
             raise UserError(f"{flag} starts ranks itself, but a launcher has started {world_size} already. Drop one.")
         return rank.run(run_here)
-    if not wants_launcher:
+    nproc = args.nproc or 1
+    if nproc == 1 and not args.max_restarts:
         with rank.stopping_on_sigterm():
             run_here()
         return 0
 
-    nproc = args.nproc or 1
     config = config_of_ranks(args, nproc)
     if args.max_restarts and config.Engine.save_load.resume == "never":
         raise ConfigError(
@@ -53,6 +55,15 @@ def run_job(args: argparse.Namespace, body: Callable[[Config], None]) -> int:
             "Drop one of them."
         )
     return launcher.launch(args.argv, nproc, config.Global.device, args.max_restarts, config.Engine.time_limit)
+
+
+def loaded_engine(config: Config, mode: str) -> EagerEngine:
+    from ppfleetx.core import EagerEngine
+    from ppfleetx.models import build_module
+
+    engine = EagerEngine(config, build_module(config), mode=mode)
+    engine.load()
+    return engine
 
 
 def config_of_ranks(args: argparse.Namespace, nproc: int) -> Config:
@@ -70,7 +81,7 @@ def config_of_ranks(args: argparse.Namespace, nproc: int) -> Config:
 _RANK_VARIABLES = ("PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ENDPOINTS", "PADDLE_LOCAL_SIZE", "PADDLE_GLOBAL_SIZE")
 
 
-def run_in_one_process(args: argparse.Namespace, body: Callable[[Config], None]) -> int:
+def run_in_one_process(args: argparse.Namespace, body: Callable[[Config], object]) -> int:
     """Takes the flags of `add_job_arguments`. Under a launcher the first rank works, and the others end at once."""
     if not log.is_first_rank():
         return 0

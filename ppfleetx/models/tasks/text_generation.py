@@ -12,8 +12,8 @@ from ppfleetx import paddle_private as private
 from ppfleetx.config import axes
 from ppfleetx.core import EagerEngine, Run
 from ppfleetx.errors import ConfigError, DataError
-from ppfleetx.generation import Completion, Generator, recipe
-from ppfleetx.generation.generator import Prompt
+from ppfleetx.generation import Completion, Generator
+from ppfleetx.generation.generator import Prompt, complete
 from ppfleetx.log import report
 from ppfleetx.models.tasks.language_modeling import TextModule
 
@@ -70,7 +70,7 @@ class GPTGenerationModule(TextModule):
         if not all(private.has_memory(weight) for weight in self.model.parameters()):
             raise ConfigError('The model has no weights yet. Call EagerEngine(config, module, mode="eval").load().')
         generator = Generator(self.model, self.tokenizer, dtype=precision.dtype if precision.enable else "float32")
-        return recipe.complete(generator, prompts, self.generation, self.configs.Global.seed)
+        return complete(generator, prompts, self.generation, self.configs.Global.seed)
 
     def prompts_of(self, batch: Any) -> list[Prompt]:
         """What precedes a row's first token with loss, or the whole row if the loss starts at once."""
