@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PRINT_RECIPES = "from ppfleetx.config.files import recipes; print(*recipes().values(), sep='\\n')"
+PRINT_RECIPES = "from ppfleetx.config.loading import recipes; print(*recipes().values(), sep='\\n')"
 
 
 def python(*arguments: object, **options: object) -> str:

@@ -21,12 +21,12 @@ from ppfleetx.core import weights
 from ppfleetx.core.batch_norm import RunningStatistics
 from ppfleetx.core.hooks import ModuleHooks, check_module
 from ppfleetx.core.micro_batches import MicroBatches
-from ppfleetx.core.recompute import recomputed_blocks, recomputing
 from ppfleetx.core.types import Hook, Totals, Update
 from ppfleetx.data.loading.feed import GlobalBatch
 from ppfleetx.distributed import startup, topology
 from ppfleetx.distributed.parallelize import parallelize
 from ppfleetx.distributed.parameters import Entry, Held
+from ppfleetx.distributed.plan import find_layers
 from ppfleetx.distributed.rng import preserved_streams
 from ppfleetx.distributed.slices import LocalTensor, TensorSource
 from ppfleetx.distributed.timers import span
@@ -281,3 +281,42 @@ def _scale(gradients: Gradients, factor: float) -> None:
         with paddle.no_grad():
             for _, gradient in gradients:
                 gradient.scale_(factor)
+
+
+# `Model.use_recompute` for a module that does not read it itself.
+
+
+def recomputed_blocks(module: ModuleHooks) -> list[nn.Layer]:
+    """The members with weights of the model's outermost lists of layers, or else the model as one block."""
+    model = module.model
+    blocks = _members_of_lists(model if isinstance(model, nn.Layer) else module)
+    if not blocks and (plan := module.parallel_plan()) is not None and plan.stages:
+        blocks = list(find_layers(model, plan.stages, "stages").values())  # A pipeline never calls the whole model.
+    return blocks or ([model] if isinstance(model, nn.Layer) else [])
+
+
+@contextlib.contextmanager
+def recomputing(blocks: list[nn.Layer]) -> Iterator[None]:
+    """Only for the length of an update, so that evaluation and export see the plain model."""
+    own_forwards = [vars(block).get("forward") for block in blocks]
+    for block in blocks:
+        vars(block)["forward"] = functools.partial(ops.recompute, block.forward)
+    try:
+        yield
+    finally:
+        for block, forward in zip(blocks, own_forwards, strict=True):
+            del vars(block)["forward"]
+            if forward is not None:
+                vars(block)["forward"] = forward
+
+
+def _members_of_lists(layer: nn.Layer) -> list[nn.Layer]:
+    if isinstance(layer, nn.LayerList | nn.Sequential):
+        members = [
+            block
+            for child in layer.children()
+            for block in (_members_of_lists(child) if isinstance(child, nn.LayerList) else [child])
+        ]
+    else:
+        members = [block for child in layer.children() for block in _members_of_lists(child)]
+    return list({id(block): block for block in members if block.parameters()}.values())

@@ -11,7 +11,6 @@ from paddle.optimizer import Optimizer
 
 from ppfleetx import device, ops
 from ppfleetx import paddle_private as private
-from ppfleetx.core import weights
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Executor
@@ -127,9 +126,9 @@ def fill_on_first_use(module: ModuleHooks, seed: int) -> None:
         if topology.current().world.size > 1:
             raise ModuleError(f"{type(module).__name__} has no weights yet. On several ranks, build the engine first.")
         with preserved_streams():
-            state, pretrained = weights.describe(module, seed, None, pretrained=True)
+            state, pretrained = describe(module, seed, None, pretrained=True)
             state.materialise_all()
-        weights.keep(module, pretrained)
+        keep(module, pretrained)
 
     layers = module.sublayers(include_self=True)
     hooks = [layer.register_forward_pre_hook(fill) for layer in layers]

@@ -30,17 +30,14 @@ class MicroBatchRunner(Protocol):
 
         `after_forward` is called before any collective that the scaling needs.
         """
-        ...
 
     def backward(self, loss: paddle.Tensor) -> None: ...
 
     def run_unit(self, index: int, name: str, unit: nn.Layer, hidden: Any) -> Any:
         """Run a micro-batch through one pipeline unit. `hidden` is None for the first unit."""
-        ...
 
     def finish(self, index: int, output: Any) -> paddle.Tensor | None:
         """On the last stage, take the last unit's output. In training, return the scaled loss to differentiate."""
-        ...
 
 
 class Executor(ABC):

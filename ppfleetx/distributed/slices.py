@@ -159,7 +159,6 @@ class TensorSource(Protocol):
 
     def read(self, name: str, box: Box) -> np.ndarray:
         """The region's values. Half precision comes back as float32."""
-        ...
 
 
 class ArraySource:

@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from ppfleetx.config import get_config
-from ppfleetx.config.files import read_config
+from ppfleetx.config.loading import read_config
 from ppfleetx.errors import ConfigError
 
 CLEAN = """\

@@ -9,7 +9,7 @@ import pytest
 
 from ppfleetx.config import dump, get_config
 from ppfleetx.config.derived import value_at
-from ppfleetx.config.files import read_config, recipes
+from ppfleetx.config.loading import read_config, recipes
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = (ROOT / "docs/config.md").read_text(encoding="utf-8")

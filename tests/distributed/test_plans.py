@@ -2,7 +2,7 @@
 
 import pytest
 
-from ppfleetx.distributed.pipeline.stages import boundaries
+from ppfleetx.distributed.pipeline.executor import boundaries
 from ppfleetx.errors import ConfigError, DataError, ModuleError
 from tests.support.toys import toy_settings
 from tests.support.trials import run_cases

@@ -18,7 +18,7 @@ from ppfleetx.data.loading.language_batch import read_batch
 from ppfleetx.errors import DataError, ModuleError
 from ppfleetx.models import CausalLMModule
 from ppfleetx.posttrain.distill import DistillModule
-from ppfleetx.posttrain.distill.batch import DistillBatch
+from ppfleetx.posttrain.distill.teacher import DistillBatch
 from ppfleetx.posttrain.rl.experience import Experience
 from ppfleetx.posttrain.rollout import Rollout
 from tests.models.helpers import engine_for, folder, module_for, recipe

@@ -13,7 +13,7 @@ from ppfleetx.data import build_dataloader
 from ppfleetx.distributed.slices import Box
 from ppfleetx.errors import CheckpointError
 from ppfleetx.models import build_module
-from ppfleetx.models.hf.pdparams import as_float32, load_arrays
+from ppfleetx.models.gpt.fleetx import as_float32, load_arrays
 from tests.models.helpers import engine_for, expected, folder, recipe, whole
 
 MODEL = {

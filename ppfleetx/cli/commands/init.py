@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from ppfleetx import log
-from ppfleetx.config.files import shipped_folder
+from ppfleetx.config.loading import shipped_folder
 from ppfleetx.errors import UserError
 
 

@@ -1,20 +1,29 @@
-"""Callbacks, and the run that they are handed."""
+"""Callbacks, the run that they are handed, and what they may ask of it."""
 
 from __future__ import annotations
 
+import contextlib
+import signal
+import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
+from ppfleetx import device
 from ppfleetx.checkpoint import Store
 from ppfleetx.config import Config
 from ppfleetx.core.console import Console
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.core.learner import Learner
-from ppfleetx.core.requests import Requests
 from ppfleetx.core.types import Length, Progress, Step, Task
+from ppfleetx.distributed import topology
 from ppfleetx.errors import Stopped
+from ppfleetx.log import logger
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Callback:
@@ -114,3 +123,44 @@ class Run(ABC):
                 # A signal has cut the hook's own evaluation short. `fit` stops too, but only once it has saved.
                 if self._task != "fit" or not self.requests.signal:
                     raise
+
+
+class Requests:
+    """Wishes to save or stop, which may arise on one rank and must be acted on by all at the same step."""
+
+    def __init__(self, time_limit: float | None) -> None:
+        self._deadline = None if time_limit is None else time.monotonic() + time_limit
+        self.save = False
+        self.stop = False
+        """A callback has ended training, which is no failure."""
+        self.signal = 0
+        """What all ranks have agreed on. A time limit counts as SIGTERM."""
+        self._received = 0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        self.save, self.stop, self.signal, self._received = False, False, 0, 0
+        with contextlib.ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in _SIGNALS:
+                    stack.callback(signal.signal, number, signal.signal(number, self._receive) or signal.SIG_DFL)
+            yield
+
+    def agree(self) -> None:
+        """All ranks call this at the same point."""
+        late = self._deadline is not None and time.monotonic() > self._deadline
+        wishes = [int(self.save), int(self.stop), self._received, int(late)]
+        world = topology.current().world
+        if world.size > 1:
+            wishes = world.reduce_(device.to_tensor(wishes, "int32"), "max").tolist()
+        self.save, self.stop = bool(wishes[0]), bool(wishes[1])
+        if not self.signal and (wishes[2] or wishes[3]):
+            self.signal = wishes[2] or signal.SIGTERM
+            cause = signal.Signals(wishes[2]).name if wishes[2] else "Engine.time_limit"
+            logger.info("Stopping for %s.", cause)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        # A launcher passes on the Ctrl-C that its ranks have had already, so only one process can tell a second one.
+        if self._received and number == signal.SIGINT and topology.current().world.size == 1:
+            raise KeyboardInterrupt
+        self._received = self._received or number

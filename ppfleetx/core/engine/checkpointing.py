@@ -1,24 +1,31 @@
-"""What of an engine goes into a checkpoint, and how it comes back."""
+"""What of an engine goes into a checkpoint, which saved state a run starts from, and how it comes back."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from ppfleetx.checkpoint import Checkpoint, Snapshot, check_resume
+from ppfleetx.checkpoint import Checkpoint, Snapshot, Store, check_resume, is_checkpoint, open_on_all_ranks
+from ppfleetx.checkpoint.compare import architecture_changes
+from ppfleetx.checkpoint.reader import Trained
+from ppfleetx.config.schema.engine import SaveLoadKeys
 from ppfleetx.core.callbacks.base import Callback, Run
-from ppfleetx.core.engine import resuming
+from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.core.loops import restore_learners, schedules_of, trained_by
 from ppfleetx.core.types import Progress
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.distributed.timers import span
 from ppfleetx.errors import CheckpointError, ConfigError, DataError, FleetXError
 from ppfleetx.log import logger, notice
+
+_ELSEWHERE = "Choose another Engine.save_load.output_dir"
 
 
 class Persistence:
@@ -29,7 +36,7 @@ class Persistence:
         self.users_state: dict[str, Any] = {}
         self._has_state = False
         """Whether the engine has loaded, trained or saved, after which nothing is loaded unasked."""
-        self._refusal: resuming.OtherRun | None = None
+        self._refusal: OtherRun | None = None
         """Why it may write nothing to `output_dir`. What it has loaded can still be evaluated."""
         self._data_size: int | None = None
         self._saved: Progress | None = None
@@ -50,7 +57,7 @@ class Persistence:
             if self._refusal is not None:
                 raise self._refusal
             if had_state:
-                resuming.refuse_to_overwrite(self.store, self._engine.progress.step)
+                refuse_to_overwrite(self.store, self._engine.progress.step)
             size = _size_of(dataset)
             if None not in (self._data_size, size) and self._data_size != size:
                 notice(f"Data.Train had {self._data_size:,} samples and now has {size:,}, so their order changes.")
@@ -63,20 +70,18 @@ class Persistence:
         if engine.mode == "train":
             with self._holding_folder():
                 try:
-                    found = resuming.for_training(
-                        self.store, self._settings, engine.module, trained_by(engine.learners)
-                    )
+                    found = for_training(self.store, self._settings, engine.module, trained_by(engine.learners))
                     self._refusal = None
-                except resuming.OtherRun as refusal:
+                except OtherRun as refusal:
                     if not self._settings.ckpt_dir:
                         raise
                     self._refusal = refusal
-                    found = resuming.named(self._settings, engine.module, self._settings.weights_only)
+                    found = named(self._settings, engine.module, self._settings.weights_only)
         else:
-            found = resuming.for_evaluation(self.store, self._settings, engine.module)
+            found = named(self._settings, engine.module, weights_only=False) or self.store.latest()
         if found is None:
             return False
-        if isinstance(found, resuming.Weights):
+        if isinstance(found, Weights):
             engine.learner.load_weights(found.source, str(found.path))
             logger.info("Loaded the weights of %s.", found.path)
         else:
@@ -147,7 +152,7 @@ class Persistence:
             snapshot.label = name  # The true step must still decide which checkpoint is the newest.
         with self._holding_folder():
             if tag is None and not (training and self._has_state):
-                resuming.refuse_to_displace(self.store, name, training)
+                refuse_to_displace(self.store, name, training)
             self._has_state = True
             return self._write(snapshot, wait=True, tag=tag, automatic=False)
 
@@ -247,3 +252,89 @@ def _size_of(dataset: Any) -> int | None:
         return len(dataset)
     except (TypeError, RuntimeError):  # Paddle's streams have a `__len__` that raises.
         return None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Weights without a run to continue."""
+
+    source: TensorSource
+    path: Path
+
+
+class OtherRun(CheckpointError):
+    """`output_dir` holds a run that this one must not write into."""
+
+
+def for_training(
+    store: Store, settings: SaveLoadKeys, module: ModuleHooks, trained: Trained
+) -> Checkpoint | Weights | None:
+    """The same command continues its own run; no command overwrites another's."""
+    newest = store.latest(trained)
+    if newest is None:
+        return named(settings, module, settings.weights_only, trained)
+    saved_settings = newest.config.get("Engine", {}).get("save_load", {})
+    if settings.ckpt_dir and not settings.weights_only and _same_path(settings.ckpt_dir, newest.path, store.path):
+        return newest
+    if settings.resume == "never":
+        raise OtherRun(
+            f"{store.path} holds {newest.path.name}, and Engine.save_load.resume is never. {_ELSEWHERE}, "
+            "or set resume to auto."
+        )
+    if not settings.ckpt_dir or _same_path(settings.ckpt_dir, saved_settings.get("ckpt_dir")):
+        return newest
+    found = named(settings, module, settings.weights_only)  # A wrong path is the likelier mistake, so say that first.
+    if isinstance(found, Checkpoint) and found.step == newest.step and _same_path(found.path.parent, store.path):
+        return found
+    raise OtherRun(
+        f"{store.path} holds {newest.path.name}, of a run that did not start from ckpt_dir {settings.ckpt_dir}. "
+        f"{_ELSEWHERE}, or unset Engine.save_load.ckpt_dir to continue that run."
+    )
+
+
+def refuse_to_overwrite(store: Store, step: int) -> None:
+    """For an engine that has its state already."""
+    newest = store.latest()
+    if newest is not None and newest.step > step:
+        raise CheckpointError(
+            f"{store.path} holds {newest.path.name}, and this engine is at step {step}. {_ELSEWHERE}."
+        )
+
+
+def refuse_to_displace(store: Store, name: str, training: bool) -> None:
+    """For an engine that is not the one training the folder's run, and is to save under `name`."""
+    newest = store.latest()
+    if newest is None:
+        return
+    if training and newest.step and newest.path.name == name:
+        raise CheckpointError(f"{newest.path} is of a run that this engine has not loaded. {_ELSEWHERE}.")
+    if not training and "optimizer" in newest.meta():
+        raise CheckpointError(
+            f"This engine has no optimizer, so the run in {store.path} could not continue from what it saves. "
+            f"{_ELSEWHERE}, or pass a tag."
+        )
+
+
+def named(
+    settings: SaveLoadKeys, module: ModuleHooks, weights_only: bool, trained: Trained | None = None
+) -> Checkpoint | Weights | None:
+    """What `ckpt_dir` names."""
+    if not settings.ckpt_dir:
+        return None
+    path = Path(settings.ckpt_dir).expanduser()
+    if path.exists() and not is_checkpoint(path) and (source := module.foreign_weights(path)) is not None:
+        return Weights(source, path)
+    checkpoint = open_on_all_ranks(path)
+    if not weights_only:
+        return checkpoint
+    for change in architecture_changes(checkpoint, module.architecture()):
+        notice(f"{change}. The weights of {checkpoint.path} were not trained for that.")
+    return Weights(checkpoint.weights("main", (trained or {}).get("main", ())), checkpoint.path)
+
+
+def _same_path(path: str | Path, *others: str | Path | None) -> bool:
+    return any(_real(path) == _real(other) for other in others if other)
+
+
+def _real(path: str | Path) -> str:
+    return os.path.realpath(os.path.expanduser(path))

@@ -18,8 +18,7 @@ from ppfleetx.config import axes, resolve
 from ppfleetx.config.derived import is_derived
 from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.callbacks.dashboard import Dashboard
-from ppfleetx.core.callbacks.logging_window import LoggingWindow
-from ppfleetx.core.callbacks.periodic import Periodic, SkipGuard
+from ppfleetx.core.callbacks.periodic import LoggingWindow, Periodic, SkipGuard
 from ppfleetx.core.callbacks.profiling import Profiling
 from ppfleetx.core.callbacks.run_folder import RunFolder
 from ppfleetx.core.engine import construction, evaluation

@@ -1,4 +1,4 @@
-"""Finding the data files under a folder, and reading JSON Lines."""
+"""Finding the data files under a folder, and reading JSON and JSON Lines."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ppfleetx.errors import DataError
-from ppfleetx.fileio import Advance, read_lines
+from ppfleetx.fileio import Advance, read_lines, read_text
 
 _SYSTEM_LITTER = ("__MACOSX", "Thumbs.db", "desktop.ini")
 
@@ -62,6 +62,16 @@ def read_rows(path: PathLike, advance: Advance | None = None) -> Iterator[tuple[
             yield number, row
     if not found:
         raise DataError(f"{path} is empty: it has no rows.")
+
+
+def read_object(path: Path, failure: type[Exception]) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise failure(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    if not isinstance(content, dict):
+        raise failure(f"{path} must hold a JSON object.")
+    return content
 
 
 def check_text(value: Any, field: str) -> str:

@@ -14,7 +14,6 @@ import paddle
 
 from ppfleetx import device, log
 from ppfleetx import paddle_private as private
-from ppfleetx.config import Config
 from ppfleetx.data.loading.language_batch import LanguageBatch
 from ppfleetx.distributed.topology import Axis
 
@@ -156,10 +155,6 @@ class Sizes:
     ranks: Axis
     training: bool
     multiple_of: int = 1
-
-    @classmethod
-    def from_config(cls, config: Config, ranks: Axis, training: bool, multiple_of: int) -> Sizes:
-        return cls(config.Global.local_batch_size, config.Global.micro_batch_size, ranks, training, multiple_of)
 
     def fit(self, batch_size: int) -> tuple[int, int]:
         """The local and micro-batch sizes for a loader with batches of this size.

@@ -14,7 +14,7 @@ from ppfleetx.errors import DataError, nearest
 
 Messages = Sequence[Mapping[str, Any]]
 # Private-use characters, which neither a template nor a turn begins or ends with.
-_STAND_IN = "\U0010fffd\U0010fffc"
+STAND_IN = "\U0010fffd\U0010fffc"
 
 
 def render_with_spans(tokenizer: Tokenizer, messages: Messages, **variables: Any) -> tuple[str, list[tuple[int, int]]]:
@@ -37,8 +37,8 @@ def render_with_spans(tokenizer: Tokenizer, messages: Messages, **variables: Any
             spans.append((len(before), len(through.rstrip() if closed else through)))
         else:
             # The template writes a turn differently once others follow it, or has no generation prompt.
-            changed = render([*messages[:turn], {**message, "content": _STAND_IN}, *messages[turn + 1 :]])
-            if _STAND_IN not in changed:
+            changed = render([*messages[:turn], {**message, "content": STAND_IN}, *messages[turn + 1 :]])
+            if STAND_IN not in changed:
                 raise DataError(f"the chat template leaves out the content of message {turn + 1}.")
             start, end = _difference(text, changed)
             spans.append((start, _after_closing_token(tokenizer, text, end)))
@@ -46,7 +46,7 @@ def render_with_spans(tokenizer: Tokenizer, messages: Messages, **variables: Any
 
 
 def _difference(text: str, changed: str) -> tuple[int, int]:
-    head, _, tail = changed.partition(_STAND_IN)
+    head, _, tail = changed.partition(STAND_IN)
     start = _shared_length(text, head)
     return start, len(text) - _shared_length(text[start:][::-1], tail[::-1])
 

@@ -18,6 +18,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ppfleetx.data.download import locate
+from ppfleetx.data.formats.jsonl import read_object
 from ppfleetx.errors import DataError
 from ppfleetx.fileio import read_text
 from ppfleetx.log import notice
@@ -215,15 +216,7 @@ def _read_settings(folder: Path) -> dict[str, Any]:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise DataError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
-    if not isinstance(content, dict):
-        raise DataError(f"{path} must hold a JSON object.")
-    return content
+    return read_object(path, DataError) if path.is_file() else {}
 
 
 class _GenerationTag(Extension):

@@ -1,4 +1,7 @@
-"""Tensor parallelism: turning the layers that a plan names into fleet's, each holding this rank's slice."""
+"""Tensor parallelism: turning the layers that a plan names into fleet's, each holding this rank's slice.
+
+Their matmuls go through `ppfleetx.ops`.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,9 @@ from typing import Any
 
 import paddle
 from paddle import nn
+from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 
+from ppfleetx import ops
 from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.distributed import topology
@@ -15,9 +20,10 @@ from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.plan import Plan, find_layers, is_within
 from ppfleetx.distributed.slices import Slicing
 from ppfleetx.distributed.tensor_parallel import sequence
-from ppfleetx.distributed.tensor_parallel.layers import ColumnLinear, RowLinear, VocabularyEmbedding, VocabularyLinear
 from ppfleetx.errors import ConfigError, ModuleError
-from ppfleetx.ops import layers as ops_layers
+from ppfleetx.ops import bounds
+from ppfleetx.ops.layers import Embedding, Linear, OutputHead, VocabularyShard
+from ppfleetx.ops.reference import ACTIVATIONS
 
 
 def apply_plan(model: Any, plan: Plan | None, state: ModelState, config: Config) -> None:
@@ -86,7 +92,7 @@ class _Splitter:
         self._convert(name, layer, RowLinear, inputs, outputs)
 
     def by_vocabulary(self, name: str, layer: nn.Layer) -> None:
-        if not self._claim(name, layer, "vocabulary", nn.Embedding, ops_layers.OutputHead, nn.Linear):
+        if not self._claim(name, layer, "vocabulary", nn.Embedding, OutputHead, nn.Linear):
             return
         if self._in_sequence(name):
             raise ModuleError(f"{name} is in Plan.vocabulary, so it cannot lie inside a block of Plan.sequence.")
@@ -104,8 +110,8 @@ class _Splitter:
         rows = min(each, size - start)
         ranges = ((start, start + rows),)
         self._cut(name, layer.weight, axis, ranges, each - rows)
-        if isinstance(layer, ops_layers.OutputHead):
-            layer.shard = ops_layers.VocabularyShard(self._mp.group, start, rows, size)
+        if isinstance(layer, OutputHead):
+            layer.shard = VocabularyShard(self._mp.group, start, rows, size)
             return
         if isinstance(layer, nn.Linear):
             self._cut(name, layer.bias, 0, ranges, each - rows)
@@ -135,13 +141,7 @@ class _Splitter:
         if not isinstance(layer, kinds):
             wanted = " or ".join(kind.__name__ for kind in kinds)
             raise ModuleError(f"Plan.{field} names {name}, a {type(layer).__name__}. It can split only: {wanted}.")
-        known: tuple[Any, ...] = (
-            nn.Linear,
-            nn.Embedding,
-            ops_layers.Linear,
-            ops_layers.Embedding,
-            ops_layers.OutputHead,
-        )
+        known: tuple[Any, ...] = (nn.Linear, nn.Embedding, Linear, Embedding, OutputHead)
         if type(layer).forward not in [kind.forward for kind in known] or "forward" in vars(layer):
             raise ModuleError(
                 f"{name} is a {type(layer).__name__} with a forward of its own, which splitting it would lose. "
@@ -207,4 +207,85 @@ def _require_divisible(count: int, subject: str) -> None:
     if count % degree:
         raise ConfigError(
             f"{subject}, which Distributed.mp_degree={degree} does not divide. Choose an mp_degree that does."
+        )
+
+
+class ColumnLinear(ColumnParallelLinear):
+    """Takes a whole input, and gives this rank's output features."""
+
+    planned_name: str
+    in_sequence: bool
+
+    def __init__(self, in_features: int, out_features: int, has_bias: bool) -> None:
+        super().__init__(in_features, out_features, has_bias=has_bias, gather_output=False)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        if x.shape[-1] != self.weight.shape[0]:
+            raise ModuleError(
+                f"{self.planned_name} needs a whole input of {self.weight.shape[0]} features, and got {x.shape[-1]}. "
+                "The layer that takes a column layer's output belongs in Plan.row."
+            )
+        if self.in_sequence:
+            x = sequence.gather_for_matmul(x, self.planned_name)
+        else:
+            x = private.mp_identity(x, group=self.model_parallel_group)
+        return ops.linear(x, self.weight, self.bias, getattr(self, "activation", None))
+
+
+class VocabularyLinear(ColumnLinear):
+    """A plain linear layer as an output head: it gives whole logits, without the padding."""
+
+    vocabulary_size: int
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        logits = private.mp_concat(ops.to_float32(super().forward(x)), group=self.model_parallel_group)
+        return logits if logits.shape[-1] == self.vocabulary_size else logits[..., : self.vocabulary_size]
+
+
+class RowLinear(RowParallelLinear):
+    """Takes this rank's input features, and gives the whole output."""
+
+    planned_name: str
+    in_sequence: bool
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__(in_features, out_features, has_bias=False, input_is_parallel=True)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        if x.shape[-1] != self.weight.shape[0]:
+            raise ModuleError(
+                f"{self.planned_name} needs this rank's {self.weight.shape[0]} input features, and got {x.shape[-1]}. "
+                "The layer that feeds a row layer belongs in Plan.column."
+            )
+        part = ops.linear(x, self.weight)
+        if self.in_sequence:
+            output = sequence.sum_and_scatter(part)
+        else:
+            output = private.mp_all_reduce(part, group=self.model_parallel_group)
+        if self.bias is not None:
+            output = ops.add(output, self.bias)
+        if activation := getattr(self, "activation", None):
+            output = ACTIVATIONS[activation](ops.to_float32(output))
+        return output
+
+
+class VocabularyEmbedding(VocabParallelEmbedding):
+    """Holds a range of the tokens. The last rank's range ends in padding, which no token reaches."""
+
+    planned_name: str
+    vocabulary_size: int
+
+    def forward(self, x: paddle.Tensor) -> Any:
+        self.num_embeddings = self.vocabulary_size
+        # The kernel would take an id out of range for another rank's, and give zeros.
+        x = bounds.checked(x, self.vocabulary_size, self._out_of_range)
+        output = super().forward(x)
+        if (padding_id := private.padding_id.of(self, None)) is not None:
+            output = output * (x != padding_id % self.vocabulary_size).unsqueeze(-1).astype(output.dtype)
+        return output
+
+    def _out_of_range(self, lowest: int, highest: int) -> str:
+        return (
+            f"{self.planned_name} has {self.vocabulary_size} rows, but got ids from {lowest} to {highest}. "
+            "Check that the data was made with this model's tokenizer."
         )

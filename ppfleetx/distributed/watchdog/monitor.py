@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import selectors
 import signal
 import socket
 import sys
+import threading
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -15,13 +17,41 @@ from typing import Any
 
 from ppfleetx.distributed import failure as failures
 from ppfleetx.distributed.failure import Failure
-from ppfleetx.distributed.watchdog.link import Link
 from ppfleetx.distributed.watchdog.verdict import Status, judge
 
+_LONGEST_LINE = 1 << 22
 # How long an answer may take before that means something. It is several of the slowest ticks, whatever the timeout.
 _PATIENCE_SECONDS = 2.5
 # How long after its grace a rank is killed. One that can has ended itself by then, with the right exit status.
 _KILL_SECONDS = 2.0
+
+
+class Link:
+    """Messages between a rank and its monitor, and between monitors: one JSON object a line."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._sending = threading.Lock()
+        self._rest = b""
+
+    def fileno(self) -> int:
+        return self.connection.fileno()
+
+    def send(self, kind: str, **fields: Any) -> None:
+        """If the other end is gone, `receive` says so."""
+        with self._sending, contextlib.suppress(OSError):
+            self.connection.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+
+    def receive(self) -> list[dict[str, Any]] | None:
+        """Wait for data, and return the messages that it completes. None if the other end is gone, or a stranger."""
+        try:
+            data = self.connection.recv(1 << 16)
+            *lines, self._rest = (self._rest + data).split(b"\n")
+            messages = [json.loads(line) for line in lines]
+        except (OSError, ValueError):
+            return None
+        is_ours = all(isinstance(message, dict) and "kind" in message for message in messages)
+        return messages if data and is_ours and len(self._rest) < _LONGEST_LINE else None
 
 
 class Monitor:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ppfleetx.data.formats.jsonl import read_object
 from ppfleetx.errors import CheckpointError
-from ppfleetx.fileio import read_text
 from ppfleetx.log import notice
 
 ACTIVATIONS = {
@@ -43,7 +42,7 @@ class PublishedConfig:
 
     def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
         self.path = path
-        self._left = read_json(path) if values is None else values
+        self._left = read_object(path, CheckpointError) if values is None else values
 
     def assume(self, **defaults: Any) -> None:
         """The values that transformers gives to keys which the file lacks. A null stays."""
@@ -115,13 +114,3 @@ def activation_name(ours: str) -> str:
 def token_ids(value: Any) -> tuple[int, ...]:
     """A config gives no id, one or several."""
     return tuple(item for item in (value if isinstance(value, list) else [value]) if type(item) is int and item >= 0)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise CheckpointError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
-    if not isinstance(value, Mapping):
-        raise CheckpointError(f"{path} must hold a JSON object.")
-    return dict(value)

@@ -20,6 +20,7 @@ from ppfleetx.checkpoint.tensorfile import TensorFile
 from ppfleetx.config.modules import FAMILIES_VARIABLE
 from ppfleetx.config.naming import is_users_own
 from ppfleetx.data.download import locate
+from ppfleetx.data.formats.jsonl import read_object
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.slices import Box, TensorSource
@@ -30,7 +31,7 @@ from ppfleetx.models.common.blocks import written
 from ppfleetx.models.common.lora import merged
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.gpt.fleetx import is_fleetx_checkpoint
-from ppfleetx.models.hf.config_json import PublishedConfig, read_json, token_ids
+from ppfleetx.models.hf.config_json import PublishedConfig, token_ids
 from ppfleetx.models.hf.weight_names import WeightMap, Weights, assemble, check_shapes, linear, our_shapes, their_shapes
 from ppfleetx.models.registry import Family, families, family_named
 
@@ -70,7 +71,7 @@ class Pretrained:
         }
         self.spec: Family = _family_of(config, scoring).from_config(config)
         if "generation_config.json" in self.side_files and isinstance(self.spec, LanguageSpec):
-            ends = token_ids(read_json(self.folder / "generation_config.json").get("eos_token_id"))
+            ends = token_ids(read_object(self.folder / "generation_config.json", CheckpointError).get("eos_token_id"))
             self.spec = dataclasses.replace(self.spec, eos_ids=tuple(dict.fromkeys(self.spec.eos_ids + ends)))
         if scoring and isinstance(self.spec, LanguageSpec):  # A tied head has no weight of its own.
             self.spec = dataclasses.replace(self.spec, tie_word_embeddings=True)
@@ -159,7 +160,7 @@ def _weight_files(folder: Path, source: str) -> list[TensorFile]:
             f"{source} has no {_WEIGHTS}. Pickled weights (pytorch_model.bin) are not read: "
             "load such a model in transformers, and call save_pretrained."
         )
-    shards = read_json(folder / _INDEX).get("weight_map")
+    shards = read_object(folder / _INDEX, CheckpointError).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise CheckpointError(f"{folder / _INDEX} has no weight_map from tensors to files.")
     names = sorted(set(shards.values()))

@@ -248,11 +248,9 @@ def _tokenizer_of_data(configs: Mapping[str, Any]) -> Tokenizer | None:
     dataset = written(written(written(configs.get("Data")).get("Train")).get("dataset"))
     if dataset.get("name") == "GPTDataset":
         return corpus_tokenizer(dataset["input_dir"])
-    return (
-        Tokenizer.load(dataset["tokenizer"])
-        if dataset.get("name") == "JsonlDataset" and "tokenizer" in dataset
-        else None
-    )
+    if dataset.get("name") == "JsonlDataset" and "tokenizer" in dataset:
+        return Tokenizer.load(dataset["tokenizer"])
+    return None
 
 
 GPT2 = "openai-community/gpt2"

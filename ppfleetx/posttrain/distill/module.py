@@ -19,10 +19,9 @@ from ppfleetx.distributed import topology
 from ppfleetx.distributed.rng import derive_seed
 from ppfleetx.errors import ConfigError, DataError, ModuleError
 from ppfleetx.log import notice
-from ppfleetx.posttrain.distill.batch import DistillBatch, as_sampled, as_written
 from ppfleetx.posttrain.distill.loss import Divergence, token_losses, weighted_loss
 from ppfleetx.posttrain.distill.served import ServedTeacher
-from ppfleetx.posttrain.distill.teacher import LocalTeacher, Teacher
+from ppfleetx.posttrain.distill.teacher import DistillBatch, LocalTeacher, Teacher, as_sampled, as_written
 from ppfleetx.posttrain.roles import FrozenRole, PostTrainingModule, continued_checkpoint
 from ppfleetx.posttrain.rollout import Rollout
 from ppfleetx.posttrain.rollout.record import rollout_totals

@@ -25,9 +25,8 @@ from ppfleetx.distributed.topology import all_or_none
 from ppfleetx.errors import ConfigError, DataError, RunError
 from ppfleetx.log import logger, notice
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
-from ppfleetx.posttrain.distill.batch import DistillBatch
 from ppfleetx.posttrain.distill.loss import ABSENT, TopTargets
-from ppfleetx.posttrain.distill.teacher import check_top_k
+from ppfleetx.posttrain.distill.teacher import DistillBatch, check_top_k
 
 _TRANSIENT = {408, 429, 500, 502, 503, 504}
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0

@@ -1,21 +1,59 @@
-"""What a teacher offers, and the one that is a frozen model in the job."""
+"""What a teacher is given and what it offers, and the one that is a frozen model in the job."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Protocol
 
+import numpy as np
 import paddle
 
 from ppfleetx import ops
 from ppfleetx.config import axes
 from ppfleetx.core import Loss
+from ppfleetx.data.datasets.distill import EncodedRow, Example
 from ppfleetx.data.loading.batches import GlobalBatch
+from ppfleetx.data.loading.language_batch import read_batch
 from ppfleetx.errors import ConfigError
+from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.ops import loss
-from ppfleetx.posttrain.distill.batch import DistillBatch
-from ppfleetx.posttrain.distill.loss import TopTargets, WholeTargets, chunks, softmax
+from ppfleetx.posttrain.distill.loss import Targets, TopTargets, WholeTargets, chunks, softmax
+from ppfleetx.posttrain.rl.experience import Experience
 from ppfleetx.posttrain.roles import FrozenRole, check_reads_same_tokens
+from ppfleetx.posttrain.rollout import Rollout
+
+
+class DistillBatch(Experience):
+    """The places at which student and teacher are compared. The nth of each predicts the same token."""
+
+    targets: Targets | None = None
+    """Set by the teacher, on the ranks that compute the loss."""
+
+    @staticmethod
+    def of_batch(batch: Any, spec: LanguageSpec, filler: bool) -> DistillBatch:
+        checked = read_batch(batch, spec)
+        checked = replace(checked, parts=checked.tensors)  # Hooks get four parts, with labels of -1 where no loss is.
+        scored = (checked.loss_mask > 0) & (not filler)
+        ours = DistillBatch(checked, np.flatnonzero(scored), scored.sum(axis=1).tolist())
+        ours.extras = getattr(batch, "extras", {})
+        return ours
+
+
+def as_written(row: EncodedRow) -> Rollout:
+    assert row.response is not None
+    return Rollout(row.prompt, row.token_ids.tolist(), row.response.tolist())
+
+
+def as_sampled(example: Example, rollout: Rollout, teachers_positions: int | None) -> tuple[Rollout, Rollout]:
+    """The student's rollout, and the same after the teacher's prompt. Both end where the teacher's positions do."""
+    ours, theirs = (Rollout.start(row.prompt) for row in example)
+    start = len(ours.token_ids)
+    stop = None if teachers_positions is None else start + teachers_positions - len(theirs.token_ids)
+    for side in (ours, theirs):
+        side.token_ids += rollout.token_ids[start:stop]
+        side.own += rollout.own[start:stop]
+    return ours, theirs
 
 
 class Teacher(Protocol):
@@ -26,11 +64,9 @@ class Teacher(Protocol):
 
     def check_student(self, student: CausalLMModule) -> None:
         """Refuse one for which the same ids are other tokens."""
-        ...
 
     def teach(self, batch: GlobalBatch) -> None:
         """Give each micro-batch, which is a `DistillBatch`, its targets."""
-        ...
 
 
 class LocalTeacher:

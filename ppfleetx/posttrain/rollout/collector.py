@@ -11,6 +11,7 @@ from ppfleetx.core import Learner
 from ppfleetx.data.datasets.prompts import Prompt
 from ppfleetx.data.formats.jsonl import describe
 from ppfleetx.data.loading.fetcher import blame
+from ppfleetx.data.text.encoding import STAND_IN
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.rng import derive_seed, preserved_streams, seed_streams
@@ -23,9 +24,6 @@ from ppfleetx.posttrain.rollout.record import Rollout
 
 Scheduler = Callable[[Rollout], str | None]
 """From a rollout so far to the reply, or to None if it is over."""
-
-# Private-use characters, which no template changes.
-_LAST_TURN = "\U0010fffd\U0010fffc"
 
 
 def follow_ups(rollout: Rollout) -> str | None:
@@ -61,8 +59,8 @@ def reply_ids(rollout: Rollout, reply: str, tokenizer: Tokenizer | None) -> list
         raise DataError("A scheduler's reply needs a tokenizer. Set Model.tokenizer.")
     if rollout.prompt.messages is None:
         return tokenizer.encode(reply, special_tokens=False)
-    turns = [{"role": "assistant", "content": _LAST_TURN}, {"role": "user", "content": reply}]
-    _, found, rest = tokenizer.render_chat([*rollout.prompt.messages, *turns], True).partition(_LAST_TURN)
+    turns = [{"role": "assistant", "content": STAND_IN}, {"role": "user", "content": reply}]
+    _, found, rest = tokenizer.render_chat([*rollout.prompt.messages, *turns], True).partition(STAND_IN)
     if not found:
         raise DataError("The chat template leaves out the assistant's turns, so it cannot hold several.")
     ids = tokenizer.encode(rest, special_tokens=False)

@@ -26,15 +26,12 @@ class RolloutEngine(Protocol):
 
     def update_weights(self, weights: Iterable[tuple[str, np.ndarray]]) -> None:
         """Whole weights, gathered from the ranks as they are read. All ranks must read equally many."""
-        ...
 
     def generate(self, prompts: Sequence[Sequence[int]], samplings: Sequence[Sampling]) -> list[Completion]:
         """Each needs `token_ids`, `text`, `logprobs` and `finish_reason`. Ranks may call it unequally often."""
-        ...
 
     def sleep(self) -> None:
         """Give back what memory it can."""
-        ...
 
 
 class LocalEngine:
