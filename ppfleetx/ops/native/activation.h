@@ -3,7 +3,7 @@
 
 #include "simd.h"
 
-// In the order of `ACTIVATIONS` in plain.py.
+// In the order of `ACTIVATIONS` in reference.py.
 enum class Activation : Index { kNone, kGelu, kGeluTanh, kRelu, kSilu };
 
 struct Activated {

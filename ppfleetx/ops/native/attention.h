@@ -13,7 +13,7 @@ struct Heads {
   }
 };
 
-// Mirrored by `Attention` in signatures.py.
+// Mirrored by `Attention` in library.py.
 struct Attention {
   Index batch, queries, keys, heads, kv_heads, dim;
   Heads q, k, v, out;
