@@ -46,9 +46,23 @@ class Batch:
     half: paddle.Tensor
 
 
+@dataclass(slots=True, frozen=True)
+class Slotted:
+    images: paddle.Tensor
+
+
+@dataclass(slots=True, frozen=True)
+class MoreSlotted(Slotted):
+    noise: paddle.Tensor
+
+
 def into_an_object(samples):
     images, noise = zip(*samples, strict=True)
     return Batch(paddle.stack(images), list(noise), paddle.full([], 1.5, "bfloat16"))
+
+
+def into_slots(samples):
+    return MoreSlotted(*(paddle.stack(column) for column in zip(*samples, strict=True)))
 
 
 def start(folder, device):
@@ -84,10 +98,11 @@ def test_a_datasets_tensors_reach_the_device_with_the_values_that_a_cpu_run_has(
         images, noise = first_batch(config, Images(), num_workers=workers)
         batch = first_batch(config, Images(), num_workers=workers, collate_fn=into_an_object)
         threaded = first_batch(config, PureImages(), num_workers=workers, collate_fn=pure(lambda x: paddle.stack(x)))
-        for tensor in (images, batch.images, threaded):
+        slotted = first_batch(config, Images(), num_workers=workers, collate_fn=into_slots)
+        for tensor in (images, batch.images, threaded, slotted.images):
             np.testing.assert_allclose(read(tensor), SCALED, rtol=1e-6)
         assert batch.half.dtype == paddle.bfloat16 and read(batch.half.cast("float32")).tolist() == 1.5
-        np.testing.assert_array_equal(read(noise), cpus_noise)
+        np.testing.assert_array_equal([read(noise), read(slotted.noise)], [cpus_noise] * 2)
         np.testing.assert_array_equal([read(row) for row in batch.noise], cpus_noise)
     np.testing.assert_array_equal(read(first_batch(config, ImageStream())[1]), cpus_stream)
 

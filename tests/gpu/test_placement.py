@@ -1,5 +1,6 @@
 """A module, an optimizer and random streams that were made on another device than the engine's."""
 
+import os
 from unittest import mock
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
+from ppfleetx.cli.launch.launcher import reserved_port
 from ppfleetx.config import resolve
 from ppfleetx.core import BasicModule, EagerEngine
 from ppfleetx.distributed import rng, startup, topology
@@ -245,3 +247,16 @@ def join_on_two_devices(name):
 @pytest.mark.parametrize("device", ACCELERATORS)
 def test_several_ranks_cannot_change_their_kind_of_device(device):
     assert run_ranks(join_on_two_devices, 2, devices.paddle_name(device), device=device) == [[0, 1]] * 2
+
+
+def join_by_master_addr(name, port):
+    del os.environ["PADDLE_MASTER"]
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    return startup.start(resolve({"Global": {"device": name}})).world.gather(dist.get_rank())
+
+
+@pytest.mark.parametrize("device", params(["cpu", "standin"]))
+def test_ranks_join_where_a_batch_queue_sets_only_master_addr(device):
+    name = devices.paddle_name(device)
+    with reserved_port() as port:
+        assert run_ranks(join_by_master_addr, 2, name, port, device=device) == [[0, 1]] * 2

@@ -128,7 +128,8 @@ def _to_device(leaf: Any) -> Any:
         return leaf if str(leaf.place) == str(place) else paddle.to_tensor(leaf, None, place, leaf.stop_gradient)
     if device.is_cpu():
         return leaf
-    slots = [name for name in getattr(leaf, "__slots__", ()) if not name.startswith("__") and hasattr(leaf, name)]
+    declared = (name for base in type(leaf).__mro__ for name in vars(base).get("__slots__", ()))
+    slots = [name for name in declared if not name.startswith("__") and hasattr(leaf, name)]
     fields = {**getattr(leaf, "__dict__", {}), **{name: getattr(leaf, name) for name in slots}}
     if not any(isinstance(part, paddle.Tensor) for part in _leaves(fields)):
         return leaf
