@@ -31,6 +31,8 @@ class GeneralClsModule(BasicModule):
     config_schema = ClassifierKeys
     lazy_init = True
     handles_recompute = True
+    static_graph = True
+    half_weights = True
     model: ViT
 
     def get_model(self) -> ViT:

@@ -50,6 +50,8 @@ class CausalLMModule(BasicModule):
     config_schema: ClassVar[type[LanguageKeys]] = LanguageKeys
     lazy_init = True
     handles_recompute = True
+    static_graph = True
+    half_weights = True
     model: CausalLM
     tokenizer: Tokenizer | None
     _lora: LoraKeys | None = None
