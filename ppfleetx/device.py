@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ppfleetx.errors import ConfigError
+from ppfleetx.log import notice
 
 if TYPE_CHECKING:
     import numpy as np
@@ -245,11 +246,34 @@ def host_array(tensor: paddle.Tensor) -> np.ndarray:
     import numpy as np
     import paddle
 
-    if not tensor.place.is_cpu_place() or tensor.dtype == paddle.bfloat16 or 0 in tensor.shape:
+    if not tensor.place.is_cpu_place():
+        return download(tensor)
+    if tensor.dtype == paddle.bfloat16 or 0 in tensor.shape:
         return tensor.numpy()
     view = np.from_dlpack(tensor.detach())
     view.flags.writeable = False  # As it is anyway with Paddle 3.2 or an older NumPy.
     return view
+
+
+def download(tensor: paddle.Tensor, pinned: bool = False) -> np.ndarray:
+    """One copy of just these elements, `pinned` on a GPU. Of a view, `numpy()` copies all the memory behind it."""
+    import numpy as np
+    import paddle
+
+    if 0 in tensor.shape:
+        return tensor.numpy()
+    tensor, copy = tensor.detach().contiguous(), None
+    if pinned and tensor.place.is_gpu_place():
+        try:
+            copy = tensor.pin_memory()
+        except MemoryError:
+            notice("There is too little pinned memory, so copies from the GPU are slower.")
+    if copy is None:
+        copy = _private().copy_to(tensor, paddle.CPUPlace(), True)
+    dtype = np.dtype("uint16" if copy.dtype == paddle.bfloat16 else _private().dtype_name(copy.dtype))
+    memory: Any = (ctypes.c_char * (math.prod(copy.shape) * dtype.itemsize)).from_address(copy.data_ptr())
+    memory.owner = copy
+    return np.frombuffer(memory, dtype).reshape(copy.shape)
 
 
 def to_tensor(values: Any, dtype: str | None = None) -> paddle.Tensor:

@@ -59,11 +59,13 @@ class Snapshot:
 
 
 class Share:
-    """The files that one rank writes. Its arrays are views of live memory; the rest is copied."""
+    """The files that one rank writes. Its arrays may be views of live memory; the rest is copied."""
 
     def __init__(self, snapshot: Snapshot, tag: str | None, world: Axis) -> None:
         self.tensor_files: dict[str, dict[str, np.ndarray]] = {}
         self.byte_files: dict[str, bytes] = {}
+        self.copies: set[tuple[str, str]] = set()
+        """The file and key of each array that is not live."""
         self._finite: list[tuple[str, str, str]] = []
         """The file, key and tensor of each slice that must be finite."""
         self.learners = {
@@ -117,6 +119,8 @@ class Share:
             if key in arrays or key == "__metadata__":
                 raise ModuleError(f"Cannot save {name}: the name {key} is taken in its file. Rename it.")
             arrays[key] = view
+            if not local.live:
+                self.copies.add((file, key))
             if finite:
                 self._finite.append((file, key, name))
             slices.append(SliceRecord(file=file, offset=_integers(box.offset), shape=_integers(box.shape)))

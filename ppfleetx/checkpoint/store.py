@@ -82,7 +82,7 @@ class Store:
         """Get the memory for an asynchronous save early, so that the first pauses no longer than the rest. Local."""
         if self._asynchronous and self._writer is None:
             tables = [table for learner in learners for table in (learner.weights, learner.optimizer)]
-            self._buffer.reserve(local.array for table in tables for local in table.values())
+            self._buffer.reserve(local.array for table in tables for local in table.values() if local.live)
 
     def save(self, snapshot: Snapshot, tag: str | None = None, *, wait: bool = False) -> Path:
         """Start saving, and return once the snapshot's memory may change.
@@ -192,7 +192,7 @@ class Store:
         if not self._asynchronous:
             return False
         try:
-            self._buffer.hold(share.tensor_files.values())
+            self._buffer.hold(share)
         except MemoryError:
             notice("There is no memory for a copy of the checkpoint, so training waits while it is written.")
             return False

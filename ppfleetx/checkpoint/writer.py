@@ -50,9 +50,14 @@ class Buffer:
                 self._toucher = threading.Thread(target=np.copyto, args=(pages, 0), daemon=True)
                 self._toucher.start()
 
-    def hold(self, tables: Iterable[dict[str, np.ndarray]]) -> None:
-        """Replace each array in the tables with a copy, which is valid until the next call."""
-        places = [(table, key, array) for table in tables for key, array in table.items()]
+    def hold(self, share: Share) -> None:
+        """Replace each live array with a copy, which is valid until the next call."""
+        places = [
+            (table, key, array)
+            for file, table in share.tensor_files.items()
+            for key, array in table.items()
+            if (file, key) not in share.copies
+        ]
         if self._toucher is not None:
             self._toucher.join()
         self._grow(sum(_padded_size(array) for _, _, array in places))
@@ -115,6 +120,8 @@ class Writer:
     def _run(self) -> None:
         try:
             contents = self._write_share()
+            for arrays in self._share.tensor_files.values():
+                arrays.clear()  # Give back the copies from an accelerator.
             self._written.set()
             if self._world.rank == 0:
                 self._commit(contents)

@@ -211,7 +211,7 @@ class Learner:
 
     def each_whole_weight(self) -> Iterator[tuple[str, np.ndarray]]:
         """The same, gathered one weight at a time as it is read."""
-        yield from weights.each_whole(weights.primary_slices(self.executor), self.state)
+        yield from weights.as_arrays(weights.each_whole_tensor(self.executor, self.state))
 
     def offload_optimizer(self, key: str) -> None:
         """Keep its state in host memory between updates. `key` is the setting that asks for it."""

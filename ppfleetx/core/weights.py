@@ -14,6 +14,7 @@ from ppfleetx import paddle_private as private
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Executor
+from ppfleetx.distributed.gathering import HALF, Values, each_joined, on_host
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.distributed.rng import preserved_streams
 from ppfleetx.distributed.slices import LocalTensor, Shape, TensorSource
@@ -65,30 +66,33 @@ def load(executor: Executor, state: ModelState, source: TensorSource, origin: st
         raise CheckpointError(f"{origin} holds {_some(unused)}, which this model lacks. {_OTHER_MODEL}")
     _check_shapes(state.shapes, shapes, origin)
     for held in executor.weights():
-        dtype = np.dtype(private.dtype_name(held.tensor.dtype))
-        device.assign(held.tensor, held.slicing.read(source, held.name, dtype))
+        if held.tensor.dtype in HALF:  # Its `set_value` keeps the bits that it has no room for.
+            held.tensor.set_value(held.slicing.read(source, held.name, np.dtype(np.float32)))
+        else:
+            dtype = np.dtype(private.dtype_name(held.tensor.dtype))
+            device.assign(held.tensor, held.slicing.read(source, held.name, dtype))
     ops.weights_changed()
 
 
 def primary_slices(executor: Executor) -> dict[str, LocalTensor]:
-    return {
-        held.name: LocalTensor(device.host_array(held.tensor), held.slicing)
-        for held in executor.weights()
-        if held.primary
-    }
+    """What this rank must save."""
+    return {held.name: on_host(held.tensor, held.slicing, pinned=True) for held in executor.weights() if held.primary}
+
+
+def each_whole_tensor(executor: Executor, state: ModelState) -> Iterator[tuple[str, Values]]:
+    """The whole weights, which stay on an accelerator."""
+    mine = {held.name: (held.tensor, held.slicing) for held in executor.weights() if held.primary}
+    return each_joined(mine, state.shapes)
 
 
 def each_whole(mine: Mapping[str, LocalTensor], state: ModelState) -> Iterator[tuple[str, np.ndarray]]:
     """Join all ranks' slices of weights or of their gradients. What no rank has is left out."""
-    for name, shape in state.shapes.items():
-        parts = [part for part in topology.current().world.gather(mine.get(name)) if part is not None]
-        if not parts:
-            continue
-        whole = np.zeros(shape, parts[0].array.dtype)
-        for part in parts:
-            for box, view in part.slicing.views(part.array):
-                box.cut(whole)[...] = view
-        yield name, whole
+    return as_arrays(each_joined({name: (part.array, part.slicing) for name, part in mine.items()}, state.shapes))
+
+
+def as_arrays(joined: Iterator[tuple[str, Values]]) -> Iterator[tuple[str, np.ndarray]]:
+    for name, values in joined:
+        yield name, values if isinstance(values, np.ndarray) else device.download(values)
 
 
 _OTHER_MODEL = "It belongs to another model: use the Model settings that saved it, or another folder."

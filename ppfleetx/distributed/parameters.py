@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -78,6 +79,7 @@ class ModelState:
     ) -> None:
         self._seed = seed
         self._source = source
+        self._dealt: dict[int, dict[str, int]] = {}
         job = topology.current()
         fleet_pipeline_layer.prepare(module)
         self._by_identity: dict[int, Entry] = {}
@@ -157,8 +159,22 @@ class ModelState:
         """`sharded` says that no other rank of the sharding group has these elements."""
         job = topology.current()
         replicas = job.replicas(entry.split | SHARDED if sharded else entry.split)
-        primary = job.pp.rank == entry.stages[0] and not any(axis.rank for axis in replicas)
+        index, count = 0, 1
+        for axis in replicas:
+            index, count = index * axis.size + axis.rank, count * axis.size
+        # Running statistics may differ between replicas, and the first rank's stand.
+        is_weight = entry.trainable or entry.name.endswith(".weight")
+        primary = job.pp.rank == entry.stages[0] and index == (self._owners(count)[entry.name] if is_weight else 0)
         return Held(entry.name, entry.tensor if tensor is None else tensor, slicing or entry.slicing, primary)
+
+    def _owners(self, count: int) -> dict[str, int]:
+        """Which of `count` replicas saves each weight: the largest first, each to the one with the least so far."""
+        if count not in self._dealt:
+            loads, self._dealt[count] = np.zeros(count, np.int64), {}
+            for name in sorted(self.shapes, key=lambda name: -math.prod(self.shapes[name])):
+                self._dealt[count][name] = owner = int(loads.argmin())
+                loads[owner] += math.prod(self.shapes[name])
+        return self._dealt[count]
 
     def _initialise(self, entry: Entry) -> paddle.Tensor:
         """Draw the whole weight from a stream of its own, so that its values depend only on its name."""

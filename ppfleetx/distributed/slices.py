@@ -78,8 +78,8 @@ class Slicing:
         return replace(self, flat=(start, stop))
 
     def views(self, array: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
-        """Each region of the whole tensor that `array` holds, with the view of `array` that holds it."""
-        if array.shape != self.local_shape:
+        """Each region of the whole tensor that `array` holds, with the view that holds it. A tensor will do too."""
+        if tuple(array.shape) != self.local_shape:
             raise ValueError(f"an array of shape {array.shape} does not fit {self}")
         for held, held_array in self._held(array):
             for local, whole in self._sections():
@@ -146,10 +146,12 @@ def _boxes_of_flat_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
 
 
 class LocalTensor(NamedTuple):
-    """A rank's part of a tensor, in host memory. The array may be a view of live weights."""
+    """A rank's part of a tensor, in host memory."""
 
     array: np.ndarray
     slicing: Slicing
+    live: bool = True
+    """Whether training may change the array. If not, it is a copy already."""
 
 
 class TensorSource(Protocol):

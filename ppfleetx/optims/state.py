@@ -11,6 +11,7 @@ from paddle.optimizer import Optimizer
 
 from ppfleetx import device
 from ppfleetx import paddle_private as private
+from ppfleetx.distributed.gathering import on_host
 from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.slices import LocalTensor, Slicing, TensorSource
 from ppfleetx.errors import CheckpointError, ModuleError
@@ -21,7 +22,7 @@ _ONE_NUMBER_A_WEIGHT = ("beta1_pow_acc", "beta2_pow_acc")
 def local_state(optimizer: Optimizer, optimized: list[Held]) -> dict[str, LocalTensor]:
     """What this rank must save."""
     return {
-        key: LocalTensor(device.host_array(tensor), slicing)
+        key: on_host(tensor, slicing, pinned=True)
         for held in optimized
         if held.primary
         for key, tensor, slicing in _slots(optimizer, held)
@@ -69,7 +70,8 @@ def _slots(optimizer: Optimizer, held: Held) -> Iterator[tuple[str, paddle.Tenso
 
 
 def _holds_first_element(slicing: Slicing) -> bool:
-    return (not slicing.ranges or slicing.ranges[0][0] == 0) and (slicing.flat is None or slicing.flat[0] == 0)
+    start, stop = slicing.flat or (0, 1)
+    return (not slicing.ranges or slicing.ranges[0][0] == 0) and start == 0 < stop
 
 
 # `sharding_offload`: the optimizer's moments live in host memory, and visit the device one weight at a time.

@@ -16,6 +16,7 @@ from ppfleetx.config.modules import module_keys
 from ppfleetx.config.schema.posttrain import RolloutKeys
 from ppfleetx.core import BasicModule, Learner, Run
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.gathering import on_host
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import logger, notice
 from ppfleetx.models.common.blocks import written
@@ -176,7 +177,7 @@ def _is_of_another_module(checkpoint: Checkpoint, config: Config) -> bool:
 
 def _checksum(learner: Learner) -> str:
     """A sum of the weights' bits, which is the same in any layout."""
-    parts = learner.local_state().weights.values()
+    parts = (on_host(held.tensor, held.slicing) for held in learner.executor.weights() if held.primary)
     views = (view for part in parts for _, view in part.slicing.views(part.array))
     mine = sum(int(view.view(np.uint32).sum(dtype=np.uint64)) for view in views)
     return f"{sum(topology.current().world.gather(mine)) % 2**64:x}"

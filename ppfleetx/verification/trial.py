@@ -14,7 +14,7 @@ from ppfleetx.config import Config
 from ppfleetx.core import EagerEngine
 from ppfleetx.core.learner import Gradients
 from ppfleetx.core.performance import advising_on_memory
-from ppfleetx.core.weights import each_whole, primary_slices
+from ppfleetx.core.weights import each_whole
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.slices import LocalTensor
 from ppfleetx.errors import RunError
@@ -38,7 +38,8 @@ class Trial(EagerEngine):
         self.learner.executor.reduce_gradients = self._reduce_and_keep  # type: ignore[method-assign]
 
     def weights(self) -> dict[str, np.ndarray]:
-        return self._assemble(primary_slices(self.learner.executor))
+        keeps = topology.current().world.rank == 0
+        return {name: whole for name, whole in self.learner.each_whole_weight() if keeps}
 
     def outcomes(self) -> Generator[Outcome, None, None]:
         """One for each update. The data repeats for as long as they are taken."""

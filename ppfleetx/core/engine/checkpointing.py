@@ -11,6 +11,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from ppfleetx import device
 from ppfleetx.checkpoint import Checkpoint, Snapshot, Store, check_resume, is_checkpoint, open_on_all_ranks
 from ppfleetx.checkpoint.compare import architecture_changes
 from ppfleetx.checkpoint.reader import Trained
@@ -111,7 +112,8 @@ class Persistence:
         if engine.requests.save and not ending:
             self._write(self._snapshot(), wait=False)
         elif not (self._reserved or ending) and engine.progress.step and self._will_save_on_the_way():
-            self.store.reserve(engine.learner.local_state())
+            if device.is_cpu():  # What comes from an accelerator is a copy already.
+                self.store.reserve(engine.learner.local_state())
             self._reserved = True
         engine.requests.save = False
 
@@ -195,10 +197,13 @@ class Persistence:
             "module": module.extra_state(),
             "user": self.users_state,
         }
+        with span("saving"):
+            self.store.wait()  # Or the host would hold the copies of two saves.
+            learners = {name: learner.local_state() for name, learner in engine.learners.items()}
         return Snapshot(
             progress.step,
             progress.epoch,
-            {name: learner.local_state() for name, learner in engine.learners.items()},
+            learners,
             state,
             engine.configs,
             module.architecture(),
