@@ -8,11 +8,11 @@ import ctypes
 import os
 import socket
 import struct
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import paddle
+from paddle.base import core
 
 from ppfleetx.distributed.cpu_backend.peers import Peers
 from ppfleetx.distributed.timers import span
@@ -20,7 +20,7 @@ from ppfleetx.errors import RunError
 
 
 def elements(tensor: paddle.Tensor) -> np.ndarray:
-    """A view with one opaque item per element. It is valid while the tensor keeps its memory."""
+    """A view with one opaque item per element. It keeps the memory, even if the tensor lets go of it."""
     width = tensor.element_size()
     item = np.dtype(f"u{width}" if width <= 8 else f"V{width}")
     if 0 in tensor.shape:
@@ -30,34 +30,14 @@ def elements(tensor: paddle.Tensor) -> np.ndarray:
     strides = tensor.strides
     span = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, strides, strict=True))
     buffer = (ctypes.c_char * (span * width)).from_address(tensor.data_ptr())
+    buffer.owner = core.DenseTensor()  # type: ignore[attr-defined]
+    buffer.owner._share_data_with(tensor.get_tensor())  # type: ignore[attr-defined]
     return np.ndarray(tensor.shape, item, buffer, strides=[stride * width for stride in strides])
 
 
 def as_bytes(array: np.ndarray) -> memoryview:
     """A view of a contiguous array."""
     return array.reshape(-1).view(np.uint8).data
-
-
-def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:
-    """A contiguous copy, outside autograd."""
-    copy = paddle.empty(tensor.shape, tensor.dtype)
-    elements(copy)[...] = elements(tensor)
-    return copy
-
-
-def fill(tensor: paddle.Tensor, values: np.ndarray) -> None:
-    elements(tensor)[...] = values.reshape(tensor.shape)
-
-
-@contextlib.contextmanager
-def contiguous(tensor: paddle.Tensor) -> Iterator[paddle.Tensor]:
-    """Stands in for strided tensors, which Paddle's groups refuse: work on a copy, and write it back."""
-    if tensor.is_contiguous():
-        yield tensor
-    else:
-        copy = copy_of(tensor)
-        yield copy
-        fill(tensor, elements(copy))
 
 
 _LENGTH = struct.Struct("!Q")
@@ -92,10 +72,10 @@ class Channel:
         self._expected: collections.deque[Receipt] = collections.deque()
 
     def send(self, values: np.ndarray) -> Task:
-        self.write(_LENGTH.pack(values.nbytes) + values.tobytes())
+        self._write(_LENGTH.pack(values.nbytes) + values.tobytes())
         return Task()
 
-    def write(self, data: bytes) -> None:
+    def _write(self, data: bytes) -> None:
         """If this fails, the receiver is gone or stuck, and this rank's next wait says so."""
         if self._link is None:
             self._link = self._peers.open_link(self._purpose, self._peer)
@@ -106,7 +86,7 @@ class Channel:
         if rest:
             self._writing = self._writer.submit(self._link.sendall, rest)
 
-    def read_into(self, buffer: memoryview) -> None:
+    def _read_into(self, buffer: memoryview) -> None:
         self._peers.receive_into(self._purpose, self._peer, buffer)
 
     def expect(self, tensor: paddle.Tensor, part: slice | None = None) -> Receipt:
@@ -129,14 +109,14 @@ class Channel:
 
     def _receive(self, target: np.ndarray) -> None:
         header = bytearray(_LENGTH.size)
-        self.read_into(memoryview(header))
+        self._read_into(memoryview(header))
         (length,) = _LENGTH.unpack(header)
         if length != target.nbytes:
             raise RunError(
                 f"Rank {self._peer} sent {length} bytes where rank {self._peers.rank} expected {target.nbytes}. "
                 "Both must give the same shape and dtype."
             )
-        self.read_into(as_bytes(target))
+        self._read_into(as_bytes(target))
 
 
 class Receipt(Task):

@@ -1,4 +1,4 @@
-"""A gloo process group with the methods that fleet calls on NCCL's."""
+"""A process group of CPU ranks, with the methods that fleet calls on NCCL's."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 import os
-import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,29 +15,37 @@ import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base import core
-from paddle.base.data_feeder import convert_dtype
 
-from ppfleetx.distributed.cpu_backend.channel import Channel, Task, as_bytes, contiguous, copy_of, elements, fill
+from ppfleetx.distributed.cpu_backend import collectives
+from ppfleetx.distributed.cpu_backend.channel import Channel, Task, elements
+from ppfleetx.distributed.cpu_backend.collectives import Reduction
 from ppfleetx.distributed.cpu_backend.peers import Peers
-from ppfleetx.distributed.timers import span
-from ppfleetx.errors import RunError
+from ppfleetx.distributed.cpu_backend.stream import Stream
 
-SMALL_BYTES = 1 << 18
-_GREETING = struct.Struct("!64s")
-_SUM, _AVG = core.ReduceOp.SUM, core.ReduceOp.AVG
-_FUNCTIONS: dict[str, np.ufunc] = {"SUM": np.add, "MAX": np.maximum, "MIN": np.minimum, "PRODUCT": np.multiply}
+_SUM = core.ReduceOp.SUM
 
 
 class CpuProcessGroup:
-    """Gloo does the reductions, broadcasts and gathers. The rest is composed from them, or sent over a `Channel`."""
+    """Stands in for gloo's group, which lacks half of these methods, always blocks, and gives up after a fixed 30 s.
+
+    As on an accelerator, the tensors of a call with `sync_op=False` must be left alone until its task is waited for.
+    """
 
     def __init__(self, peers: Peers, group_id: int, rank: int, size: int) -> None:
         self._peers, self._id, self._rank = peers, group_id, rank
         self._members = peers.members(group_id, rank, size)
+        self._stream = Stream(peers, f"collectives/{group_id}", self._members, rank)
         self._channels: dict[tuple[str, int], Channel] = {}
         self._batch: list[Task] | None = None
-        with peers.waiting_for(None), _starting_patient_threads():
-            self.gloo = core.ProcessGroupGloo.create(peers.store(f"group/{group_id}"), rank, size, group_id)
+
+    @functools.cached_property
+    def gloo(self) -> Any:
+        """A group of Paddle's own with the same members, all of which must ask for it."""
+        self.barrier()
+        with self._peers.waiting_for(None), _starting_patient_threads():
+            return core.ProcessGroupGloo.create(
+                self._peers.store(f"group/{self._id}"), self._rank, self.size(), self._id
+            )
 
     def name(self) -> str:
         return "GLOO"
@@ -55,47 +62,27 @@ class CpuProcessGroup:
             return getattr(self, name.removesuffix("_on_calc_stream"))  # type: ignore[no-any-return]
         raise AttributeError(f"A group of CPU ranks has no {name}.")
 
-    # What gloo has
+    # Collectives
 
     def barrier(self, device_id: int = -1) -> Task:
-        self._meet("barrier", paddle.empty([0]))
-        return Task()
+        return self._stream.start("barrier", lambda: None, True)
 
     def all_reduce(self, tensor: Tensor, op: Any = _SUM, sync_op: bool = True) -> Task:
-        with contiguous(tensor) as whole, self._reducing(whole, op) as (wide, plain):
-            if (parts := self._meet("all_reduce", wide)) is None:
-                self._run(self.gloo.all_reduce, wide, plain)
-            else:
-                _combine(parts, plain, wide)
-        return Task()
+        what = f"all_reduce of {_describe(tensor)}"
+        return self._start(what, sync_op, collectives.all_reduce, tensor, _reduction(op, tensor))
 
     def reduce(self, tensor: Tensor, dst: int, op: Any = _SUM, sync_op: bool = True) -> Task:
-        # Gloo leaves partial sums in the other ranks' tensors, which NCCL does not touch.
-        target = tensor if dst == self._rank else copy_of(tensor)
-        with contiguous(target) as whole, self._reducing(whole, op) as (wide, plain):
-            if (parts := self._meet(f"reduce to {dst}", wide, only_to=dst)) is None:
-                self._run(self.gloo.reduce, wide, dst, plain)
-            elif dst == self._rank:
-                _combine(parts, plain, wide)
-        return Task()
+        what = f"reduce to {dst} of {_describe(tensor)}"
+        return self._start(what, sync_op, collectives.reduce, tensor, dst, _reduction(op, tensor))
 
     def broadcast(self, tensor: Tensor, src: int, sync_op: bool = True) -> Task:
-        with contiguous(tensor) as whole:
-            if (parts := self._meet(f"broadcast from {src}", whole, only_from=src)) is None:
-                self._run(self.gloo.broadcast, whole, src)
-            else:
-                fill(whole, parts[src])
-        return Task()
+        return self._start(f"broadcast from {src} of {_describe(tensor)}", sync_op, collectives.broadcast, tensor, src)
 
     def all_gather_into_tensor(self, out: Tensor, tensor: Tensor, sync_op: bool = True) -> Task:
-        if math.prod(out.shape) != math.prod(tensor.shape) * self.size() or out.dtype != tensor.dtype:
-            raise ValueError(f"{self.size()} tensors of {_describe(tensor)} do not fill one of {_describe(out)}.")
-        with contiguous(out) as whole, contiguous(tensor) as part:
-            if (parts := self._meet("all_gather", part)) is None:
-                self._run(self.gloo.all_gather_into_tensor, whole, part)
-            else:
-                fill(whole, parts)
-        return Task()
+        self._check_parts(tensor, out)
+        return self._start(
+            f"all_gather of {_describe(tensor)}", sync_op, collectives.all_gather, out, self._flat(tensor)
+        )
 
     def all_gather(self, outs: Sequence[Tensor] | Tensor, tensor: Tensor, sync_op: bool = True) -> Task:
         if isinstance(outs, Tensor):  # Paddle's other signature: the part first, then the whole.
@@ -105,16 +92,19 @@ class CpuProcessGroup:
         for out, values in zip(outs, elements(whole), strict=True):
             if not out._is_initialized() or out.shape != tensor.shape:
                 out.get_tensor()._share_data_with(paddle.empty(tensor.shape, tensor.dtype).get_tensor())
-            fill(out, values)
+            elements(out)[...] = values.reshape(tensor.shape)
         return Task()
 
-    # Stand-ins for `reduce_scatter`, `scatter`, `gather` and `all_to_all`, which gloo lacks or has only in part
-
     def reduce_scatter(self, out: Tensor, tensors: Sequence[Tensor], op: Any = _SUM, sync_op: bool = True) -> Task:
-        return self._reduce_parts(out, [elements(tensor) for tensor in tensors], op)
+        if [_describe(tensor) for tensor in tensors] != [_describe(out)] * self.size():
+            raise ValueError(f"reduce_scatter needs {self.size()} tensors of {_describe(out)}, one for each rank.")
+        return self._reduce_parts(out, [self._flat(tensor) for tensor in tensors], op, sync_op)
 
     def reduce_scatter_tensor(self, out: Tensor, tensor: Tensor, op: Any = _SUM, sync_op: bool = True) -> Task:
-        return self._reduce_parts(out, self._split(tensor), op)
+        self._check_parts(out, tensor)
+        return self._reduce_parts(out, self._split(tensor), op, sync_op)
+
+    # Collectives that are made of messages, and always block
 
     def scatter(self, out: Tensor, tensors: Sequence[Tensor], src: int, sync_op: bool = True) -> Task:
         return self._exchange(dict(enumerate(map(elements, tensors))) if src == self._rank else {}, {src: (out, None)})
@@ -136,7 +126,7 @@ class CpuProcessGroup:
     def all_to_all_single(
         self, out: Tensor, tensor: Tensor, out_rows: Sequence[int], in_rows: Sequence[int], sync_op: bool = True
     ) -> Task:
-        flat = elements(tensor).reshape(-1)
+        flat = self._flat(tensor)
         sent = {member: flat[part] for member, part in enumerate(self._row_ranges(tensor, in_rows))}
         targets = {member: (out, part) for member, part in enumerate(self._row_ranges(out, out_rows))}
         return self._exchange(sent, targets)
@@ -156,8 +146,8 @@ class CpuProcessGroup:
         return self._received(self._channel("pair", src).expect(tensor, _part(tensor, parts, part)), sync_op)
 
     def all_gather_partial(self, out: Tensor, tensor: Tensor, parts: int, part: int) -> Task:
-        values = elements(tensor).reshape(-1)[_part(tensor, parts, part)]
-        return self.all_gather_into_tensor(out, _tensor_of(values, tensor.dtype))
+        values = self._flat(tensor)[_part(tensor, parts, part)]
+        return self._start(f"all_gather_partial of {_describe(tensor)}", True, collectives.all_gather, out, values)
 
     def _start_coalescing(self) -> None:
         self._batch = []
@@ -176,63 +166,33 @@ class CpuProcessGroup:
 
     # Parts
 
-    def _meet(
-        self, name: str, tensor: Tensor, only_from: int | None = None, only_to: int | None = None
-    ) -> np.ndarray | None:
-        """Wait for every member, and see that all are about to do the same thing.
+    def _start(self, what: str, sync_op: bool, collective: Callable[..., None], out: Tensor, *arguments: Any) -> Task:
+        target = elements(out)
 
-        A small tensor travels with the greeting, and comes back as one row for each member. That saves going to gloo,
-        whose threads spin for milliseconds on each exchange when there are more ranks than cores.
-        """
-        what, values = f"{name} of {_describe(tensor)}", elements(tensor).reshape(-1)
-        greeting, theirs = _GREETING.pack(what.encode()), bytearray(_GREETING.size)
-        parts = np.tile(values, (self.size(), 1)) if values.nbytes <= SMALL_BYTES else None
-        others = [member for member in range(self.size()) if member != self._rank]
-        for member in others:
-            carries = parts is not None and only_from in (None, self._rank) and only_to in (None, member)
-            self._channel("meet", member).write(greeting + (values.tobytes() if carries else b""))
-        for member in others:
-            channel = self._channel("meet", member)
-            channel.read_into(memoryview(theirs))
-            if theirs != greeting:
-                other = theirs.rstrip(b"\0").decode()
-                raise RunError(
-                    f"The ranks are out of step: rank {self._peers.rank} called {what}, and rank "
-                    f"{self._members[member]} called {other}. All must make the same exchanges in the same order."
-                )
-            if parts is not None and only_from in (None, member) and only_to in (None, self._rank):
-                channel.read_into(as_bytes(parts[member]))
-        return parts
+        def run() -> None:
+            flat = target.ravel()  # A copy of a strided tensor, which Paddle's groups refuse.
+            collective(self._stream, flat, *arguments)
+            if not target.flags.c_contiguous:
+                target[...] = flat.reshape(target.shape)
 
-    @span("communication")
-    def _run(self, collective: Callable[..., Any], *arguments: Any) -> None:
-        try:
-            with self._peers.waiting_for(None):
-                collective(*arguments, True).wait()
-        except Exception as error:
-            # Gloo reports a rank's death as an error of its own, with an address in place of the rank.
-            if "gloo/transport" in str(error):
-                self._peers.raise_if_any_is_gone(self._members)
-            raise
+        return self._stream.start(what, run, sync_op)
 
-    @contextlib.contextmanager
-    def _reducing(self, tensor: Tensor, op: Any) -> Iterator[tuple[Tensor, Any]]:
-        """Stands in for `ReduceOp.AVG`, and for sums in half precision, which gloo gets wrong without a word."""
-        with paddle.no_grad():
-            wide = tensor.astype("float32") if tensor.dtype in (paddle.bfloat16, paddle.float16) else tensor
-            yield wide, _SUM if op == _AVG else op
-            if wide is not tensor or op == _AVG:
-                result = (wide / self.size() if op == _AVG else wide).astype(tensor.dtype)
-                fill(tensor, elements(result))
+    def _reduce_parts(self, out: Tensor, parts: list[np.ndarray], op: Any, sync_op: bool) -> Task:
+        what = f"reduce_scatter into {_describe(out)}"
+        return self._start(what, sync_op, collectives.reduce_scatter, out, parts, _reduction(op, out))
 
-    def _reduce_parts(self, out: Tensor, parts: Sequence[np.ndarray], op: Any) -> Task:
-        mine = _tensor_of(parts[self._rank], out.dtype)
-        for member, values in enumerate(parts):
-            self.reduce(mine if member == self._rank else _tensor_of(values, out.dtype), member, op)
-        fill(out, elements(mine))
-        return Task()
+    def _flat(self, tensor: Tensor) -> np.ndarray:
+        values = elements(tensor)
+        if not values.flags.c_contiguous:
+            self._stream.synchronize()  # It is copied now, and an earlier collective may still be filling it.
+        return values.ravel()
+
+    def _check_parts(self, part: Tensor, whole: Tensor) -> None:
+        if math.prod(whole.shape) != math.prod(part.shape) * self.size() or whole.dtype != part.dtype:
+            raise ValueError(f"{self.size()} tensors of {_describe(part)} do not fill one of {_describe(whole)}.")
 
     def _exchange(self, sent: dict[int, np.ndarray], targets: Mapping[int, tuple[Tensor, slice | None]]) -> Task:
+        self._stream.synchronize()
         for member, values in sent.items():
             self._channel("all", member).send(values)
         for member, (tensor, part) in targets.items():
@@ -245,7 +205,7 @@ class CpuProcessGroup:
         return self._channels[purpose, member]
 
     def _split(self, tensor: Tensor) -> list[np.ndarray]:
-        return np.split(elements(tensor).reshape(-1), self.size())
+        return np.split(self._flat(tensor), self.size())
 
     def _row_ranges(self, tensor: Tensor, rows: Sequence[int]) -> list[slice]:
         if not rows:
@@ -282,15 +242,16 @@ def _starting_patient_threads() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def _combine(parts: np.ndarray, op: Any, out: Tensor) -> None:
-    """In the members' order, so that every rank gets the same bits."""
-    dtype = np.dtype(convert_dtype(out.dtype))
-    with np.errstate(all="ignore"):
-        fill(out, functools.reduce(_FUNCTIONS[op.name], parts.view(dtype)).view(parts.dtype))
+def _reduction(op: Any, tensor: Tensor) -> Reduction:
+    return Reduction(op.name, _dtype(tensor))
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("paddle.")
 
 
 def _describe(tensor: Tensor) -> str:
-    return f"{math.prod(tensor.shape)} {str(tensor.dtype).removeprefix('paddle.')}"
+    return f"{math.prod(tensor.shape)} {_dtype(tensor)}"
 
 
 def _part(tensor: Tensor, parts: int, part: int) -> slice:
@@ -298,9 +259,3 @@ def _part(tensor: Tensor, parts: int, part: int) -> slice:
     if rest:
         raise ValueError(f"A tensor of {_describe(tensor)} does not split into {parts} equal parts.")
     return slice(part * length, (part + 1) * length)
-
-
-def _tensor_of(values: np.ndarray, dtype: Any) -> Tensor:
-    tensor = paddle.empty([values.size], dtype)
-    fill(tensor, values)
-    return tensor

@@ -6,11 +6,12 @@ import contextlib
 import ipaddress
 import json
 import os
+import select
 import socket
 import struct
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paddle.base import core
@@ -21,20 +22,20 @@ from ppfleetx.distributed.watchdog.client import Watchdog, listen
 
 _GREETING = struct.Struct("!32si")
 # How long a wait goes without looking for news of a failure.
-_GLANCE_SECONDS = 0.2
+GLANCE_SECONDS = 0.2
 # How long a rank that sees a connection close waits to hear the reason.
 _REASON_SECONDS = 1.0
 
 
 class Peers:
-    """Gloo gives up after a fixed 30 s, so all waiting is done here instead, in the watchdog's sight.
+    """All waiting is done here, in the watchdog's sight.
 
     A link is a one-way connection for one purpose. The sender opens it when it first needs it.
     """
 
     def __init__(self, watchdog: Watchdog) -> None:
         self.rank, self.size = watchdog.rank, watchdog.size
-        self.waiting_for = watchdog.sampler.waiting_for
+        self.waiting_for, self.check = watchdog.sampler.waiting_for, watchdog.check
         self._watchdog = watchdog
         self._incoming: dict[tuple[str, int], socket.socket] = {}
         self._linked = threading.Condition()
@@ -73,16 +74,28 @@ class Peers:
     def receive_into(self, purpose: str, peer: int, buffer: memoryview) -> None:
         """Fill `buffer` from a link that `peer` opens."""
         with self.waiting_for(peer), self.blaming(peer):
-            link = self._incoming.get((purpose, peer)) or self._await_link(purpose, peer)
+            link = self.link_from(purpose, peer)
             while buffer:
                 try:
                     count = link.recv_into(buffer)
-                except TimeoutError:
-                    self._watchdog.check()
+                except BlockingIOError:
+                    self.await_any([link], [])
                     continue
                 if not count:
                     raise ConnectionResetError
                 buffer = buffer[count:]
+
+    def link_from(self, purpose: str, peer: int) -> socket.socket:
+        """It never blocks."""
+        return self._incoming.get((purpose, peer)) or self._await_link(purpose, peer)
+
+    def await_any(self, readable: Sequence[socket.socket], writable: Sequence[socket.socket]) -> None:
+        poller = select.poll()
+        for links, event in ((readable, select.POLLIN), (writable, select.POLLOUT)):
+            for link in links:
+                poller.register(link, event)
+        while not poller.poll(1000 * GLANCE_SECONDS):
+            self.check()
 
     @contextlib.contextmanager
     def blaming(self, peer: int) -> Iterator[None]:
@@ -91,13 +104,6 @@ class Peers:
             yield
         except OSError:
             raise self._gone(peer) from None
-
-    def raise_if_any_is_gone(self, ranks: list[int]) -> None:
-        self._watchdog.failed.wait(_REASON_SECONDS)
-        self._watchdog.check()
-        for peer in ranks:
-            if not self._is_alive(peer):
-                raise self._gone(peer)
 
     def _is_alive(self, peer: int) -> bool:
         try:
@@ -116,7 +122,7 @@ class Peers:
     def _await_link(self, purpose: str, peer: int) -> socket.socket:
         while True:
             with self._linked:
-                if self._linked.wait_for(lambda: (purpose, peer) in self._incoming, _GLANCE_SECONDS):
+                if self._linked.wait_for(lambda: (purpose, peer) in self._incoming, GLANCE_SECONDS):
                     return self._incoming[purpose, peer]
             self._watchdog.check()
             if not self._is_alive(peer):
@@ -132,7 +138,7 @@ class Peers:
         except OSError:
             link.close()
             return
-        link.settimeout(_GLANCE_SECONDS)
+        link.setblocking(False)
         with self._linked:
             self._incoming.setdefault((purpose.rstrip(b"\0").decode("latin-1"), peer), link)
             self._linked.notify_all()
@@ -141,7 +147,7 @@ class Peers:
         """Wait for `peer` to set a key."""
         with self.waiting_for(peer), self.blaming(0):
             self._client.ask(key)
-            while not self._client.has_answer(_GLANCE_SECONDS):
+            while not self._client.has_answer(GLANCE_SECONDS):
                 self._watchdog.check()
             return self._client.answer()
 

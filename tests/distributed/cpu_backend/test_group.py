@@ -1,5 +1,7 @@
 """The adapter's exchanges and operators, against NumPy and one process."""
 
+import time
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -9,7 +11,7 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 
 from ppfleetx.config import resolve
 from ppfleetx.distributed import startup
-from ppfleetx.distributed.cpu_backend import group as adapter
+from ppfleetx.distributed.cpu_backend import collectives
 from tests.support.ranks import run_ranks
 
 SIZE = 3
@@ -37,6 +39,68 @@ def check_reductions(rank):
     tensor = mine()
     dist.stream.reduce(tensor, 1, dist.ReduceOp.AVG)
     np.testing.assert_array_equal(tensor, ALL.mean(0) if rank == 1 else ALL[rank])
+
+
+def check_collectives_in_place_on_views_of_a_bucket(rank):
+    """Of several chunks and more than a socket holds. Each waits for the last by the stream's order alone."""
+    length = 700_001
+    numbers = np.random.default_rng(0).integers(-20, 20, (SIZE, SIZE * length + 8))
+    total = numbers.sum(0)
+    for dtype in ("float32", "float64", "bfloat16", "float16", "int32", "int64"):
+        flat = paddle.to_tensor(numbers[rank].astype("float32")).astype(dtype)
+        bucket, own = flat._slice(3, 3 + SIZE * length), flat._slice(3 + rank * length, 3 + (rank + 1) * length)
+        dist.stream.reduce_scatter(own, bucket, sync_op=False)
+        dist.stream.all_gather(bucket, own, sync_op=False)
+        dist.stream.all_reduce(bucket, sync_op=False)
+        dist.stream.reduce(flat._slice(0, 3), 1, sync_op=False)
+        dist.stream.broadcast(flat._slice(0, 2), 1, sync_op=False).wait()
+        expected = np.concatenate([total[:2], (total if rank == 1 else numbers[rank])[2:3], SIZE * total[3:-5]])
+        np.testing.assert_array_equal(flat.astype("float32"), np.concatenate([expected, numbers[rank, -5:]]))
+    flat = paddle.to_tensor(numbers[rank])
+    dist.stream.broadcast(flat, 1, sync_op=False).wait()
+    np.testing.assert_array_equal(flat, numbers[1])
+
+
+def check_sums_follow_the_order_of_the_ranks(rank):
+    numbers = np.random.default_rng(0).normal(size=(SIZE, 300_000)).astype("float32")
+    expected, part = numbers[0] + numbers[1] + numbers[2], paddle.empty([100_000])
+    assert (expected != numbers[2] + numbers[1] + numbers[0]).any()
+    whole = paddle.to_tensor(numbers[rank])
+    dist.stream.reduce_scatter(part, whole)
+    dist.stream.all_reduce(whole)
+    np.testing.assert_array_equal(whole, expected)
+    np.testing.assert_array_equal(part, np.split(expected, SIZE)[rank])
+
+
+def check_bfloat16_is_rounded_once_to_the_nearest_even(rank):
+    terms = [[256, 256, 258, np.inf, np.inf], [1, 1, 1, 1, -np.inf], [1, 0, 0, 1, 0]]
+    tensor = paddle.to_tensor(terms[rank], "float32").astype("bfloat16")
+    dist.all_reduce(tensor)
+    np.testing.assert_array_equal(tensor.astype("float32"), [258, 256, 260, np.inf, np.nan])
+
+
+def check_a_late_rank_holds_up_only_the_wait(rank):
+    """Rank 0 comes only once the others have gone on. They let go of their input before it is sent."""
+    source, out, note = mine((600_000,)), paddle.empty([200_000]), paddle.zeros([1])
+    if rank == 0:
+        for other in range(1, SIZE):
+            dist.recv(note, other)
+    task = dist.stream.reduce_scatter(out, source, sync_op=False)
+    if rank != 0:
+        source._clear_data()
+        paddle.zeros([600_000])
+        assert not task.is_completed()
+        dist.send(note, 0)
+    while not task.is_completed():
+        time.sleep(0.001)
+    np.testing.assert_array_equal(out, np.split(sum(values(member, (600_000,)) for member in range(SIZE)), SIZE)[rank])
+
+
+def check_an_error_in_the_background_is_not_lost(rank):
+    group = dist.new_group(list(range(SIZE)))
+    dist.stream.all_reduce(paddle.zeros([rank + 1]), group=group, sync_op=False)
+    with pytest.raises(RuntimeError, match="out of step"):
+        dist.barrier(group)
 
 
 def check_scalars_and_empty_tensors(rank):
@@ -169,15 +233,15 @@ def check_ranks_out_of_step_are_told(rank):
         dist.recv(paddle.zeros([3]), (rank - 1) % SIZE, group=group)
 
 
-def run_checks(small_bytes):
-    adapter.SMALL_BYTES = small_bytes
+def run_checks():
     startup.start(resolve({"Global": {"device": "cpu"}, "Distributed": {"mp_degree": SIZE}}))
     checks = [check for name, check in globals().items() if name.startswith("check_")]
-    for check in checks:
-        check(dist.get_rank())
+    for collectives.SMALL_BYTES in (collectives.SMALL_BYTES, 0):
+        for check in checks:
+            if collectives.SMALL_BYTES or check is not check_collectives_in_place_on_views_of_a_bucket:
+                check(dist.get_rank())
     return len(checks)
 
 
-@pytest.mark.parametrize("small_bytes", [0, adapter.SMALL_BYTES], ids=["through gloo", "with the greeting"])
-def test_exchanges_and_operators(small_bytes):
-    assert run_ranks(run_checks, SIZE, small_bytes) == [12] * SIZE
+def test_exchanges_and_operators():
+    assert run_ranks(run_checks, SIZE) == [17] * SIZE
