@@ -74,7 +74,7 @@ _STAGE1 = f"{_FLEET}.meta_optimizers.dygraph_optimizer.DygraphShardingOptimizer"
 
 Parameter = require("base.framework", "EagerParamBase").EagerParamBase
 BatchNorm = require("nn.layer.norm", "_BatchNormBase")._BatchNormBase
-operators = require("_C_ops", "empty linear conv2d")
+operators = require("_C_ops", "empty cross_entropy_with_softmax linear conv2d")
 core = require(
     "base.core", "set_num_threads default_cpu_generator host_memory_stat_peak_value create_or_get_global_tcp_store"
 )

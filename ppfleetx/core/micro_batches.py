@@ -66,6 +66,9 @@ class MicroBatches:
         after_forward()
         return self._score(index, result)
 
+    def as_loaded(self, index: int) -> Any:
+        return self._micro_batches[index].batch
+
     def run_unit(self, index: int, name: str, unit: nn.Layer, hidden: Any) -> Any:
         return self._call(index, name, self._module.run_unit, unit, hidden, self._batches[index])
 

@@ -33,6 +33,9 @@ class MicroBatchRunner(Protocol):
 
     def backward(self, loss: paddle.Tensor) -> None: ...
 
+    def as_loaded(self, index: int) -> Any:
+        """A micro-batch as it came from the loader."""
+
     def run_unit(self, index: int, name: str, unit: nn.Layer, hidden: Any) -> Any:
         """Run a micro-batch through one pipeline unit. `hidden` is None for the first unit."""
 

@@ -18,7 +18,7 @@ def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | 
     if job.mp.size > 1:
         from ppfleetx.distributed.tensor_parallel.splitting import apply_plan
 
-        apply_plan(module.model, module.parallel_plan(), state, config)
+        apply_plan(module.model, module.parallel_plan(), state, config, getattr(module, "half_weights", False))
     executor = _executor_class(job, axes.sharding_stage(config))(module, state, make_optimizer, config)
     if axes.splits_weights(config) and needs_whole_weights(executor.optimizer):
         raise ModuleError(

@@ -13,6 +13,7 @@ import paddle.distributed as dist
 import paddle.nn.functional as F
 from paddle.autograd import PyLayer
 
+from ppfleetx import paddle_private as private
 from ppfleetx.ops import bounds, functional, fusion, paddle_amp, reference
 from ppfleetx.ops.cpu import memory
 from ppfleetx.ops.cpu.autograd import needs_gradient, save, saved
@@ -33,11 +34,11 @@ class VocabularyShard:
 
 
 class PlainChunks:
-    """One pass's arithmetic over the first `rows` rows of the weight."""
+    """One pass's arithmetic over the first `rows` rows of the weight, around Paddle's fused cross-entropy."""
 
     def __init__(self, weight: paddle.Tensor, rows: int, dtype: paddle.dtype, differentiable: bool) -> None:
         self.shape, self.rows, self.dtype = weight.shape, rows, dtype
-        self.weight = self._operand(weight[:rows])
+        self.weight = self._operand(weight if rows == weight.shape[0] else weight[:rows])
         self.weight_gradient: paddle.Tensor | None = None
 
     def _operand(self, x: paddle.Tensor) -> paddle.Tensor:
@@ -46,17 +47,28 @@ class PlainChunks:
     def forward(self, hidden: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
         """Each token's log-sum-exp over these rows, and its label's logit (zero if another rank has it)."""
         self.hidden = self._operand(hidden)
-        self.logits = widened(reference.matmul(self.hidden, self.weight, transpose_y=True))
-        self.mine = paddle.logical_and(labels >= 0, labels < self.rows).cast("float32").unsqueeze(1)
+        logits = reference.matmul(self.hidden, self.weight, transpose_y=True)
+        # The kernel is asked for the loss of the likeliest token, from which any other's follows. A label may be
+        # another rank's, and some devices cap a loss at 64.
+        likeliest = logits.argmax(1, keepdim=True).clip(0, self.rows - 1)
+        logits = widened(logits)
+        self.softmax, least = private.operators.cross_entropy_with_softmax(
+            logits, likeliest, False, True, True, -100, -1
+        )
+        self.mine = paddle.logical_and(labels >= 0, labels < self.rows).cast(logits.dtype).unsqueeze(1)
         self.columns = labels.clip(0, self.rows - 1).unsqueeze(1)
-        picked = paddle.take_along_axis(self.logits, self.columns, 1, broadcast=False) * self.mine
-        return paddle.logsumexp(self.logits, axis=1), picked.squeeze(1)
+        highest, picked = (paddle.take_along_axis(logits, at, 1, broadcast=False) for at in (likeliest, self.columns))
+        self.log_sums = (highest + least).squeeze(1)
+        return self.log_sums, (picked * self.mine).squeeze(1)
 
     def backward(self, log_sums: paddle.Tensor, weights: paddle.Tensor, train_weight: bool) -> paddle.Tensor:
         """The last chunk's gradient for its hidden states. That for the weight is added to `weight_gradient`."""
-        gradient = paddle.exp(self.logits - log_sums.unsqueeze(1))
+        gradient = self.softmax
+        del self.softmax
+        if log_sums is not self.log_sums:  # Other ranks' rows take a share.
+            gradient.multiply_(paddle.exp(self.log_sums - log_sums).unsqueeze(1))
         # There is nothing to broadcast, but `broadcast=False` would download the columns to check them.
-        gradient = paddle.put_along_axis(gradient, self.columns, -self.mine, 1, reduce="add")
+        gradient.put_along_axis_(self.columns, -self.mine, 1, reduce="add")
         # The weights come in after the products, so that a loss scale is not needed inside.
         gradient, weights = self._operand(gradient), weights.unsqueeze(1)
         if train_weight:
@@ -80,7 +92,7 @@ class PlainChunks:
 
     @staticmethod
     def deliver(weight: paddle.Tensor, gradient: paddle.Tensor, scale: paddle.Tensor) -> paddle.Tensor | None:
-        return gradient * scale
+        return cast(gradient * scale, weight.dtype)
 
 
 @dataclass(frozen=True)
@@ -110,11 +122,16 @@ class _Head:
             log_sums, picked = paddle.logsumexp(gathered[:, 0], axis=0), gathered[:, 1].sum(0)
         return log_sums - picked, log_sums
 
-    def hidden_gradient(self, parts: list[paddle.Tensor]) -> paddle.Tensor:
-        gradient = paddle.concat(parts) if len(parts) > 1 else parts[0]
+    def summed(self, gradient: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
+        """The hidden states' gradient over all ranks. It travels in half precision, so it must have its loss scale."""
         if self.shard is not None:
+            gradient = gradient if gradient.dtype == paddle.float64 else cast(gradient, self.dtype)
             dist.all_reduce(gradient, group=self.shard.group)
-        return gradient
+        return cast(gradient, dtype)
+
+
+def _joined(parts: list[paddle.Tensor]) -> paddle.Tensor:
+    return paddle.concat(parts) if len(parts) > 1 else parts[0]
 
 
 class _WeightedLoss(PyLayer):
@@ -128,9 +145,9 @@ class _WeightedLoss(PyLayer):
             loss, log_sums = head.forward(chunks, hidden[span], labels[span])
             losses.append(loss)
             parts.append(chunks.backward(log_sums, weights[span], not weight.stop_gradient))
-        ctx.dtype, ctx.deliver = hidden.dtype, chunks.deliver
+        ctx.head, ctx.dtype, ctx.deliver = head, hidden.dtype, chunks.deliver
         ctx.gradients = [
-            None if hidden.stop_gradient else head.hidden_gradient(parts),
+            None if hidden.stop_gradient else _joined(parts),
             None if weight.stop_gradient else chunks.whole_weight_gradient(),
         ]
         save(ctx, weight)
@@ -143,7 +160,7 @@ class _WeightedLoss(PyLayer):
             raise RuntimeError("the fused loss can be differentiated once; for more, sum its per-token losses instead")
         (hidden_gradient, weight_gradient), ctx.gradients = ctx.gradients, None
         return (
-            None if hidden_gradient is None else cast(hidden_gradient * scale, ctx.dtype),
+            None if hidden_gradient is None else ctx.head.summed(hidden_gradient * scale, ctx.dtype),
             None if weight_gradient is None else ctx.deliver(weight, weight_gradient, scale),
             None,
             None,
@@ -171,7 +188,7 @@ class _TokenLosses(PyLayer):
             chunks.forward(hidden[span], labels[span])
             parts.append(chunks.backward(log_sums[span], weights[span], train_weight))
         return (
-            cast(head.hidden_gradient(parts), hidden.dtype) if train_hidden else None,
+            head.summed(_joined(parts), hidden.dtype) if train_hidden else None,
             chunks.deliver(weight, chunks.whole_weight_gradient(), paddle.ones([])) if train_weight else None,
             None,
         )
@@ -180,14 +197,14 @@ class _TokenLosses(PyLayer):
 class _SumGradient(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: paddle.Tensor, group: Any) -> paddle.Tensor:
-        ctx.group = group
+        ctx.group, ctx.dtype = group, paddle_amp.matmul_dtype(x)
         return x.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
-        gradient = gradient.contiguous().clone()
-        dist.all_reduce(gradient, group=ctx.group)
-        return gradient
+        message = cast(gradient, ctx.dtype).contiguous().clone()
+        dist.all_reduce(message, group=ctx.group)
+        return cast(message, gradient.dtype)
 
 
 class _JoinVocabulary(PyLayer):

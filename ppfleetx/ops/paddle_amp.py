@@ -12,7 +12,7 @@ import paddle
 from ppfleetx import device
 from ppfleetx import paddle_private as private
 from ppfleetx.errors import ConfigError
-from ppfleetx.ops.precision import HALF_TYPES, KINDS, with_synonyms
+from ppfleetx.ops.precision import HALF_TYPES, KINDS, on_cpu, state, with_synonyms
 
 # Losses and reductions that Paddle's own list for O1 lacks. `sum` is its name for `add_n`.
 _ALSO_FLOAT32 = {
@@ -37,6 +37,13 @@ def dtype_of(kind: str) -> paddle.dtype:
         if _is_on() and not _is_listed(kind)
         else paddle.float32
     )
+
+
+def matmul_dtype(x: paddle.Tensor) -> paddle.dtype:
+    """The type to which a matmul would round `x` here and now, on any device."""
+    if x.dtype == paddle.float64:
+        return x.dtype
+    return state.policy.product if on_cpu(x) else dtype_of("product")
 
 
 def supports(dtype: str) -> bool:

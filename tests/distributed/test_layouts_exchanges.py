@@ -91,7 +91,7 @@ def messages(folder, layout, count):
 
         return note
 
-    with mock.patch.multiple(dist, isend=noting("send", dist.isend), recv=noting("receive", dist.recv)):
+    with mock.patch.multiple(dist, isend=noting("send", dist.isend), irecv=noting("receive", dist.irecv)):
         engine.fit(train_data_loader=rows(*[2] * count))
         engine.evaluate(valid_data_loader=rows(*[2] * count))
     return order

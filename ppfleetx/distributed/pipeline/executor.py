@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -24,6 +24,7 @@ from ppfleetx.distributed.tensor_parallel import sequence
 from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import ConfigError, ModuleError
 from ppfleetx.log import notice
+from ppfleetx.ops.precision import HALF_TYPES
 
 Chunk = dict[str, Any]
 """Consecutive units by name. Chunk `n` runs on stage `n % pp_degree`."""
@@ -52,9 +53,17 @@ class PipelineExecutor(ReplicatedExecutor):
         self._tied = _tied_weights(state)
         super().__init__(module, state, make_optimizer, config)
         self._schedule = Schedule(chunks_per_stage)
+        self._shapes_follow_batch = getattr(module, "static_graph", False)
+        precision = config.Engine.mix_precision
+        narrows = precision.enable and getattr(module, "half_weights", False)
+        self._message_dtype = HALF_TYPES.get(precision.dtype) if narrows else None
 
     def run(self, runner: MicroBatchRunner) -> None:
-        self._schedule.run(partial(self._run_chunk, runner), runner.count, runner.training)
+        shapes = [
+            (runner.training, _shapes(runner.as_loaded(index))) if self._shapes_follow_batch else None
+            for index in range(runner.count)
+        ]
+        self._schedule.run(partial(self._run_chunk, runner), shapes, runner.training)
 
     def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:
         for entry, stages in self._tied.items():
@@ -80,13 +89,13 @@ class PipelineExecutor(ReplicatedExecutor):
 
     def _run_chunk(self, runner: MicroBatchRunner, number: int, index: int, hidden: Any) -> Any:
         if hidden is not None:
-            sequence.whole_length.set(getattr(_values(hidden)[0], "whole_length", 0))
+            hidden = _incoming(hidden)
         for name, unit in self._chunks[number].items():
             hidden = runner.run_unit(index, name, unit, hidden)
             if hidden is None:
                 raise ModuleError(f"The pipeline unit {name} returned None. Return what the next unit takes.")
         if number < len(self._chunks) - 1:
-            return _outgoing(hidden, name, runner.training)
+            return _outgoing(hidden, name, runner.training, self._message_dtype)
         loss = runner.finish(index, hidden)
         return paddle.zeros([]) if loss is None and not runner.training else _differentiable(loss)
 
@@ -105,24 +114,49 @@ def _tied_weights(state: ModelState) -> dict[Entry, Axis]:
     return {entry: groups[entry.stages] for entry in entries}
 
 
-def _outgoing(output: Any, name: str, training: bool) -> Any:
-    """What fleet's schedule can send: a tensor, or a tuple or dictionary of them."""
+def _shapes(batch: Any) -> Hashable:
+    """Of a batch's arrays. Every stage reads the batch, so all find the same."""
+    if isinstance(batch, Mapping):
+        return tuple((key, _shapes(part)) for key, part in batch.items())
+    if isinstance(batch, list | tuple):  # A language batch's own iterator would copy its parts.
+        return tuple(map(_shapes, list.copy(batch) if isinstance(batch, list) else batch))
+    return tuple(getattr(batch, "shape", ()))
+
+
+def _incoming(message: Any) -> Any:
+    """What the chunk before returned."""
+    values = _values(message)
+    sequence.whole_length.set(values[0].whole_length)
+    return _arranged([value.cast("float32") if value.narrowed else value for value in values], message)
+
+
+def _outgoing(output: Any, name: str, training: bool, half: paddle.dtype | None) -> Any:
+    """What fleet's schedule can send: a tensor, or a tuple or dictionary of them. Float32 travels as `half`."""
     values = _values(output)
     if not values or not all(isinstance(value, paddle.Tensor) for value in values):
         raise ModuleError(
             f"The pipeline unit {name} ends stage {topology.current().pp.rank}, so it must return a tensor, or a "
             "tuple or dictionary of tensors. Anything else can be taken from the batch in run_unit."
         )
+    narrowed = [half is not None and value.dtype == paddle.float32 for value in values]
+    values = [value.cast(half) if narrow else value for value, narrow in zip(values, narrowed, strict=True)]
     if not training:
         values = [value.detach() for value in values]
     elif all(value.stop_gradient for value in values):
         if not any(value.is_floating_point() for value in values):
             raise ModuleError(f"The pipeline unit {name} ends a stage with only integers. Join it to the next unit.")
         values = [_differentiable(value) if value.is_floating_point() else value for value in values]
+    for value, narrow in zip(values, narrowed, strict=True):
+        value.narrowed = narrow
     values[0].whole_length = sequence.whole_length.get()
-    if isinstance(output, paddle.Tensor):
+    return _arranged(values, output)
+
+
+def _arranged(values: list[Any], like: Any) -> Any:
+    """The inverse of `_values`."""
+    if isinstance(like, paddle.Tensor):
         return values[0]
-    return dict(zip(output, values, strict=True)) if isinstance(output, dict) else tuple(values)
+    return dict(zip(like, values, strict=True)) if isinstance(like, dict) else tuple(values)
 
 
 def _values(output: Any) -> list[Any]:

@@ -20,6 +20,7 @@ from paddle.distributed.fleet.utils.sequence_parallel_utils import AllGatherOp, 
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.distributed.plan import Plan, find_layers, is_within, named_layers
+from ppfleetx.distributed.tensor_parallel.messages import narrowed
 from ppfleetx.errors import ModuleError
 
 whole_length: ContextVar[int] = ContextVar("whole_length", default=0)
@@ -38,21 +39,20 @@ def find_blocks(model: nn.Layer, plan: Plan) -> dict[str, nn.Layer]:
     return blocks
 
 
-def split_blocks(blocks: dict[str, nn.Layer]) -> None:
-    """Make the first block scatter its input, and the last gather its output."""
+def split_blocks(blocks: dict[str, nn.Layer], half: bool) -> None:
+    """Make the first block scatter its input, and the last gather its output; with `half`, in half precision."""
     for index, (name, block) in enumerate(blocks.items()):
-        block.forward = partial(_run_block, block.forward, name, index == 0, index == len(blocks) - 1)
+        block.forward = partial(_run_block, block.forward, name, index == 0, index == len(blocks) - 1, half)
 
 
-def gather_for_matmul(part: paddle.Tensor, name: str) -> paddle.Tensor:
+def gather(part: paddle.Tensor) -> paddle.Tensor:
     """The whole sequence, for a column layer. In the backward pass its gradient is summed and scattered."""
-    _check_is_part(part, f"The input of {name}")
-    return _Join.apply(AllGatherOp.apply(part.contiguous()))
+    return _Join.apply(narrowed(AllGatherOp.apply, part.contiguous()))
 
 
 def sum_and_scatter(whole: paddle.Tensor) -> paddle.Tensor:
     """This rank's part of the sum of a row layer's products."""
-    return ReduceScatterOp.apply(_Stack.apply(whole))
+    return narrowed(ReduceScatterOp.apply, _Stack.apply(whole))
 
 
 def mark_partial(model: nn.Layer, names: Iterable[str], state: ModelState) -> None:
@@ -74,7 +74,9 @@ def mark_partial(model: nn.Layer, names: Iterable[str], state: ModelState) -> No
                 entry.partial |= {"mp"}
 
 
-def _run_block(forward: Callable[..., Any], name: str, first: bool, last: bool, *args: Any, **kwargs: Any) -> Any:
+def _run_block(
+    forward: Callable[..., Any], name: str, first: bool, last: bool, half: bool, /, *args: Any, **kwargs: Any
+) -> Any:
     if not (args and isinstance(args[0], paddle.Tensor) and args[0].ndim == 3):
         raise ModuleError(f"{name} is in Plan.sequence, so its first argument must be [batch, length, width].")
     hidden = args[0]
@@ -85,15 +87,15 @@ def _run_block(forward: Callable[..., Any], name: str, first: bool, last: bool, 
         )
     if first:
         whole_length.set(hidden.shape[1])
-        hidden = ScatterOp.apply(_Stack.apply(hidden))
+        hidden = narrowed(ScatterOp.apply, _Stack.apply(hidden), half)
     # Each rank drops out other positions, so each needs its own stream. Fleet's default one is free for that.
     with get_rng_state_tracker().rng_state():
         hidden = forward(hidden, *args[1:], **kwargs)
-    _check_is_part(hidden, f"The output of {name}")
-    return _Join.apply(GatherOp.apply(hidden.contiguous())) if last else hidden
+    check_is_part(hidden, f"The output of {name}")
+    return _Join.apply(narrowed(GatherOp.apply, hidden.contiguous(), half)) if last else hidden
 
 
-def _check_is_part(tensor: Any, subject: str) -> None:
+def check_is_part(tensor: Any, subject: str) -> None:
     length = -(-whole_length.get() // topology.current().mp.size)
     if not (isinstance(tensor, paddle.Tensor) and tensor.ndim == 3 and tensor.shape[1] == length):
         found = list(tensor.shape) if isinstance(tensor, paddle.Tensor) else f"a {type(tensor).__name__}"
@@ -109,7 +111,7 @@ class _Stack(PyLayer):
     @staticmethod
     def forward(ctx: Any, whole: paddle.Tensor) -> paddle.Tensor:
         ctx.length = whole.shape[1]
-        return _stack(whole)
+        return stack(whole)
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
@@ -123,10 +125,10 @@ class _Join(PyLayer):
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
-        return _stack(gradient)
+        return stack(gradient)
 
 
-def _stack(whole: paddle.Tensor) -> paddle.Tensor:
+def stack(whole: paddle.Tensor) -> paddle.Tensor:
     """[batch, length, width] as [ranks * batch, part, width], with each rank's part in turn."""
     ranks = topology.current().mp.size
     batch, length, width = whole.shape
@@ -137,7 +139,7 @@ def _stack(whole: paddle.Tensor) -> paddle.Tensor:
 
 
 def _join(stacked: paddle.Tensor, length: int) -> paddle.Tensor:
-    """The inverse of `_stack`."""
+    """The inverse of `stack`."""
     ranks = topology.current().mp.size
     _, part, width = stacked.shape
     whole = stacked.reshape([ranks, -1, part, width]).transpose([1, 0, 2, 3]).reshape([-1, ranks * part, width])

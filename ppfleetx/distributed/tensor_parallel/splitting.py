@@ -6,6 +6,7 @@ Their matmuls go through `ppfleetx.ops`.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import paddle
@@ -19,15 +20,21 @@ from ppfleetx.distributed import topology
 from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.plan import Plan, find_layers, is_within
 from ppfleetx.distributed.slices import Slicing
-from ppfleetx.distributed.tensor_parallel import sequence
+from ppfleetx.distributed.tensor_parallel import overlap, sequence
+from ppfleetx.distributed.tensor_parallel.messages import narrowed
 from ppfleetx.errors import ConfigError, ModuleError
-from ppfleetx.ops import bounds
+from ppfleetx.ops import bounds, functional
 from ppfleetx.ops.layers import Embedding, Linear, OutputHead, VocabularyShard
+from ppfleetx.ops.precision import cast, on_cpu
 from ppfleetx.ops.reference import ACTIVATIONS
 
 
-def apply_plan(model: Any, plan: Plan | None, state: ModelState, config: Config) -> None:
-    """Split `model` in place. Its layers keep their names, hooks and ties; `state` learns each new slice."""
+def apply_plan(model: Any, plan: Plan | None, state: ModelState, config: Config, half_hidden: bool = False) -> None:
+    """Split `model` in place. Its layers keep their names, hooks and ties; `state` learns each new slice.
+
+    Under mixed precision, what a matmul rounds anyway travels in half precision. With `half_hidden`, so does the rest:
+    the embedding's output, and the hidden state where the sequence is split and joined.
+    """
     degree = topology.current().mp.size
     if plan is None or not (plan.column or plan.row or plan.vocabulary):
         # A stage of the user's own `PipelineLayer` may have no split layer.
@@ -41,7 +48,7 @@ def apply_plan(model: Any, plan: Plan | None, state: ModelState, config: Config)
         _require_divisible(count, f"{what} is {count}")
 
     blocks = sequence.find_blocks(model, plan) if config.Distributed.sequence_parallel else {}
-    splitter = _Splitter(state, list(blocks))
+    splitter = _Splitter(state, list(blocks), half_hidden)
     columns = find_layers(model, plan.column, "column")
     sections = {name: widths for key, widths in plan.sections.items() for name in find_layers(model, [key], "sections")}
     if stray := sections.keys() - columns.keys():
@@ -55,15 +62,15 @@ def apply_plan(model: Any, plan: Plan | None, state: ModelState, config: Config)
     splitter.check_ties(model)
     _share_out_heads(model)
 
-    partial = find_layers(model, plan.partial, "partial")
-    sequence.mark_partial(model, [*blocks, *partial], state)
-    sequence.split_blocks(blocks)
+    sequence.mark_partial(model, [*blocks, *find_layers(model, plan.partial, "partial")], state)
+    sequence.split_blocks(blocks, half_hidden)
 
 
 class _Splitter:
-    def __init__(self, state: ModelState, blocks: list[str]) -> None:
+    def __init__(self, state: ModelState, blocks: list[str], half_hidden: bool) -> None:
         self._state = state
         self._blocks = blocks
+        self._half_hidden = half_hidden
         self._mp = topology.current().mp
         self._fields: dict[int, str] = {}
         """The plan's field for each layer that has been split, by the layer's identity."""
@@ -118,6 +125,7 @@ class _Splitter:
             self._convert(name, layer, VocabularyLinear, width, each * self._mp.size, layer.bias is not None)
         else:
             self._convert(name, layer, VocabularyEmbedding, each * self._mp.size, width)
+            layer.half_output = self._half_hidden
         layer.vocabulary_size = size
 
     def check_ties(self, model: nn.Layer) -> None:
@@ -226,10 +234,15 @@ class ColumnLinear(ColumnParallelLinear):
                 "The layer that takes a column layer's output belongs in Plan.row."
             )
         if self.in_sequence:
-            x = sequence.gather_for_matmul(x, self.planned_name)
+            sequence.check_is_part(x, f"The input of {self.planned_name}")
+        activation = getattr(self, "activation", None)
+        if not on_cpu(x):
+            return ACTIVATIONS[activation](overlap.column_linear(x, self.weight, self.bias, self.in_sequence))
+        if self.in_sequence:
+            x = sequence.gather(x)
         else:
-            x = private.mp_identity(x, group=self.model_parallel_group)
-        return ops.linear(x, self.weight, self.bias, getattr(self, "activation", None))
+            x = narrowed(partial(private.mp_identity, group=self.model_parallel_group), x)
+        return ops.linear(x, self.weight, self.bias, activation)
 
 
 class VocabularyLinear(ColumnLinear):
@@ -261,7 +274,7 @@ class RowLinear(RowParallelLinear):
         if self.in_sequence:
             output = sequence.sum_and_scatter(part)
         else:
-            output = private.mp_all_reduce(part, group=self.model_parallel_group)
+            output = narrowed(partial(private.mp_all_reduce, group=self.model_parallel_group), part)
         if self.bias is not None:
             output = ops.add(output, self.bias)
         if activation := getattr(self, "activation", None):
@@ -274,15 +287,20 @@ class VocabularyEmbedding(VocabParallelEmbedding):
 
     planned_name: str
     vocabulary_size: int
+    half_output: bool
 
     def forward(self, x: paddle.Tensor) -> Any:
-        self.num_embeddings = self.vocabulary_size
-        # The kernel would take an id out of range for another rank's, and give zeros.
-        x = bounds.checked(x, self.vocabulary_size, self._out_of_range)
-        output = super().forward(x)
+        """Fleet's own lookup would pass `ops.embedding` by, which knows weights in half precision."""
+        # An id out of range would be no rank's, and give zeros.
+        x, rows = bounds.checked(x, self.vocabulary_size, self._out_of_range), self.weight.shape[0]
+        mine = x // rows == self.vocab_start_index // rows
         if (padding_id := private.padding_id.of(self, None)) is not None:
-            output = output * (x != padding_id % self.vocabulary_size).unsqueeze(-1).astype(output.dtype)
-        return output
+            mine = paddle.logical_and(mine, x != padding_id % self.vocabulary_size)
+        with bounds.deferred(None):
+            found = functional.embedding(x % rows, self.weight)
+        part = ops.to_float32(found)
+        part = cast(part * mine.unsqueeze(-1).cast(part.dtype), found.dtype)
+        return narrowed(partial(private.mp_all_reduce, group=self.model_parallel_group), part, self.half_output)
 
     def _out_of_range(self, lowest: int, highest: int) -> str:
         return (
