@@ -1,13 +1,13 @@
 """A group's collectives, on flat arrays. Each member reduces its own part, in the members' order.
 
 So a result has the same bits on every member and in every run, however a tensor is cut into buckets. No member sends
-more than it would in a ring, and nothing is copied but by the sockets.
+more than it would in a ring.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,6 @@ from ppfleetx.distributed.cpu_backend.stream import Stream
 
 # Up to this size, one round of messages is faster than two with fewer bytes.
 SMALL_BYTES = 1 << 18
-# What is received is added up in pieces that stay in the cache.
-CHUNK_BYTES = 1 << 19
 _FUNCTIONS: dict[str, Any] = {
     "SUM": np.add,
     "AVG": np.add,
@@ -55,31 +53,29 @@ class Reduction(NamedTuple):
 
 def reduce_scatter(stream: Stream, out: np.ndarray, parts: Sequence[np.ndarray], reduction: Reduction) -> None:
     """`out` may be this member's own part."""
-    for member in stream.others:
-        stream.post(member, _apart_from(out, parts[member]))
-    own = parts[stream.rank]
-    own = own if own.ctypes.data == out.ctypes.data else _apart_from(out, own)
-    length = CHUNK_BYTES // out.itemsize
-    received = np.empty((stream.size, min(length, out.size)), out.dtype)
-    for start in range(0, out.size, length):
-        target = out[start : start + length]
-        rows = list(received[:, : target.size])
-        rows[stream.rank] = own[start : start + length]
-        for member in stream.others:
-            stream.receive(member, rows[member])
-        reduction.combine(rows, target)
+    parts = [part.copy() if np.may_share_memory(out, part) and not _starts_at(out, part) else part for part in parts]
+    pieces = _pieces(stream, max(parts, key=len))
+    scratch = {member: np.empty_like(out[pieces[0]]) for member in stream.others}
+    for piece in pieces:
+        target = out[piece]
+        rows = stream.exchange(
+            {member: parts[member][piece] for member in stream.others},
+            {member: row[: target.size] for member, row in scratch.items()},
+        )
+        rows[stream.rank] = parts[stream.rank][piece]
+        reduction.combine([rows[member] for member in range(stream.size)], target)
 
 
 def all_gather(stream: Stream, whole: np.ndarray, part: np.ndarray) -> None:
     rows = list(whole.reshape(stream.size, part.size))
-    if part.ctypes.data != rows[stream.rank].ctypes.data:
+    if not _starts_at(part, rows[stream.rank]):
         rows[stream.rank][...] = part
     _share(stream, dict(enumerate(rows)))
 
 
 def all_reduce(stream: Stream, values: np.ndarray, reduction: Reduction) -> None:
     if values.nbytes <= SMALL_BYTES:
-        reduce_scatter(stream, values, [values.copy()] * stream.size, reduction)
+        reduce_scatter(stream, values, [values] * stream.size, reduction)
     else:
         parts = np.array_split(values, stream.size)
         reduce_scatter(stream, parts[stream.rank], parts, reduction)
@@ -95,26 +91,37 @@ def broadcast(stream: Stream, values: np.ndarray, source: int) -> None:
     """Of a large array the source sends each member a part, which that member passes on."""
     targets = [member for member in range(stream.size) if member != source]
     is_split = values.nbytes > SMALL_BYTES and len(targets) > 1
-    parts = dict(
-        zip(targets, np.array_split(values, len(targets)) if is_split else [values] * len(targets), strict=True)
-    )
+    split = np.array_split(values, len(targets)) if is_split else [values] * stream.size
+    parts = dict(zip(targets, split, strict=False))
     if stream.rank == source:
-        for member, part in parts.items():
-            stream.post(member, part)
+        _move(stream, parts, {}, split[0])
     else:
-        stream.receive(source, parts[stream.rank])
-        if is_split:
-            _share(stream, parts)
+        _move(stream, {}, {source: parts[stream.rank]}, split[0])
+    if is_split:
+        _share(stream, parts)
 
 
-def _share(stream: Stream, parts: dict[int, np.ndarray]) -> None:
-    """Each of these members sends its part to the others."""
-    others = [member for member in stream.others if member in parts]
-    for member in others:
-        stream.post(member, parts[stream.rank])
-    for member in others:
-        stream.receive(member, parts[member])
+def _share(stream: Stream, parts: Mapping[int, np.ndarray]) -> None:
+    """Each of these members sends its part to the rest of them."""
+    theirs = {member: parts[member] for member in stream.others if member in parts and stream.rank in parts}
+    _move(stream, dict.fromkeys(theirs, parts[stream.rank]) if theirs else {}, theirs, max(parts.values(), key=len))
 
 
-def _apart_from(out: np.ndarray, part: np.ndarray) -> np.ndarray:
-    return part.copy() if np.may_share_memory(out, part) else part
+def _move(
+    stream: Stream, sent: Mapping[int, np.ndarray], targets: Mapping[int, np.ndarray], longest: np.ndarray
+) -> None:
+    for piece in _pieces(stream, longest):
+        wanted = {member: target[piece] for member, target in targets.items()}
+        for member, values in stream.exchange({to: part[piece] for to, part in sent.items()}, wanted).items():
+            if values is not wanted[member]:
+                wanted[member][...] = values
+
+
+def _pieces(stream: Stream, longest: np.ndarray) -> list[slice]:
+    """One for each round. All members take part in the same number, and in one even if there is nothing to send."""
+    length = stream.piece_bytes // longest.itemsize
+    return [slice(start, start + length) for start in range(0, max(1, longest.size), length)]
+
+
+def _starts_at(array: np.ndarray, other: np.ndarray) -> bool:
+    return array.ctypes.data == other.ctypes.data

@@ -33,8 +33,8 @@ class CpuProcessGroup:
 
     def __init__(self, peers: Peers, group_id: int, rank: int, size: int) -> None:
         self._peers, self._id, self._rank = peers, group_id, rank
-        self._members = peers.members(group_id, rank, size)
-        self._stream = Stream(peers, f"collectives/{group_id}", self._members, rank)
+        self._stream = Stream(peers, group_id, rank, size)
+        self._members = self._stream.members
         self._channels: dict[tuple[str, int], Channel] = {}
         self._batch: list[Task] | None = None
 
@@ -65,7 +65,7 @@ class CpuProcessGroup:
     # Collectives
 
     def barrier(self, device_id: int = -1) -> Task:
-        return self._stream.start("barrier", lambda: None, True)
+        return self._stream.start("barrier", lambda: self._stream.exchange({}, {}), True)
 
     def all_reduce(self, tensor: Tensor, op: Any = _SUM, sync_op: bool = True) -> Task:
         what = f"all_reduce of {_describe(tensor)}"

@@ -59,10 +59,13 @@ class Peers:
         store.set(rendezvous.NAMESPACE, namespace)
         return store
 
-    def members(self, group_id: int, rank: int, size: int) -> list[int]:
-        """Wait for a new group's members, and return their ranks in the job."""
-        self._client.set(f"member/{group_id}/{rank}", str(self.rank).encode())
-        return [int(self._get(f"member/{group_id}/{member}", None)) for member in range(size)]
+    def members(self, group_id: int, rank: int, size: int, note: str) -> list[tuple[int, str]]:
+        """Wait for a new group's members, and return each one's rank in the job and its note."""
+        self._client.set(f"member/{group_id}/{rank}", json.dumps([self.rank, note]).encode())
+        return [tuple(json.loads(self._get(f"member/{group_id}/{member}", None))) for member in range(size)]
+
+    def shares_host(self, peer: int) -> bool:
+        return bool(self._addresses[peer][0] == self._addresses[self.rank][0])
 
     def open_link(self, purpose: str, peer: int) -> socket.socket:
         with self.blaming(peer):

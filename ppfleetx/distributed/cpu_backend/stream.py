@@ -1,4 +1,4 @@
-"""Stands in for a group's communication stream: it runs the group's collectives in order, over sockets."""
+"""Stands in for a group's communication stream: it runs the group's collectives in order."""
 
 from __future__ import annotations
 
@@ -8,31 +8,48 @@ import queue
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
+from ppfleetx.distributed.cpu_backend import outbox
 from ppfleetx.distributed.cpu_backend.channel import Task, as_bytes
 from ppfleetx.distributed.cpu_backend.peers import GLANCE_SECONDS, Peers
 from ppfleetx.distributed.timers import span
 from ppfleetx.errors import RunError
 
-_GREETING = struct.Struct("!64s")
+# The collective; where in the sender's outbox its data is; and whether the sender can read the receiver's outbox.
+_GREETING = struct.Struct("!64sq?")
+_ON_THE_LINK = -1
+# What a member sends in a round, to all others together. It stays in the cache, and bounds the memory needed.
+_ROUND_BYTES = 1 << 22
+_LEAST_PIECE_BYTES = 1 << 18
+# Less than this goes with the greeting, even within a machine.
+SHARED_BYTES = 1 << 14
 
 
 class Stream:
     """A collective that is not waited for at once runs on the group's thread, so a late member holds nobody up.
 
-    Each begins with a greeting that names it, by which members see that all are doing the same thing.
+    It is made of rounds. In each, every member greets every other with the collective's name, so all see that they do
+    the same thing. A greeting also shows that its sender has read the round before: an outbox has room for two
+    rounds, and needs no lock.
     """
 
-    def __init__(self, peers: Peers, purpose: str, members: Sequence[int], rank: int) -> None:
-        self.rank, self.size = rank, len(members)
-        self.others = [member for member in range(self.size) if member != rank]
-        self._peers, self._purpose, self._members = peers, purpose, members
+    def __init__(self, peers: Peers, group_id: int, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self.others = [member for member in range(size) if member != rank]
+        self.piece_bytes = max(_LEAST_PIECE_BYTES, _ROUND_BYTES >> max(0, size - 2).bit_length())
+        self._peers, self._purpose = peers, f"collectives/{group_id}"
         self._links: dict[int, socket.socket] = {}
         self._unsent: dict[int, collections.deque[memoryview]] = {}
-        self._what, self._ungreeted = "", set[int]()
+        self._what, self._rounds = "", 0
+
+        self._outbox, address = outbox.create(2 * size * self.piece_bytes)
+        self.members, addresses = zip(*peers.members(group_id, rank, size, address), strict=True)
+        near = [member for member in self.others if peers.shares_host(self.members[member])]
+        self._inboxes = {member: box for member in near if (box := outbox.attach(addresses[member])) is not None}
+        self._readers: set[int] = set()
 
         self._queue: queue.SimpleQueue[Pending] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -41,7 +58,7 @@ class Stream:
         # The rank that the thread waits for. A list, so that each wait has an identity.
         self._awaited: list[int | None] = [None]
 
-    def start(self, what: str, collective: Callable[[], None], sync_op: bool) -> Task:
+    def start(self, what: str, collective: Callable[[], object], sync_op: bool) -> Task:
         if sync_op:
             self.synchronize()
             with span("communication"):
@@ -71,17 +88,27 @@ class Stream:
         if self._error is not None:
             raise self._error
 
-    # What a collective is made of
+    def exchange(self, sent: Mapping[int, np.ndarray], wanted: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+        """One round, with at most `piece_bytes` for each member.
 
-    def post(self, member: int, values: np.ndarray) -> None:
-        """Send `values`, without a copy. They must not change until the member has them."""
-        if values.size:
-            self._unsent.setdefault(member, collections.deque()).append(as_bytes(values))
-
-    def receive(self, member: int, target: np.ndarray) -> None:
-        """Fill `target`, and meanwhile send what has been posted."""
-        self._check_greeting(member)
-        self._read(member, as_bytes(target))
+        What a member has sent comes back in its array of `wanted`, or as a view that is valid until the next round.
+        """
+        self._post(sent)
+        received = {}
+        for member in self.others:
+            place = self._read_greeting(member)
+            if (target := wanted.get(member)) is None:
+                continue
+            if place == _ON_THE_LINK:
+                self._read(member, as_bytes(target))
+                received[member] = target
+            else:
+                received[member] = self._inboxes[member][place : place + target.nbytes].view(target.dtype)
+        while self._unsent:
+            with self._waiting_for(member := next(iter(self._unsent))):
+                while member in self._unsent:
+                    self._pause()
+        return received
 
     # Parts
 
@@ -96,34 +123,43 @@ class Stream:
             del task.collective  # It holds the tensors' memory.
             task.done.set()
 
-    def _run(self, what: str, collective: Callable[[], None]) -> None:
-        self._what, self._ungreeted = what, set(self.others)
-        for member in self.others:
-            self._unsent.setdefault(member, collections.deque()).append(memoryview(_GREETING.pack(what.encode())))
+    def _run(self, what: str, collective: Callable[[], object]) -> None:
+        self._what = what
         collective()
-        for member in self.others:
-            self._check_greeting(member)
-        self._send()
-        while self._unsent:
-            with self._waiting_for(member := next(iter(self._unsent))):
-                while member in self._unsent:
-                    self._pause()
-                    self._send()
 
-    def _check_greeting(self, member: int) -> None:
-        if member in self._ungreeted:
-            self._ungreeted.remove(member)
-            self._read(member, memoryview(theirs := bytearray(_GREETING.size)))
-            if theirs != _GREETING.pack(self._what.encode()):
-                other = theirs.rstrip(b"\0").decode(errors="replace")
-                raise RunError(
-                    f"The ranks are out of step: rank {self._peers.rank} called {self._what}, and rank "
-                    f"{self._members[member]} called {other}. All must make the same exchanges in the same order."
-                )
+    def _post(self, sent: Mapping[int, np.ndarray]) -> None:
+        self._rounds += 1
+        free, places = self._rounds % 2 * self.size * self.piece_bytes, {}
+        for member in self.others:
+            data, place = memoryview(b""), _ON_THE_LINK
+            if (values := sent.get(member)) is not None:
+                if self._outbox is not None and member in self._readers and values.nbytes >= SHARED_BYTES:
+                    if (key := (values.ctypes.data, values.nbytes)) not in places:  # A gather sends all the same.
+                        self._outbox[free : free + values.nbytes] = values.view(np.uint8)
+                        places[key], free = free, free + self.piece_bytes
+                    place = places[key]
+                else:
+                    data = as_bytes(values)
+            greeting = _GREETING.pack(self._what.encode(), place, member in self._inboxes)
+            self._unsent[member] = collections.deque([memoryview(greeting), data])
+        self._send()
+
+    def _read_greeting(self, member: int) -> int:
+        self._read(member, memoryview(greeting := bytearray(_GREETING.size)))
+        what, place, is_reader = _GREETING.unpack(greeting)
+        if (other := what.rstrip(b"\0").decode(errors="replace")) != self._what:
+            raise RunError(
+                f"The ranks are out of step: rank {self._peers.rank} called {self._what}, and rank "
+                f"{self.members[member]} called {other}. All must make the same exchanges in the same order."
+            )
+        if is_reader:
+            self._readers.add(member)
+        return int(place)
 
     def _read(self, member: int, buffer: memoryview) -> None:
-        self._send()
-        peer = self._members[member]
+        if not buffer:
+            return
+        peer = self.members[member]
         with self._waiting_for(member), self._peers.blaming(peer):
             link = self._peers.link_from(self._purpose, peer)
             while buffer:
@@ -131,7 +167,6 @@ class Stream:
                     count = link.recv_into(buffer)
                 except BlockingIOError:
                     self._pause(link)
-                    self._send()
                     continue
                 if not count:
                     raise ConnectionResetError
@@ -141,9 +176,9 @@ class Stream:
         """As much as the connections take without waiting."""
         for member, buffers in list(self._unsent.items()):
             if member not in self._links:
-                self._links[member] = self._peers.open_link(self._purpose, self._members[member])
+                self._links[member] = self._peers.open_link(self._purpose, self.members[member])
                 self._links[member].setblocking(False)
-            with self._peers.blaming(self._members[member]), contextlib.suppress(BlockingIOError):
+            with self._peers.blaming(self.members[member]), contextlib.suppress(BlockingIOError):
                 count = self._links[member].sendmsg(buffers)
                 while buffers and count >= len(buffers[0]):
                     count -= len(buffers.popleft())
@@ -154,16 +189,17 @@ class Stream:
 
     def _pause(self, incoming: socket.socket | None = None) -> None:
         self._peers.await_any([incoming] if incoming else [], [self._links[member] for member in self._unsent])
+        self._send()
 
     @contextlib.contextmanager
     def _waiting_for(self, member: int) -> Iterator[None]:
-        self._awaited = [peer := self._members[member]]
+        self._awaited = [peer := self.members[member]]
         with contextlib.nullcontext() if threading.current_thread() is self._thread else self._peers.waiting_for(peer):
             yield
 
 
 class Pending(Task):
-    def __init__(self, stream: Stream, what: str, collective: Callable[[], None]) -> None:
+    def __init__(self, stream: Stream, what: str, collective: Callable[[], object]) -> None:
         self._stream, self.what, self.collective = stream, what, collective
         self.done = threading.Event()
 

@@ -1,6 +1,9 @@
 """The adapter's exchanges and operators, against NumPy and one process."""
 
+import socket
+import sys
 import time
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -11,7 +14,7 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 
 from ppfleetx.config import resolve
 from ppfleetx.distributed import startup
-from ppfleetx.distributed.cpu_backend import collectives
+from ppfleetx.distributed.cpu_backend import collectives, stream
 from tests.support.ranks import run_ranks
 
 SIZE = 3
@@ -42,11 +45,11 @@ def check_reductions(rank):
 
 
 def check_collectives_in_place_on_views_of_a_bucket(rank):
-    """Of several chunks and more than a socket holds. Each waits for the last by the stream's order alone."""
-    length = 700_001
-    numbers = np.random.default_rng(0).integers(-20, 20, (SIZE, SIZE * length + 8))
-    total = numbers.sum(0)
-    for dtype in ("float32", "float64", "bfloat16", "float16", "int32", "int64"):
+    """Each waits for the last by the stream's order alone. The longest takes several rounds."""
+    for dtype in ("float32", "bfloat16", "float16", "int32", "int64", "float64"):
+        length = 300_001 if dtype == "float64" else 101
+        numbers = np.random.default_rng(0).integers(-20, 20, (SIZE, SIZE * length + 8))
+        total = numbers.sum(0)
         flat = paddle.to_tensor(numbers[rank].astype("float32")).astype(dtype)
         bucket, own = flat._slice(3, 3 + SIZE * length), flat._slice(3 + rank * length, 3 + (rank + 1) * length)
         dist.stream.reduce_scatter(own, bucket, sync_op=False)
@@ -70,6 +73,15 @@ def check_sums_follow_the_order_of_the_ranks(rank):
     dist.stream.all_reduce(whole)
     np.testing.assert_array_equal(whole, expected)
     np.testing.assert_array_equal(part, np.split(expected, SIZE)[rank])
+
+
+def check_ranks_of_one_machine_send_only_greetings(rank):
+    if sys.platform == "linux" and stream.SHARED_BYTES < 1e9:
+        tensor, sent, send = paddle.ones([1 << 20]), [], socket.socket.sendmsg
+        with mock.patch.object(socket.socket, "sendmsg", lambda *call: sent.append(send(*call)) or sent[-1]):
+            dist.all_reduce(tensor)
+        assert 0 < sum(sent) < 1000
+        assert (tensor == SIZE).all()
 
 
 def check_bfloat16_is_rounded_once_to_the_nearest_even(rank):
@@ -236,12 +248,13 @@ def check_ranks_out_of_step_are_told(rank):
 def run_checks():
     startup.start(resolve({"Global": {"device": "cpu"}, "Distributed": {"mp_degree": SIZE}}))
     checks = [check for name, check in globals().items() if name.startswith("check_")]
-    for collectives.SMALL_BYTES in (collectives.SMALL_BYTES, 0):
+    # As shipped, and then every tensor as a large one: through shared memory, and as between machines.
+    for limits in [(collectives.SMALL_BYTES, stream.SHARED_BYTES), (0, 0), (0, 1e9)]:
+        collectives.SMALL_BYTES, stream.SHARED_BYTES = limits
         for check in checks:
-            if collectives.SMALL_BYTES or check is not check_collectives_in_place_on_views_of_a_bucket:
-                check(dist.get_rank())
+            check(dist.get_rank())
     return len(checks)
 
 
 def test_exchanges_and_operators():
-    assert run_ranks(run_checks, SIZE) == [17] * SIZE
+    assert run_ranks(run_checks, SIZE) == [18] * SIZE
