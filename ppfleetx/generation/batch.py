@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import paddle
 
 from ppfleetx import device
 from ppfleetx.generation.completion import Completion
 from ppfleetx.generation.decoder import Cache, Decoder, StepInputs
-from ppfleetx.generation.sampling import score
+from ppfleetx.generation.picking import Pick, pick
+from ppfleetx.ops.precision import holding_casts
 
 PROMPT_CHUNK = 512
 """Prompt tokens in one forward pass. It bounds the memory for activations and logits."""
@@ -25,6 +28,7 @@ class Batch:
         self._waiting: deque[Completion] = deque()
         self._running: list[Completion] = []  # in the order of the cache's rows
         self._cache = Cache(0, 0)
+        self._casts: dict[Any, Any] = {}  # of float32 weights, kept for as long as any row runs
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -74,13 +78,18 @@ class Batch:
             first = int(starts[begin])
             packed.begin_step(1, first, len(chunk))
             inputs = tokens[None, chunk], positions[None, chunk], starts[None, chunk] - first
-            for column, logits in zip(wanted, self._logits(*inputs, np.array(wanted) - begin, packed), strict=True):
+            logits = self._logits(*inputs, np.array(wanted) - begin, packed)
+            picks = []
+            for row, column in enumerate(wanted):
                 for completion in readers.get(column, ()):
-                    if column == span_of[completion][-1]:
-                        completion.advance(logits)
-                    else:
-                        top = completion.sampling.prompt_logprobs or 0
-                        completion.prompt_logprobs.append(score(logits, int(tokens[column + 1]), top))
+                    if column != span_of[completion][-1]:
+                        given = Pick(row, int(tokens[column + 1]), completion.sampling.prompt_logprobs)
+                        picks.append((completion, given))
+                    elif completion.remaining:
+                        picks.append((completion, _next_token(row, completion)))
+                    else:  # Only the prompt's scores were wanted.
+                        completion.finish_reason = "length"
+            _advance(logits, picks)
 
         if unfinished := [completion for completion in joining if not completion.finish_reason]:
             self._make_room(unfinished)
@@ -94,17 +103,17 @@ class Batch:
         longest = int(lengths.max())
         self._cache.begin_step(len(tokens), self._cache.end - longest, 1)
         logits = self._logits(tokens, lengths, longest - lengths, np.arange(len(tokens)), self._cache)
-        for completion, row in zip(self._running, logits, strict=True):
-            completion.advance(row)
+        _advance(logits, [(completion, _next_token(row, completion)) for row, completion in enumerate(self._running)])
         for index in reversed(range(len(self._running))):
             if self._running[index].finish_reason:
                 self._vacate(index)
 
     def _logits(
         self, tokens: np.ndarray, positions: np.ndarray, starts: np.ndarray, wanted: np.ndarray, cache: Cache
-    ) -> np.ndarray:
+    ) -> paddle.Tensor:
         step = StepInputs(*(device.to_tensor(array, "int64") for array in (tokens, positions, starts, wanted)))
-        return device.host_array(self._decoder.logits(step, cache))
+        with holding_casts(self._casts):
+            return self._decoder.logits(step, cache)
 
     def _make_room(self, joining: Sequence[Completion] = ()) -> None:
         """Make the cache fit the running and the joining rows, and one more token of each."""
@@ -123,6 +132,19 @@ class Batch:
             self._running[index] = last
         if not self._running:
             self._cache = Cache(0, 0)
+            self._casts.clear()
+
+
+def _next_token(row: int, completion: Completion) -> Pick:
+    return Pick(row, completion.sampler, completion.sampling.logprobs)
+
+
+def _advance(logits: paddle.Tensor, picks: Sequence[tuple[Completion, Pick]]) -> None:
+    for (completion, one), (token, score) in zip(picks, pick(logits, [one for _, one in picks]), strict=True):
+        if one.token is completion.sampler:
+            completion.advance(token, score)
+        elif score is not None:
+            completion.prompt_logprobs.append(score)
 
 
 def _cached_length(completion: Completion) -> int:

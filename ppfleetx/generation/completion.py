@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
-import numpy as np
-
-from ppfleetx.generation.sampling import Sampler, Sampling, TokenScore, score
+from ppfleetx.generation.sampling import Sampler, Sampling, TokenScore
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
@@ -98,7 +96,7 @@ class Completion:
         self.finish_reason: Literal["stop", "length"] | None = None
         self._limit = limit
         self._end_ids = end_ids
-        self._sampler = sampler
+        self.sampler = sampler
         self._text = text
 
     @property
@@ -111,14 +109,10 @@ class Completion:
         """How many more tokens there can be."""
         return 0 if self.finish_reason else self._limit - len(self.token_ids)
 
-    def advance(self, logits: np.ndarray) -> None:
-        if not self.remaining:  # Only the prompt's scores were wanted.
-            self.finish_reason = "length"
-            return
-        token = self._sampler.choose(logits)
+    def advance(self, token: int, score: TokenScore | None) -> None:
         self.token_ids.append(token)
-        if self.sampling.logprobs is not None:
-            self.logprobs.append(score(logits, token, self.sampling.logprobs))
+        if score is not None:
+            self.logprobs.append(score)
         ended = token in self._end_ids
         piece = ""
         if self._text is not None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,7 +85,7 @@ class Sampler:
     ) -> None:
         if sampling.min_new_tokens and len(end_ids) >= vocab_size:
             raise ConfigError("stop_token_ids holds every token, so none is left for the minimum number of new tokens.")
-        self._sampling = sampling
+        self.sampling = sampling
         self._random = np.random.default_rng(None if sampling.seed is None else [sampling.seed, stream])
         self._end_ids = list(end_ids)
         self._chosen = 0
@@ -99,37 +99,61 @@ class Sampler:
 
     def choose(self, logits: np.ndarray) -> int:
         """The next token. `logits` is left as it is."""
-        sampling = self._sampling
-        logits = self._adjusted(logits)
+        if (adjustment := self.adjustment()) is not None:
+            ids, terms = adjustment
+            logits = logits.astype(np.float64)
+            logits[ids] = adjusted(logits[ids], terms, np.where)
         token = int(logits.argmax())
-        if not math.isfinite(logits[token]):
-            raise RunError("The logits are not finite. The weights may come from a run that diverged.")
-        if sampling.temperature > 0:
-            candidates, weights = _likeliest(logits, sampling)
+        require_finite(logits[token])
+        if self.sampling.temperature > 0:
+            candidates, weights = _likeliest(logits, self.sampling)
             bounds = np.cumsum(weights)
-            token = int(candidates[np.searchsorted(bounds, self._random.random() * bounds[-1], side="right")])
+            token = int(candidates[np.searchsorted(bounds, self.draw() * bounds[-1], side="right")])
+        self.record(token)
+        return token
+
+    # The parts of `choose` that stay on the host when the logits are on an accelerator.
+
+    def adjustment(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The tokens whose logits change, and the four rows of `adjusted`'s terms for them."""
+        sampling = self.sampling
+        ruled_out = self._end_ids if self._chosen < sampling.min_new_tokens else []
+        if not (self._penalised or sampling.logit_bias or ruled_out):
+            return None
+        ids = np.array([*sampling.logit_bias, *ruled_out], np.int64)
+        if self._penalised:
+            changed = self._seen.copy()
+            changed[ids] = True
+        ids = np.flatnonzero(changed) if self._penalised else np.unique(ids)
+        bias, repetition, frequency, presence = terms = np.zeros((4, len(ids)))
+        bias[np.searchsorted(ids, list(sampling.logit_bias))] = list(sampling.logit_bias.values())
+        repetition[:] = 1
+        if self._penalised:
+            repetition[self._seen[ids]] = sampling.repetition_penalty
+            frequency[:] = sampling.frequency_penalty * self._counts[ids]
+            presence[:] = sampling.presence_penalty * (self._counts[ids] > 0)
+        presence[np.searchsorted(ids, ruled_out)] = np.inf
+        return ids, terms
+
+    def draw(self) -> float:
+        return self._random.random()
+
+    def record(self, token: int) -> None:
         self._chosen += 1
         if self._penalised:
             self._counts[token] += 1
             self._seen[token] = True
-        return token
 
-    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
-        sampling = self._sampling
-        too_short = self._chosen < sampling.min_new_tokens
-        if not (self._penalised or sampling.logit_bias or too_short):
-            return logits
-        logits = logits.astype(np.float64)
-        for token, bias in sampling.logit_bias.items():
-            logits[token] += bias
-        if self._penalised:
-            seen = np.flatnonzero(self._seen)
-            values, counts = logits[seen], self._counts[seen]
-            values = np.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
-            logits[seen] = values - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
-        if too_short:
-            logits[self._end_ids] = -np.inf
-        return logits
+
+def adjusted(values: Any, terms: Any, where: Callable[..., Any]) -> Any:
+    """Logits after the bias and the penalties, as arrays or as tensors."""
+    values = values + terms[0]
+    return where(values > 0, values / terms[1], values * terms[1]) - terms[2] - terms[3]
+
+
+def require_finite(logit: float) -> None:
+    if not math.isfinite(logit):
+        raise RunError("The logits are not finite. The weights may come from a run that diverged.")
 
 
 def _likeliest(logits: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
@@ -160,8 +184,7 @@ class TokenScore(NamedTuple):
 
 def score(logits: np.ndarray, token: int, top: int) -> TokenScore:
     largest = logits.max()
-    if not np.isfinite(largest):
-        raise RunError("The logits are not finite. The weights may come from a run that diverged.")
+    require_finite(largest)
     normaliser = float(largest) + float(np.log(np.exp(logits - largest).sum(dtype=np.float64)))
     best: list[int] = []
     if top := min(top, len(logits)):

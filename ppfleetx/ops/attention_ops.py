@@ -81,6 +81,14 @@ def _native(
     return rounded(cpu_attention.attention(inputs, form), operands)
 
 
+def _grouped(q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, starts: Any, *options: Any) -> paddle.Tensor:
+    """Attention for one token. The heads of a group pose as queries of one head, so that no key is repeated."""
+    (batch, _, heads, dim), kv_heads = q.shape, k.shape[2]
+    queries = q.reshape([batch, kv_heads, heads // kv_heads, dim]).transpose([0, 2, 1, 3])
+    starts = None if starts is None else starts.expand([batch, heads // kv_heads])
+    return gpu.attention(queries, k, v, False, starts, *options).transpose([0, 2, 1, 3]).reshape(q.shape)
+
+
 def _rotated(x: paddle.Tensor, cos: paddle.Tensor, sin: paddle.Tensor) -> paddle.Tensor:
     if not paddle.in_dynamic_mode():
         return reference.rotary(x, cos, sin)
@@ -125,6 +133,8 @@ def attention(
     if not paddle.in_dynamic_mode() or q.dtype == paddle.float64:
         return reference.attention(q, k, v, causal, starts, dropout, scale, paddle.float32)
     if not on_cpu(q):
+        if shape[1] == 1 and shape[2] > key_shape[2]:
+            return _grouped(q, k, v, starts, dropout, scale, implementation)
         return gpu.attention(q, k, v, causal, _each_row(starts, shape[0]), dropout, scale, implementation)
     out = reference.attention(
         widened(q), widened(k), widened(v), causal, starts, dropout, scale, state.policy.attention

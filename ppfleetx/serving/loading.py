@@ -37,5 +37,5 @@ def load_generator(
         export = Export.find(folder)
         decoder = ExportedDecoder(export)
         return Generator(decoder, given or Tokenizer.find(export.path), max_batch_size=max_batch_size)
-    language_model, own = load_language_model(str(model))
+    language_model, own = load_language_model(str(model), dtype)
     return Generator(language_model, given or own, dtype=dtype, max_batch_size=max_batch_size)

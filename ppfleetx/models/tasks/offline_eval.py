@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ppfleetx import device
 from ppfleetx.config.schema.serving import OfflineEvalKeys
 from ppfleetx.core.types import Loss
 from ppfleetx.data.datasets.collate import gpt_collate_fn, next_token_sample, pure
@@ -19,7 +18,7 @@ from ppfleetx.data.loading.sampler import Sampler
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.fileio import read_text
-from ppfleetx.generation.sampling import score
+from ppfleetx.generation.picking import Pick, pick
 from ppfleetx.log import logger, notice
 from ppfleetx.models.tasks.language_modeling import TextModule
 
@@ -159,9 +158,11 @@ class GPTEvalModule(TextModule):
         targets = labels.ravel()[scored]
         if not self._settings.cloze_eval:
             return Loss(self.model.head(hidden, paddle.to_tensor(targets)).sum(), float(len(scored)))
-        logits = device.host_array(self.model.head(hidden))
-        loss = -sum(score(row, int(target), 0).logprob for row, target in zip(logits, targets, strict=True))
-        wrong_rows = np.unique(scored[logits.argmax(-1) != targets] // labels.shape[1])
+        logits = self.model.head(hidden)
+        picks = [Pick(row, target, 1) for row, target in enumerate(targets.tolist())]
+        scores = [score for _, score in pick(logits, picks) if score is not None]
+        loss = -sum(score.logprob for score in scores)
+        wrong_rows = np.unique(scored[np.array([score.top[0][0] for score in scores]) != targets] // labels.shape[1])
         accuracy = float(len(labels) - len(wrong_rows)), float(len(labels))
         return Loss(paddle.to_tensor(loss, "float32"), float(len(scored)), {"accuracy": accuracy})
 

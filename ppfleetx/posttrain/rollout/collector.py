@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ppfleetx.config import load_named
 from ppfleetx.config.schema.posttrain import RolloutKeys
 from ppfleetx.core import Learner
+from ppfleetx.core.weights import each_whole_tensor
 from ppfleetx.data.datasets.prompts import Prompt
 from ppfleetx.data.formats.jsonl import describe
 from ppfleetx.data.loading.fetcher import blame
@@ -19,6 +20,7 @@ from ppfleetx.distributed.timers import span
 from ppfleetx.distributed.topology import all_or_none
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.generation import Sampling
+from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.posttrain.rollout.engine import LocalEngine, RolloutEngine
 from ppfleetx.posttrain.rollout.record import Rollout
 
@@ -92,12 +94,21 @@ class Collector:
         with span("forward"), preserved_streams():
             self.engine.wake()
             try:
-                self.engine.update_weights(self._module.plain_weights(self._learner.each_whole_weight()))
+                self.engine.update_weights(self._weights())
                 all_or_none(lambda: self._converse(mine, greedy))
             finally:
                 self.engine.sleep()
         parts = group.gather([rollout for rollout, _ in mine])
         return [parts[index % group.size][index // group.size] for index in range(len(jobs))]
+
+    def _weights(self) -> Iterator[tuple[str, Any]]:
+        """Our own engine takes them on the device. Other engines, and what merges adapters, get arrays."""
+        learner, module = self._learner, self._module
+        are_plain = type(module).plain_weights is CausalLMModule.plain_weights and module._lora is None
+        if are_plain and type(self.engine) is LocalEngine:
+            yield from each_whole_tensor(learner.executor, learner.state)
+        else:
+            yield from module.plain_weights(learner.each_whole_weight())
 
     def _converse(self, jobs: list[_Job], greedy: bool) -> None:
         for turn in range(self._settings.max_turns):

@@ -9,7 +9,6 @@ import numpy as np
 import paddle
 
 from ppfleetx import ops
-from ppfleetx import paddle_private as private
 from ppfleetx.config import axes
 from ppfleetx.config.schema.posttrain import RolloutKeys
 from ppfleetx.core import Learner
@@ -17,6 +16,7 @@ from ppfleetx.errors import ConfigError, ModuleError
 from ppfleetx.generation import Completion, Generator, Sampling
 from ppfleetx.models.common.blocks import Execution
 from ppfleetx.models.common.causal_lm import CausalLM
+from ppfleetx.models.hf.loading import set_weights
 
 
 class RolloutEngine(Protocol):
@@ -52,14 +52,9 @@ class LocalEngine:
             with paddle.LazyGuard():
                 self.model = CausalLM(self._module.model.spec, execution)
 
-    def update_weights(self, weights: Iterable[tuple[str, np.ndarray]]) -> None:
-        if self._shared is not None:
-            return
-        parameters = dict(self._awake().named_parameters())
-        for name, values in weights:
-            if name in parameters:
-                private.set_values(parameters[name], values)
-        ops.weights_changed()
+    def update_weights(self, weights: Iterable[tuple[str, np.ndarray | paddle.Tensor]]) -> None:
+        if self._shared is None:
+            set_weights(self._awake(), weights, self._dtype)
 
     def generate(self, prompts: Sequence[Sequence[int]], samplings: Sequence[Sampling]) -> list[Completion]:
         model = self._awake()
