@@ -207,12 +207,18 @@ def accelerator_place() -> Any:
     return None if is_cpu() else _private().current_place()
 
 
-def mark_queue(place: Any) -> Callable[[], bool]:
-    """A test of whether an accelerator has finished the work that is queued now. Any thread may ask, and none waits."""
+def _use_in_this_thread(place: Any) -> None:
     import paddle
 
     if isinstance(place, paddle.CUDAPlace):  # CUDA has a current device for each thread, which starts as the first.
         _private().core.set_cuda_current_device_id(place.get_device_id())
+
+
+def mark_queue(place: Any) -> Callable[[], bool]:
+    """A test of whether an accelerator has finished the work that is queued now. Any thread may ask, and none waits."""
+    import paddle
+
+    _use_in_this_thread(place)
     return paddle.device.current_stream(place).record_event().query
 
 
@@ -286,6 +292,26 @@ def to_tensor(values: Any, dtype: str | None = None) -> paddle.Tensor:
         return paddle.to_tensor(array)
     tensor = paddle.empty([0])
     _private().set_values(tensor, array)
+    return tensor
+
+
+def upload(values: np.ndarray | paddle.Tensor, place: Any) -> paddle.Tensor:
+    """A copy on the accelerator `place`. Any thread may ask: unlike `to_tensor`, it frees the interpreter meanwhile."""
+    import numpy as np
+    import paddle
+
+    _use_in_this_thread(place)
+    if isinstance(values, paddle.Tensor):
+        source = values.detach()
+    elif values.size and values.dtype.kind in "bif" and values.dtype.isnative:
+        source = paddle.empty([0])
+        source.get_tensor().set(np.asarray(values, order="C"), paddle.CPUPlace(), True)  # Without a copy.
+    else:
+        source = paddle.to_tensor(np.asarray(values, order="C"), place="cpu")
+    if isinstance(place, paddle.CUDAPlace) and source.place.is_cpu_place() and 0 not in source.shape:
+        source = source.pin_memory()
+    tensor = _private().copy_to(source, place, True)
+    tensor.stop_gradient = getattr(values, "stop_gradient", True)
     return tensor
 
 

@@ -289,7 +289,7 @@ def stall(samples):
 hear, tell = os.pipe()
 workers = start_workers(Reader([0], stall, 0), Prefetch(2))
 for _ in range(2):
-    workers.submit([Request([0], 0, 0)])
+    workers.read([Request([0], 0, 0)])
     os.read(hear, 1)
 if sys.argv[1] == "killed":
     os.kill(os.getpid(), signal.SIGKILL)

@@ -1,5 +1,7 @@
 """Datasets, transforms and collators that make tensors of their own."""
 
+import itertools
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,12 +9,14 @@ import paddle
 import pytest
 
 from ppfleetx.config import resolve
-from ppfleetx.data.datasets.collate import pure
+from ppfleetx.data.datasets.collate import gpt_collate_fn, pure, shifted_sample
 from ppfleetx.data.loading.feed import Feed
+from ppfleetx.data.loading.language_batch import last_check
 from ppfleetx.distributed import startup
 from ppfleetx.errors import DataError
+from tests import standin
 from tests.support import devices
-from tests.support.on_device import on_device, params
+from tests.support.on_device import on_device, params, run_on
 from tests.support.regression import settings
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (4, 2, 2, 3), dtype="uint8")
@@ -115,3 +119,65 @@ def test_a_dataset_that_lives_on_the_device_needs_no_workers(device, tmp_path):
     np.testing.assert_array_equal(first_batch(config, dataset)[0].numpy(), SCALED)
     with pytest.raises(DataError, match=r"(?s)TensorDataset.*cannot use the accelerator.*num_workers to 0"):
         first_batch(config, dataset, num_workers=1)
+
+
+class Numbered(paddle.io.Dataset):
+    """Images of a real size that show their index and a random draw."""
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        if index == 17:
+            raise OSError("a broken file")
+        return np.full((3, 224, 224), index + np.random.rand(), "f4"), np.int64(index)
+
+
+class Tokens(paddle.io.Dataset):
+    def __len__(self):
+        return 20
+
+    @pure
+    def __getitem__(self, index):
+        return shifted_sample(np.full(8, index), np.full(8, index))
+
+
+def prefetch(folder):
+    config = start(folder, standin.NAME + ":1")
+    assert config.Global.local_batch_size == 4
+
+    def read(loader, count, position=None):
+        feed, copies = Feed(loader, config, training=True), []
+        batches = feed.batches(position or feed.start, epochs=1)
+        with standin.observing(lambda kind, size: copies.append((kind, size, threading.current_thread()))):
+            taken = list(itertools.islice(batches, count))
+            feed._workers[0]._next.exception(30)
+        return batches, taken, [copy for copy in copies if copy[0] in ("h2d", "d2h")]
+
+    images = paddle.io.DataLoader(Numbered(), batch_size=4, num_workers=2)
+    tokens = paddle.io.DataLoader(Tokens(), batch_size=4, collate_fn=gpt_collate_fn)
+    for loader, sample_bytes in [(images, 3 * 224 * 224 * 4 + 8), (tokens, 8 * (3 * 8 + 4))]:
+        batches, taken, copies = read(loader, 2)
+        batches.close()
+        assert {kind for kind, _, _ in copies} == {"h2d"}
+        assert sum(size for _, size, _ in copies) == 3 * 4 * sample_bytes  # Exactly one batch ahead.
+        assert threading.main_thread() not in {thread for _, _, thread in copies}
+        assert taken[1].position["samples"] == 8
+
+        batches, (resumed,), _ = read(loader, 1, taken[0].position)
+        batches.close()
+        for one, other in zip(resumed.micro_batches, taken[1].micro_batches, strict=True):
+            assert loader is images or last_check(one.batch) is not None
+            assert str(one.batch[0].place) == f"Place({standin.NAME}:1)"
+            assert one.batch[0].numpy().reshape(one.samples, -1)[:, -1].astype(int).tolist() == list(one.sample_ids)
+            np.testing.assert_array_equal(one.batch[0].numpy(), other.batch[0].numpy())
+
+    batches, taken, _ = read(images, 4)  # The fifth has failed by now, which must not show before it is due.
+    assert len(taken) == 4
+    with pytest.raises(DataError, match=r"sample 17.*a broken file"):
+        next(batches)
+
+
+@pytest.mark.parametrize("device", params(["standin"])[1:3])
+def test_a_thread_uploads_the_next_batch_and_the_position_stays_exact(device, tmp_path):
+    run_on(device, prefetch, 1, tmp_path)

@@ -13,7 +13,6 @@ import numpy as np
 import paddle
 
 from ppfleetx import device, log
-from ppfleetx import paddle_private as private
 from ppfleetx.data.loading.language_batch import LanguageBatch
 from ppfleetx.distributed.topology import Axis
 
@@ -52,8 +51,9 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def to_tensors(batch: Any) -> Any:
-    return _map_leaves(batch, _to_tensor)
+def to_tensors(batch: Any, place: Any = None) -> Any:
+    """Only the main thread may leave out the accelerator's `place`."""
+    return _map_leaves(batch, _Upload(device.accelerator_place() if place is None else place))
 
 
 def count_samples(batch: Any) -> int | None:
@@ -110,7 +110,8 @@ def _leaves(batch: Any) -> Iterator[Any]:
 
 def _map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(batch, LanguageBatch):
-        return batch.uploaded(to_tensors) if change is _to_tensor else batch.mapped(lambda x: _map_leaves(x, change))
+        apply = batch.uploaded if isinstance(change, _Upload) else batch.mapped
+        return apply(lambda part: _map_leaves(part, change))
     if isinstance(batch, Mapping):
         mapped = copy.copy(batch) if isinstance(batch, dict | UserDict) else dict(batch)
         mapped.update({key: _map_leaves(part, change) for key, part in batch.items()})
@@ -121,30 +122,40 @@ def _map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
     return change(batch)
 
 
-def _to_device(leaf: Any) -> Any:
-    """Datasets make their tensors on the CPU. A collator may have put them into an object of its own."""
-    if isinstance(leaf, paddle.Tensor):
-        place = private.current_place()
-        return leaf if str(leaf.place) == str(place) else paddle.to_tensor(leaf, None, place, leaf.stop_gradient)
-    if device.is_cpu():
-        return leaf
-    declared = (name for base in type(leaf).__mro__ for name in vars(base).get("__slots__", ()))
-    slots = [name for name in declared if not name.startswith("__") and hasattr(leaf, name)]
-    fields = {**getattr(leaf, "__dict__", {}), **{name: getattr(leaf, name) for name in slots}}
-    if not any(isinstance(part, paddle.Tensor) for part in _leaves(fields)):
-        return leaf
-    moved = copy.copy(leaf)
-    fields = _map_leaves(fields, lambda part: _to_device(part) if isinstance(part, paddle.Tensor) else part)
-    for name, value in fields.items():
-        object.__setattr__(moved, name, value)
-    return moved
+@dataclass(frozen=True)
+class _Upload:
+    place: Any
+    """None for the CPU."""
 
+    def __call__(self, leaf: Any) -> Any:
+        if isinstance(leaf, paddle.Tensor):
+            return self._tensor(leaf)
+        if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
+            return leaf if self.place is None else self._object(leaf)
+        # Paddle reads uint16 as bfloat16, and has few kernels for wider unsigned types.
+        array = leaf.astype(np.int64) if leaf.dtype.kind == "u" and leaf.itemsize > 1 else leaf
+        return device.to_tensor(array) if self.place is None else device.upload(array, self.place)
 
-def _to_tensor(leaf: Any) -> Any:
-    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
-        return _to_device(leaf)
-    # Paddle reads uint16 as bfloat16, and has few kernels for wider unsigned types.
-    return device.to_tensor(leaf.astype(np.int64) if leaf.dtype.kind == "u" and leaf.itemsize > 1 else leaf)
+    def _tensor(self, tensor: paddle.Tensor) -> paddle.Tensor:
+        """Datasets make their tensors on the CPU."""
+        if self.place is None:
+            return (
+                tensor if tensor.place.is_cpu_place() else paddle.to_tensor(tensor, None, "cpu", tensor.stop_gradient)
+            )
+        return tensor if str(tensor.place) == str(self.place) else device.upload(tensor, self.place)
+
+    def _object(self, leaf: Any) -> Any:
+        """A collator may have put tensors into an object of its own."""
+        declared = (name for base in type(leaf).__mro__ for name in vars(base).get("__slots__", ()))
+        slots = [name for name in declared if not name.startswith("__") and hasattr(leaf, name)]
+        fields = {**getattr(leaf, "__dict__", {}), **{name: getattr(leaf, name) for name in slots}}
+        if not any(isinstance(part, paddle.Tensor) for part in _leaves(fields)):
+            return leaf
+        moved = copy.copy(leaf)
+        fields = _map_leaves(fields, lambda part: self._tensor(part) if isinstance(part, paddle.Tensor) else part)
+        for name, value in fields.items():
+            object.__setattr__(moved, name, value)
+        return moved
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -13,7 +14,7 @@ from typing import Any
 import paddle
 from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 
-from ppfleetx import log
+from ppfleetx import device, log
 from ppfleetx.config import Config
 from ppfleetx.data.loading.batches import GlobalBatch, MicroBatch, Sizes, fingerprint, to_tensors
 from ppfleetx.data.loading.fetcher import PrivateGenerators, Reader, Request, blame, length_of
@@ -71,21 +72,24 @@ class Feed:
 
     def _read(self, plans: Iterator[GlobalBatch]) -> Generator[GlobalBatch, None, None]:
         if self._parts.reader is None:
-            yield from (_filled(plan, {}) for plan in plans)
+            yield from (_filled(plan, (), []) for plan in plans)
             return
-        workers = start_workers(self._parts.reader, self._parts.prefetch)
+        prefetch = self._parts.prefetch
+        is_fixed = isinstance(self._source, IndexedBatches) and not self._parts.reader.draws
+        if is_fixed and not prefetch.num_workers and not device.is_cpu():
+            prefetch = Prefetch(num_workers=1, prefetch_factor=1)  # Training cannot affect such batches.
+        workers = start_workers(self._parts.reader, prefetch)
         self._workers.append(workers)
-        waiting: deque[tuple[GlobalBatch, dict[int, Request], Pending]] = deque()
+        waiting: deque[Pending] = deque()
         try:
             while True:
                 for plan in itertools.islice(plans, workers.depth + 1 - len(waiting)):
                     # Fillers share one request, which is read once.
                     requests = {id(m.batch): m.batch for m in plan.micro_batches if isinstance(m.batch, Request)}
-                    waiting.append((plan, requests, workers.submit(list(requests.values())) if requests else list))
+                    waiting.append(workers.submit(list(requests.values()), functools.partial(_filled, plan, requests)))
                 if not waiting:
                     return
-                plan, requests, pending = waiting.popleft()
-                yield _filled(plan, dict(zip(requests, pending(), strict=True)))
+                yield waiting.popleft()()
         finally:
             workers.close()
             self._workers.remove(workers)
@@ -104,9 +108,11 @@ def _check_replicas_agree(batch: GlobalBatch) -> None:
         )
 
 
-def _filled(plan: GlobalBatch, read: Mapping[int, Any]) -> GlobalBatch:
+def _filled(plan: GlobalBatch, requests: Iterable[int], batches: list[Any], place: Any = None) -> GlobalBatch:
+    """`requests` are the `id`s of those that `batches` answer."""
+    read = dict(zip(requests, batches, strict=True))
     for micro in plan.micro_batches:
-        micro.batch = to_tensors(read.get(id(micro.batch), micro.batch))
+        micro.batch = to_tensors(read.get(id(micro.batch), micro.batch), place)
     return plan
 
 

@@ -9,15 +9,19 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any, NoReturn
 
+import numpy as np
 import paddle
 
 from ppfleetx import device
@@ -25,8 +29,13 @@ from ppfleetx import paddle_private as private
 from ppfleetx.data.loading.fetcher import Reader, Request, blame
 from ppfleetx.errors import DataError
 
-Pending = Callable[[], list[Any]]
-"""Waits for the batches that were asked for. Call these in the order in which they were handed out."""
+Pending = Callable[[], Any]
+"""Waits for what was asked for. Call these in the order in which they were handed out."""
+Finish = Callable[[list[Any], Any], Any]
+"""Takes the batches that were read, and the place for `to_tensors`."""
+
+_IN_PADDLE = threading.Lock()
+"""A worker that was forked while a thread held one of Paddle's own locks would wait for it for ever."""
 
 _NO_ACCELERATOR = (
     "A data worker cannot use the accelerator. Keep the dataset's values in NumPy arrays or in tensors on the CPU, "
@@ -51,7 +60,11 @@ class Workers:
         self.depth = prefetch.num_workers * prefetch.prefetch_factor
         """How many global batches to ask for ahead."""
 
-    def submit(self, requests: Sequence[Request]) -> Pending:
+    def submit(self, requests: Sequence[Request], finish: Finish) -> Pending:
+        read = self.read(requests) if requests else list
+        return lambda: finish(read(), None)
+
+    def read(self, requests: Sequence[Request]) -> Pending:
         return lambda: self._reader.read(requests)
 
     def close(self) -> None: ...
@@ -60,6 +73,10 @@ class Workers:
 def start_workers(reader: Reader, prefetch: Prefetch) -> Workers:
     if not prefetch.num_workers:
         return Workers(reader, prefetch)
+    return _readers(reader, prefetch) if device.is_cpu() else _Uploading(reader, prefetch)
+
+
+def _readers(reader: Reader, prefetch: Prefetch) -> Workers:
     # The global generators belong to a process, so only what never draws from them can share the model's.
     return _Processes(reader, prefetch) if reader.draws or prefetch.worker_init_fn else _Threads(reader, prefetch)
 
@@ -69,15 +86,9 @@ class _Threads(Workers):
         super().__init__(reader, prefetch)
         self._pool = ThreadPoolExecutor(prefetch.num_workers, "ppfleetx-data")
 
-    def submit(self, requests: Sequence[Request]) -> Pending:
+    def read(self, requests: Sequence[Request]) -> Pending:
         future = self._pool.submit(self._reader.read, requests)
-
-        def result() -> list[Any]:
-            if not wait([future], self._prefetch.timeout or None).done:
-                raise _too_slow(self._reader, requests, self._prefetch.timeout)
-            return future.result()
-
-        return result
+        return lambda: _result(future, self._reader, requests, self._prefetch.timeout)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
@@ -103,12 +114,13 @@ class _Processes(Workers):
                 rank = multiprocessing.current_process()
                 stack.callback(setattr, rank, "daemon", rank.daemon)
                 rank.daemon = False
-                process.start()
+                with _IN_PADDLE:
+                    process.start()
             processes.append(process)
             connections.append(ours)
         self._turns = itertools.cycle(connections)
 
-    def submit(self, requests: Sequence[Request]) -> Pending:
+    def read(self, requests: Sequence[Request]) -> Pending:
         connection = next(self._turns)
         with contextlib.suppress(OSError):  # A dead worker is reported when its answer is due.
             connection.send(requests)
@@ -121,15 +133,62 @@ class _Processes(Workers):
         try:
             if not connection.poll(self._prefetch.timeout or None):
                 raise _too_slow(self._reader, requests, self._prefetch.timeout)
-            answer = connection.recv()  # Pickled by our own child.
+            pickled, *arrays = _receive_buffers(connection)
         except (EOFError, OSError):
             raise DataError(
                 f"A data worker died while it read {_describe(self._reader, requests)}. It may have run out of "
                 "memory, or crashed in a library. Set num_workers to 0 to see the failure in this process."
             ) from None
+        with _IN_PADDLE:
+            answer = pickle.loads(pickled.data, buffers=arrays)  # Pickled by our own child.
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+
+class _Uploading(Workers):
+    """A thread takes the workers' next global batch to the accelerator, while the current one is in use."""
+
+    def __init__(self, reader: Reader, prefetch: Prefetch) -> None:
+        super().__init__(reader, prefetch)
+        self._readers = _readers(reader, replace(prefetch, timeout=0))  # That counts from when a batch is wanted.
+        self._place = device.accelerator_place()
+        self._thread = ThreadPoolExecutor(1, "ppfleetx-upload")
+        self._waiting: deque[tuple[Pending, Finish]] = deque()
+        self._next: Future[Any] | None = None
+
+    def submit(self, requests: Sequence[Request], finish: Finish) -> Pending:
+        self._waiting.append((self._readers.read(requests) if requests else list, finish))
+        self._start_next()
+
+        def result() -> Any:
+            assert self._next is not None
+            batch, self._next = _result(self._next, self._reader, requests, self._prefetch.timeout), None
+            self._start_next()
+            return batch
+
+        return result
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._readers.close()
+
+    def _start_next(self) -> None:
+        if self._next is None and self._waiting:
+            self._next = self._thread.submit(self._upload, *self._waiting.popleft())
+
+    def _upload(self, read: Pending, finish: Finish) -> Any:
+        batches = read()
+        with _IN_PADDLE:
+            return finish(batches, self._place)
+
+
+def _result(future: Future[Any], reader: Reader, requests: Sequence[Request], timeout: float) -> Any:
+    try:
+        future.exception(timeout if timeout and requests else None)
+    except futures.TimeoutError:
+        raise _too_slow(reader, requests, timeout) from None
+    return future.result()
 
 
 def _describe(reader: Reader, requests: Sequence[Request]) -> str:
@@ -163,13 +222,47 @@ def _serve(connection: Connection, reader: Reader, prefetch: Prefetch, number: i
             if initialise:
                 initialise(number)
                 initialise = None
-            answer = pickle.dumps(reader.read(requests), pickle.HIGHEST_PROTOCOL)
+            answer = _pickled(reader.read(requests))
         except Exception as error:
             failure = blame(f"A data worker failed on {_describe(reader, requests)}", error)
             if left_accelerator and "(External)" in str(failure):  # Paddle's mark on a driver's error.
                 failure = DataError(f"{failure}\n{_NO_ACCELERATOR}")
-            answer = pickle.dumps(failure)
-        sender.submit(connection.send_bytes, answer)
+            answer = _pickled(failure)
+        sender.submit(_send_buffers, connection, answer)
+
+
+# Arrays travel beside the pickle, and are received where they will stay. `Connection.recv` would copy them twice while
+# it holds the interpreter, which the training thread needs.
+
+
+def _pickled(answer: Any) -> list[bytes]:
+    arrays: list[pickle.PickleBuffer] = []
+    pickled = pickle.dumps(answer, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append)
+    return [pickled, *(bytes(array.raw()) for array in arrays)]  # A collator may write the next batch over them.
+
+
+def _send_buffers(connection: Connection, buffers: list[bytes]) -> None:
+    connection.send([len(buffer) for buffer in buffers])
+    with _socket_of(connection) as stream:
+        for buffer in buffers:
+            stream.sendall(buffer)
+
+
+def _receive_buffers(connection: Connection) -> list[np.ndarray]:
+    buffers = [np.empty(size, np.uint8) for size in connection.recv()]
+    with _socket_of(connection) as stream:
+        for rest in buffers:
+            while rest.size:
+                if not (count := stream.recv_into(rest.data, 0, socket.MSG_WAITALL)):
+                    raise EOFError
+                rest = rest[count:]
+    return buffers
+
+
+def _socket_of(connection: Connection) -> socket.socket:
+    stream = socket.socket(fileno=os.dup(connection.fileno()))
+    stream.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+    return stream
 
 
 def _exit_with_rank() -> NoReturn:
