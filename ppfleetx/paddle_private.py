@@ -67,10 +67,6 @@ class Global(Attribute):
 
 _FLEET = "distributed.fleet"
 _PARALLEL = f"{_FLEET}.meta_parallel"
-_STAGE2 = f"{_PARALLEL}.sharding.group_sharded_stage2.GroupShardedStage2"
-_STAGE2_OPTIMIZER = f"{_PARALLEL}.sharding.group_sharded_optimizer_stage2.GroupShardedOptimizerStage2"
-_STAGE3 = f"{_PARALLEL}.sharding.group_sharded_stage3"
-_STAGE1 = f"{_FLEET}.meta_optimizers.dygraph_optimizer.DygraphShardingOptimizer"
 
 Parameter = require("base.framework", "EagerParamBase").EagerParamBase
 BatchNorm = require("nn.layer.norm", "_BatchNormBase")._BatchNormBase
@@ -91,6 +87,7 @@ flat_slice = Attribute("Tensor", "_slice")
 share_tensor_to = Attribute("Tensor", "_share_underline_tensor_to")
 register_backward_hook = Attribute("Tensor", "_register_backward_hook")
 share_data_with = Attribute("base.core.DenseTensor", "_share_data_with")
+set_dims = Attribute("base.core.DenseTensor", "_set_dims")
 initializer = Attribute("base.framework.EagerParamBase", "_init_func")
 same_place = Attribute("base.core.Place", "_equals")
 amp_level = Attribute("base.core.AmpAttrs", "_amp_level")
@@ -118,6 +115,7 @@ create_accumulators = Attribute("optimizer.Optimizer", "_create_accumulators")
 append_optimize_op = Attribute("optimizer.Optimizer", "_append_optimize_op")
 apply_optimize = Attribute("optimizer.Optimizer", "_apply_optimize")
 grad_clip = Attribute("optimizer.Optimizer", "_grad_clip")
+lr_ratio = Attribute("optimizer.AdamW", "_lr_ratio")
 learning_rate = Attribute("optimizer.Optimizer", "_learning_rate")
 inner_optimizer = Attribute(f"{_FLEET}.meta_optimizers.HybridParallelOptimizer", "_inner_opt")
 inner_clip = Attribute(
@@ -139,24 +137,6 @@ mp_identity = Global(f"{_FLEET}.layers.mpu.mp_ops", "_c_identity")
 mp_concat = Global(f"{_FLEET}.layers.mpu.mp_ops", "_c_concat")
 mp_all_reduce = Global(f"{_FLEET}.layers.mpu.mp_ops", "_mp_allreduce")
 
-# Sharding
-sync_parameters = Attribute(_STAGE1, "_sharding_sync_parameters")
-set_reduce_overlap = Attribute(_STAGE2, "_set_reduce_overlap")
-get_reduce_fn = Attribute(_STAGE2, "_get_reduce_fn")
-grad_reduced = Attribute(_STAGE2, "_grad_reduced")
-broadcast_hooks = Attribute(_STAGE2_OPTIMIZER, "_forward_pre_hook_remove_helper")
-broadcast_params = Attribute(_STAGE2_OPTIMIZER, "_broadcast_params")
-broadcast_order = Attribute(_STAGE2_OPTIMIZER, "_broadcast_order_params")
-set_broadcast_overlap = Attribute(_STAGE2_OPTIMIZER, "_set_broadcast_overlap")
-comm_task = Attribute(_STAGE2_OPTIMIZER, "_comm_task")
-shard_ranges = Attribute(f"{_STAGE3}.GroupShardedStage3", "_param2buffer")
-padded_sizes = Attribute(f"{_STAGE3}.GroupShardedStage3", "_param2buffer_size")
-task_flow = Attribute(f"{_STAGE3}.GroupShardedStage3", "_task_flow")
-get_allreduce_fn = Attribute(f"{_STAGE3}.GroupShardedStage3", "_get_allreduce_fn")
-wait_layer = Global(_STAGE3, "_wait_layer")
-allgather_buffer = Global(_STAGE3, "_allgather_buffer")
-all_gather_shards = Global(_STAGE3, "_all_gather")
-
 # What our subclasses override or use.
 require(
     "optimizer.AdamW",
@@ -169,7 +149,6 @@ require(
     "_backward_step _broadcast_final_loss _check_sanity _compute_loss _delay_scale_loss _dynamic_shape _forward_step "
     "_overlap_p2p_comm _p2p_helper _release_output _virtual_pp_rank",
 )
-require(f"{_STAGE3}.GroupShardedStage3", "_param2align _param_storage _register_forward_hooks _register_backward_hooks")
 
 # Its package varies by version.
 _RECORDER = next(

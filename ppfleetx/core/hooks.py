@@ -17,6 +17,10 @@ from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ModuleError
 
 
+def is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("ppfleetx.")
+
+
 class ModuleHooks(nn.Layer):
     """All of `BasicModule` but the three hooks that are handed the engine or a `Learner`, which are built on this."""
 
@@ -28,6 +32,24 @@ class ModuleHooks(nn.Layer):
 
     handles_recompute: ClassVar[bool] = False
     """Whether the model reads `Model.use_recompute` itself. If not, the engine recomputes its blocks."""
+
+    static_graph: ClassVar[bool] = False
+    """Whether in training all ranks run the same layers, in the same order. Then collectives overlap the computation.
+
+    Ranks that differ get an error. A subclass of a built-in module sets it again.
+    """
+
+    half_weights: ClassVar[bool] = False
+    """Whether the weights of linear layers, and of `ops.layers`' embeddings and heads, may be half precision at O2.
+
+    Set it if only their own layers read them, and none writes to them. A subclass of a built-in module sets it again.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for promise in ("static_graph", "half_weights"):  # We cannot make them for a user's code.
+            if not is_built_in(cls) and is_built_in(next(kind for kind in cls.__mro__ if promise in vars(kind))):
+                setattr(cls, promise, False)
 
     def __init__(self, configs: Any = None) -> None:
         super().__init__()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,15 @@ from ppfleetx.config import axes, resolve
 from ppfleetx.core import weights
 from ppfleetx.core.batch_norm import RunningStatistics
 from ppfleetx.core.hooks import ModuleHooks, check_module
-from ppfleetx.core.micro_batches import MicroBatches
-from ppfleetx.core.types import Hook, Totals, Update
+from ppfleetx.core.micro_batches import MicroBatches, total
+from ppfleetx.core.summary import Summary
+from ppfleetx.core.types import Hook, Number, Totals, Update
 from ppfleetx.data.loading.feed import GlobalBatch
 from ppfleetx.distributed import startup, topology
+from ppfleetx.distributed.executor import Report
 from ppfleetx.distributed.parallelize import parallelize
 from ppfleetx.distributed.parameters import Entry, Held
-from ppfleetx.distributed.plan import find_layers
+from ppfleetx.distributed.plan import find_layers, members_of_lists
 from ppfleetx.distributed.rng import preserved_streams
 from ppfleetx.distributed.slices import LocalTensor, TensorSource
 from ppfleetx.distributed.timers import span
@@ -62,9 +64,14 @@ class Learner:
         self.optimizer = optimizer = None if optimizer is None else binding.unwrap(optimizer)
         self._seed = config.Global.seed
         self._pending: list[MicroBatches] = []
+        self._summary = Summary()
+        self.rider: Callable[[], Sequence[float]] = tuple
+        """Gives numbers of the caller's own, to travel with each update's summary."""
+        self.riders: np.ndarray | None = None
+        """All ranks' from the latest."""
         self.trained: frozenset[str] = frozenset()
         """The names of the weights that the optimizer updates, on any rank."""
-        self._offloaded = self._has_updated = False
+        self._offloaded = self._has_updated = self._ends_update = False
         job, sharding = startup.start(config), config.Distributed.sharding
         self.precision = Precision(config.Engine.mix_precision)
         if optimizer is not None:
@@ -95,7 +102,11 @@ class Learner:
 
     def update(self, batch: GlobalBatch) -> Update:
         """One update that equals that of a single large batch. It is never applied with a value that is not finite."""
-        self.backward(batch)
+        self._ends_update = True
+        try:
+            self.backward(batch)
+        finally:
+            self._ends_update = False
         return self.step()
 
     def backward(self, batch: GlobalBatch, loss: Callable[[Any], Any] | None = None) -> None:
@@ -109,7 +120,9 @@ class Learner:
             self._statistics.remember(self.executor)
         try:
             with preserved_streams(), recomputing(self._recomputed):
-                work = MicroBatches(self.module, batch, "training_step", self.precision, self._seed, nominal, loss)
+                work = MicroBatches(
+                    self.module, batch, "training_step", self.precision, self._seed, nominal, loss, self._ends_update
+                )
                 self.executor.run(work)
         except BaseException:
             self.forget_gradients()
@@ -122,11 +135,12 @@ class Learner:
         if not self._pending:
             raise ModuleError("There are no gradients to apply. Call backward before step.")
         try:
-            with span("communication" if topology.current().world.size > 1 else "optimizer"):
-                gradients = self.executor.reduce_gradients()
+            gradients, totals, found = self._reduce()
+            if found["report"][:, Report._fields.index("late")].any():
+                gradients, totals, found = self._reduce()
             with span("optimizer"):
-                update = self._apply(gradients)
-        except DataError:  # An accelerator reports an id out of range only now.
+                update = self._apply(gradients, totals, found)
+        except (DataError, ModuleError):  # Such as an id out of range, which an accelerator reports only now.
             self._statistics.restore()
             raise
         finally:
@@ -160,9 +174,9 @@ class Learner:
         with preserved_streams(), paddle.no_grad():
             work = MicroBatches(self.module, batch, hook, self.precision, self._seed)
             self.executor.run(work)
-        shares = topology.current().world.gather((work.totals(), work.predictions))
-        predictions = sorted((row for _, rows in shares for row in rows), key=lambda row: row[0])
-        return Totals.of(totals for totals, _ in shares), predictions
+        totals = self._summary.exchange([work], {})[0]
+        shares = topology.current().world.gather(work.predictions) if hook == "test_step" else []
+        return totals, sorted((row for rows in shares for row in rows), key=lambda row: row[0])
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -221,23 +235,49 @@ class Learner:
             keep_state_on_host(self.optimizer)
             self._offloaded = True
 
-    def _apply(self, gradients: Gradients) -> Update:
-        job = topology.current()
-        mine = Totals.of(work.totals() for work in self._pending)
-        clipped: Gradients = []
-        exempt: Gradients = []
-        for pair in gradients:
-            (clipped if self.state.entries[pair[0].name].tensor.need_clip else exempt).append(pair)
-        shares = job.world.gather((mine, self._pending[0].nominal_weight, _squares(clipped), _squares(exempt)))
-        totals = Totals.of(share[0] for share in shares)
-        nominal_weight = next(share[1] for share in shares if share[1] is not None)
-        clipped_squares, exempt_squares = sum(share[2] for share in shares), sum(share[3] for share in shares)
+    def _reduce(self) -> tuple[Gradients, Totals, dict[str, np.ndarray]]:
+        with span("communication" if topology.current().world.size > 1 else "optimizer"):
+            gradients = self.executor.reduce_gradients()
+        with span("optimizer"):
+            nominal = self._pending[0].nominal_weight
+            fields: dict[str, Sequence[Number]] = {
+                "squares": [_squares(part) for part in self._by_clipping(gradients)],
+                "nominal": [0.0 if nominal is None else nominal],
+                "report": self.executor.report(),
+                "riders": self.rider(),
+            }
+            totals, found = self._summary.exchange(self._pending, fields)
+        self.riders = found["riders"]
+        paths = {(group, path) for group, path, _ in found["report"].tolist()}
+        if len(paths) > len({group for group, _ in paths}):
+            name = type(self.module).__name__
+            cause = (
+                f"{name}.static_graph"
+                if self.module.static_graph
+                else "At stage 3, Distributed.sharding.broadcast_overlap"
+            )
+            error = ModuleError(
+                f"The ranks used different weights, or used them in another order. {cause} needs every rank to run "
+                "the same layers. Turn it off."
+            )
+            error.on_all_ranks = True
+            raise error
+        return gradients, totals, found
 
+    def _by_clipping(self, gradients: Gradients) -> tuple[Gradients, Gradients]:
+        """Those that are clipped, and those that are exempt."""
+        parts: tuple[Gradients, Gradients] = [], []
+        for pair in gradients:
+            parts[not self.state.entries[pair[0].name].tensor.need_clip].append(pair)
+        return parts
+
+    def _apply(self, gradients: Gradients, totals: Totals, found: Mapping[str, np.ndarray]) -> Update:
+        nominal_weight = float(found["nominal"].max())  # Only a pipeline's last stage may know it.
+        clipped_squares, exempt_squares = found["squares"].sum(axis=0).tolist()
         lr, loss_scale = self.rate.value, self.precision.loss_scale
         if totals.weight == 0:
             return Update(totals, lr, loss_scale, 0.0, "no targets")
-        # The executor has averaged over the terms of the loss, where the sum is wanted.
-        correction = job.loss.size * nominal_weight / (loss_scale * totals.weight)
+        correction = nominal_weight / (loss_scale * totals.weight)
         norm = math.sqrt(clipped_squares + exempt_squares) * correction
         if not (math.isfinite(norm) and math.isfinite(totals.means()["loss"])):
             return Update(totals, lr, loss_scale, norm, "overflow" if self.precision.lower_scale() else "not finite")
@@ -245,7 +285,7 @@ class Learner:
         factor = correction
         if self._clip_norm is not None:
             factor *= self._clip_norm / max(math.sqrt(clipped_squares) * correction, self._clip_norm)
-        _scale(exempt, correction / factor)
+        _scale(self._by_clipping(gradients)[1], correction / factor)
         self._step(gradients, factor)
         self.precision.after_finite_gradients()
         return Update(totals, lr, loss_scale, norm, None)
@@ -270,10 +310,10 @@ def _is_frozen(entry: Entry) -> bool:
     return isinstance(entry.tensor, private.Parameter) and not entry.trainable
 
 
-def _squares(gradients: Gradients) -> float:
+def _squares(gradients: Gradients) -> Number:
     """Each element is counted on one rank only. Its replicas are equal, so none can overflow unseen."""
     tensors = [gradient for held, gradient in gradients if held.primary]
-    return float(ops.sum_of_squares(tensors).item()) if tensors else 0.0
+    return total([ops.sum_of_squares(tensors)]) if tensors else 0.0
 
 
 def _scale(gradients: Gradients, factor: float) -> None:
@@ -289,7 +329,7 @@ def _scale(gradients: Gradients, factor: float) -> None:
 def recomputed_blocks(module: ModuleHooks) -> list[nn.Layer]:
     """The members with weights of the model's outermost lists of layers, or else the model as one block."""
     model = module.model
-    blocks = _members_of_lists(model if isinstance(model, nn.Layer) else module)
+    blocks = members_of_lists(model if isinstance(model, nn.Layer) else module)
     if not blocks and (plan := module.parallel_plan()) is not None and plan.stages:
         blocks = list(find_layers(model, plan.stages, "stages").values())  # A pipeline never calls the whole model.
     return blocks or ([model] if isinstance(model, nn.Layer) else [])
@@ -308,15 +348,3 @@ def recomputing(blocks: list[nn.Layer]) -> Iterator[None]:
             del vars(block)["forward"]
             if forward is not None:
                 vars(block)["forward"] = forward
-
-
-def _members_of_lists(layer: nn.Layer) -> list[nn.Layer]:
-    if isinstance(layer, nn.LayerList | nn.Sequential):
-        members = [
-            block
-            for child in layer.children()
-            for block in (_members_of_lists(child) if isinstance(child, nn.LayerList) else [child])
-        ]
-    else:
-        members = [block for child in layer.children() for block in _members_of_lists(child)]
-    return list({id(block): block for block in members if block.parameters()}.values())

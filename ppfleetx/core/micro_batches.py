@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 from paddle import nn
 
 from ppfleetx import device
 from ppfleetx.core.hooks import ModuleHooks
-from ppfleetx.core.types import Hook, Loss, Totals
+from ppfleetx.core.types import Hook, Loss, Number
 from ppfleetx.data.loading.feed import GlobalBatch
 from ppfleetx.data.loading.language_batch import last_check, lost_targets
 from ppfleetx.distributed import topology
@@ -19,6 +20,7 @@ from ppfleetx.distributed.rng import seed_streams
 from ppfleetx.distributed.timers import span
 from ppfleetx.errors import ModuleError
 from ppfleetx.ops import bounds
+from ppfleetx.ops.precision import widened
 from ppfleetx.optims.precision import Precision
 
 
@@ -36,8 +38,9 @@ class MicroBatches:
         hook: Hook,
         precision: Precision,
         seed: int,
-        nominal_weight: float | None = None,
+        nominal_weight: Number | None = None,
         step: Callable[[Any], Any] | None = None,
+        is_last: bool = False,
     ) -> None:
         """`nominal_weight` is that of gradients that are there already. `step` takes the place of the hook."""
         self._step = step or getattr(module, hook)
@@ -46,6 +49,7 @@ class MicroBatches:
         self._keys = (seed, hook, batch.position["samples"])
         self.count = len(batch.micro_batches)
         self.training = hook == "training_step"
+        self.is_last = is_last and type(module).backward is ModuleHooks.backward
         self.predictions: list[tuple[int, Any]] = []
         """For `test_step`: each sample's index and output."""
         self._sums: list[tuple[str, Any, Any]] = []
@@ -56,10 +60,20 @@ class MicroBatches:
         self._batches = [self._pretreat(index) for index in range(self.count)]
         self._weights = [None if hook == "test_step" or step else module.loss_weight(batch) for batch in self._batches]
         self._checks = [last_check(batch) for batch in self._batches]
-        self.nominal_weight = nominal_weight
+        self._nominal = nominal_weight
+        self._summing: Any = None
         if self.training and nominal_weight is None and self._weights[0] is not None:
             real = zip(self._weights, self._micro_batches, strict=True)
-            self.nominal_weight = self._over_ranks(sum(_number(weight) for weight, micro in real if micro.samples))
+            self._sum_over_ranks(total([weight for weight, micro in real if micro.samples]))
+        self.pauses = self.training and self._nominal is None
+
+    @property
+    def nominal_weight(self) -> Number | None:
+        """On an accelerator it may be a tensor, which the host does not wait for."""
+        if self._summing is not None:
+            self._summing.wait()
+            self._summing, self._nominal = None, self._usable(total([self._nominal]))
+        return self._nominal
 
     def run_whole(self, index: int, after_forward: Callable[[], None] = lambda: None) -> paddle.Tensor | None:
         result = self._call(index, "", self._step, self._batches[index])
@@ -80,19 +94,26 @@ class MicroBatches:
         with span("backward"):
             self._module.backward(loss)
 
-    def totals(self) -> Totals:
-        """This rank's share. What several ranks saw alike, only the first reports."""
+    # This rank's share of the totals. What several ranks saw alike, only the first reports.
+
+    def sums(self) -> list[tuple[str, Any, Any]]:
+        return self._sums if topology.current().reports_loss else []
+
+    def tokens(self) -> list[Any]:
+        return self._tokens if topology.current().same_samples.rank == 0 else []
+
+    def flops(self) -> float:
+        return self._flops if topology.current().same_samples.rank == 0 else 0.0
+
+    def faults(self) -> list[Any]:
+        """Flags, of which one is set if `check` would raise."""
+        return [*self._id_checks.faults(), *(total([weight]) < 0 for _, _, weight in self.sums())]
+
+    def check(self) -> None:
         self._id_checks.settle()
-        job, totals = topology.current(), Totals()
-        if job.reports_loss:
-            for name, value, weight in self._sums:
-                if (weight := _number(weight)) < 0:
-                    raise ModuleError(f"The weight of {name!r} is {weight:g}. It counts targets, so it is 0 or more.")
-                totals.add(name, _number(value), weight)
-        if job.same_samples.rank == 0:
-            totals.tokens = sum(int(_number(count)) for count in self._tokens)
-            totals.flops = self._flops
-        return totals
+        for name, _, weight in self.sums():
+            if (weight := _number(weight)) < 0:
+                raise ModuleError(f"The weight of {name!r} is {weight:g}. It counts targets, so it is 0 or more.")
 
     def _pretreat(self, index: int) -> Any:
         batch = self._micro_batches[index].batch
@@ -121,13 +142,14 @@ class MicroBatches:
                 f"The loss from {type(self._module).__name__} depends on no trainable weight. "
                 "Return the tensor itself, not a detached copy."
             )
-        if self.nominal_weight is None:
-            is_mean = isinstance(result, paddle.Tensor)
-            self.nominal_weight = (
-                self._batch.samples if is_mean else self._over_ranks(_number(loss.weight) * self.count)
-            )
+        if self._nominal is None and isinstance(result, paddle.Tensor):
+            self._nominal = self._batch.samples
+        elif self._nominal is None:
+            self._sum_over_ranks(total([loss.weight]) * self.count)
+        nominal: Any = self.nominal_weight
         # A filler runs only so that this rank takes part in every exchange.
-        return loss.sum * (self._precision.loss_scale / self.nominal_weight if micro.samples else 0.0)
+        factor = self._precision.loss_scale / nominal if micro.samples else 0.0
+        return loss.sum * (factor.astype(loss.sum.dtype) if isinstance(factor, paddle.Tensor) else factor)
 
     def _as_loss(self, index: int, result: Any) -> Loss:
         if isinstance(result, tuple) and len(result) in (2, 3) and _is_number(result[1]):
@@ -185,11 +207,32 @@ class MicroBatches:
         for row, sample in enumerate(micro.sample_ids):
             self.predictions.append((int(sample), {name: column[row] for name, column in columns.items()}))
 
-    def _over_ranks(self, weight: float) -> float:
+    def _sum_over_ranks(self, weight: Number) -> None:
         axis = topology.current().loss
-        if axis.size > 1:
-            weight = axis.reduce_(device.to_tensor([weight], "float64")).item()
+        if axis.size == 1:
+            self._nominal = self._usable(weight)
+            return
+        self._nominal = (
+            weight.reshape([1]) if isinstance(weight, paddle.Tensor) else device.to_tensor([weight], "float64")
+        )
+        self._summing = dist.stream.all_reduce(self._nominal, group=axis.group, sync_op=False)
+
+    def _usable(self, weight: Number) -> Number:
+        if isinstance(weight, paddle.Tensor):
+            usable = paddle.logical_and(weight > 0, weight.isfinite())
+            return paddle.where(usable, weight, paddle.full([], self._batch.samples, weight.dtype))
         return weight if 0 < weight < float("inf") else float(self._batch.samples)
+
+
+def total(numbers: Sequence[Any]) -> Number:
+    """Their float64 sum. If any is on an accelerator, so is the sum."""
+    remote = [number for number in numbers if isinstance(number, paddle.Tensor) and not number.place.is_cpu_place()]
+    identities = set(map(id, remote))
+    here = sum((_number(number) for number in numbers if id(number) not in identities), 0.0)
+    if not remote:
+        return here
+    terms = [widened(number.detach()).astype("float64").reshape([]) for number in remote]
+    return paddle.add_n([paddle.full([], here, "float64"), *terms])
 
 
 _ENGINES_FIGURES = {

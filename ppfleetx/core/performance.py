@@ -35,22 +35,22 @@ class Efficiency:
 
     def __init__(self, peak_tflops: float | None) -> None:
         self._given_peak = None if peak_tflops is None else peak_tflops * 1e12
+        self._peaks: list[Any] = []
         self._recent: list[list[RankTimes]] = []
         self._recent_updates = 0
         self._warned: set[str] = set()
 
-    def figures(self, updates: int, times: RankTimes, flops: float, dtype: str) -> dict[str, Any]:
-        peak = (self._given_peak or peak_rate(dtype)) if flops else None
-        ranks, peaks = zip(*topology.current().world.gather((times, peak)), strict=True)
+    def figures(self, updates: int, ranks: list[RankTimes], flops: float, dtype: str) -> dict[str, Any]:
         figures: dict[str, Any] = {"data_time": max(rank.data for rank in ranks) / updates}
         if flops:
-            figures["tflops_per_s"] = flops / times.total / 1e12
-            if all(peaks):
-                figures["mfu"] = flops / times.total / sum(peaks)
+            self._peaks = self._peaks or topology.current().world.gather(self._given_peak or peak_rate(dtype))
+            figures["tflops_per_s"] = flops / ranks[0].total / 1e12
+            if all(self._peaks):
+                figures["mfu"] = flops / ranks[0].total / sum(self._peaks)
         if len(ranks) > 1:
-            figures["slowest_rank"], lag = slowest(list(ranks))
+            figures["slowest_rank"], lag = slowest(ranks)
             figures["slowest_lag"] = lag / updates
-        self._watch(updates, list(ranks))
+        self._watch(updates, ranks)
         return figures
 
     def _watch(self, updates: int, ranks: list[RankTimes]) -> None:

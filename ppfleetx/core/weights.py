@@ -10,11 +10,10 @@ import paddle
 from paddle.optimizer import Optimizer
 
 from ppfleetx import device, ops
-from ppfleetx import paddle_private as private
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.executor import Executor
-from ppfleetx.distributed.gathering import HALF, Values, each_joined, on_host
+from ppfleetx.distributed.gathering import Values, each_joined, on_host
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.distributed.rng import preserved_streams
 from ppfleetx.distributed.slices import LocalTensor, Shape, TensorSource
@@ -65,12 +64,7 @@ def load(executor: Executor, state: ModelState, source: TensorSource, origin: st
     if unused := [name for name in shapes if name not in state.shapes]:
         raise CheckpointError(f"{origin} holds {_some(unused)}, which this model lacks. {_OTHER_MODEL}")
     _check_shapes(state.shapes, shapes, origin)
-    for held in executor.weights():
-        if held.tensor.dtype in HALF:  # Its `set_value` keeps the bits that it has no room for.
-            held.tensor.set_value(held.slicing.read(source, held.name, np.dtype(np.float32)))
-        else:
-            dtype = np.dtype(private.dtype_name(held.tensor.dtype))
-            device.assign(held.tensor, held.slicing.read(source, held.name, dtype))
+    executor.load(source)
     ops.weights_changed()
 
 

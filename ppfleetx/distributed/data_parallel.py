@@ -1,29 +1,23 @@
-"""Reducing gradients, and running a model without stages 2 and 3 or a pipeline, whose gradients are reduced once."""
+"""When gradients leave their weights for buckets, and when the buckets are summed over the ranks."""
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+import collections
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import paddle
-from paddle import nn
-from paddle.distributed import fleet
-from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
+import paddle.distributed as dist
 
-from ppfleetx import device, ops
+from ppfleetx import device
 from ppfleetx import paddle_private as private
-from ppfleetx.config import Config
 from ppfleetx.distributed import topology
-from ppfleetx.distributed.executor import Executor, MakeOptimizer, MicroBatchRunner
-from ppfleetx.distributed.parameters import SHARDED, Entry, Held, ModelState
+from ppfleetx.distributed.buckets import Bucket, ShardedBucket, view
+from ppfleetx.distributed.parameters import Entry
 from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import ModuleError
-
-# From this many elements, copying a gradient into a shared buffer costs more than a message of its own.
-_LARGE = 1 << 19
+from ppfleetx.ops.precision import gradient_slots
 
 
 def gradient_of(entry: Entry) -> paddle.Tensor | None:
@@ -33,111 +27,173 @@ def gradient_of(entry: Entry) -> paddle.Tensor | None:
     return gradient
 
 
-def give_gradient(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Its gradient: zeros, if only other ranks used it."""
-    if private.grad(tensor) is None:
-        private.copy_gradient_from(tensor, paddle.zeros(tensor.shape, tensor.dtype))
-    return private.grad(tensor)
+def on_gradient(entry: Entry, method: Callable[[Entry], None]) -> None:
+    """Call a bound method after each backward pass through the weight, for as long as its object lives."""
+    # Paddle holds a hook where the garbage collector cannot see it.
+    method_alive, entry_alive = weakref.WeakMethod(method), weakref.ref(entry)
+
+    def hook() -> None:
+        if (method := method_alive()) is not None and (entry := entry_alive()) is not None:
+            method(entry)
+
+    private.register_backward_hook(entry.tensor, hook)
 
 
-def on_any_rank(axis: Axis, entries: list[Entry], here: Iterable[Entry]) -> list[Entry]:
-    """Those of `entries` that are in `here` on any rank of the axis."""
-    here = set(here)
-    flags = [entry in here for entry in entries]
-    if axis.size > 1 and flags:
-        flags = axis.reduce_(device.to_tensor(flags, "int32"), "max").tolist()
-    return [entry for entry, flag in zip(entries, flags, strict=True) if flag]
+class Reducer:
+    """Every rank sends every bucket, and in the same order. So no rank waits for ever, whichever weights it used.
 
-
-def used_by_any_rank(axis: Axis, entries: list[Entry]) -> list[Entry]:
-    """Each of them has a gradient afterwards, on every rank."""
-    used = on_any_rank(axis, entries, [entry for entry in entries if gradient_of(entry) is not None])
-    for entry in used:
-        give_gradient(entry.tensor)
-    return used
-
-
-def average_gradients(tensors: Mapping[Entry, paddle.Tensor], fuse_below: float, sharded: bool = False) -> None:
-    """Sum each gradient over the ranks that hold the same elements, and divide by the number of terms in the loss.
-
-    `sharded` gradients are means over the sharding group already. Those under `fuse_below` elements share messages.
+    A gradient that grows after its bucket has left, as that of a weight in two recomputed blocks does, is late. It
+    follows with the next micro-batch, or in another round of `finish`.
     """
-    job = topology.current()
-    scale = (job.sharding.size if sharded else 1) / job.loss.size
-    if scale == 1:
-        return
-    together: defaultdict[Axis, list[paddle.Tensor]] = defaultdict(list)
-    for entry, tensor in tensors.items():
-        axis = job.reducing(entry.split | SHARDED if sharded else entry.split)
-        if axis.size > 1 and tensor.size < fuse_below:
-            together[axis].append(tensor)
+
+    def __init__(self, buckets: list[Bucket], tied: Mapping[Entry, Axis], static: bool) -> None:
+        """`static` says that all ranks use the same weights, so that they need not ask each other."""
+        self._buckets, self._tied, self._static = buckets, tied, static
+        self.bucket_of = {entry: bucket for bucket in buckets for entry in bucket.entries}
+        self.used: set[Entry] = set()
+        self.most_in_flight = float("inf")
+        """Elements of gradients."""
+        self._collected: dict[int, Entry] = {}
+        self._queue: collections.deque[Bucket] = collections.deque()
+        self._passes: collections.Counter[Entry] = collections.Counter()
+        self._due = 0
+        self._in_flight: collections.deque[Bucket] = collections.deque()
+        self._sent: set[Bucket] = set()
+        self._totals: dict[Bucket, paddle.Tensor] | None = None
+        for entry in self.bucket_of:
+            on_gradient(entry, self._after_backward)
+
+    @contextlib.contextmanager
+    def collecting(self, buckets: Iterable[Bucket]) -> Iterator[None]:
+        """Meanwhile their gradients go straight into them. So do all of half-precision weights, to add in float32."""
+        halves = (bucket for bucket in self._buckets if bucket.is_half)
+        self._collected = {id(entry.tensor): entry for bucket in (*buckets, *halves) for entry in bucket.entries}
+        try:
+            with gradient_slots(self._slot):
+                yield
+        finally:
+            self._collected = {}
+
+    @contextlib.contextmanager
+    def sending(self, buckets: list[Bucket], passes: int) -> Iterator[None]:
+        """Send each, the last first, once its weights have had so many backward passes; or else at the end."""
+        self._queue, self._passes, self._due = collections.deque(reversed(buckets)), collections.Counter(), passes
+        try:
+            yield
+            while self._queue:
+                self.collect(self._queue[0])
+                self.send(self._queue.popleft())
+        finally:
+            self._queue.clear()
+
+    def collect(self, bucket: Bucket) -> None:
+        for entry in bucket.entries:
+            if (gradient := gradient_of(entry)) is not None:
+                self._take(entry, gradient)
+
+    def send(self, bucket: Bucket, blank: bool = False) -> None:
+        while self._in_flight and bucket.size + sum(other.size for other in self._in_flight) > self.most_in_flight:
+            self._in_flight.popleft().receive()
+        with paddle.no_grad():
+            bucket.send(blank)
+        self._sent.add(bucket)
+        if self.most_in_flight < float("inf"):
+            self._in_flight.append(bucket)
+
+    def skip(self, buckets: Iterable[Bucket]) -> None:
+        """`finish` need not send these: the caller has sent what there was."""
+        self._sent.update(buckets)
+
+    @property
+    def has_late_gradients(self) -> bool:
+        return any(bucket.gradient is not None for bucket in self._buckets)
+
+    @paddle.no_grad()
+    def finish(self) -> dict[Bucket, paddle.Tensor]:
+        """Each bucket's sum, for this rank's elements. If static, only a second call adds the late gradients."""
+        again, early = self._totals is not None, [bucket for bucket in self._buckets if bucket in self._sent]
+        for bucket in reversed(self._buckets):
+            self.collect(bucket)
+            if bucket not in self._sent:
+                self.send(bucket)
+        late = self._vote(early) if again or not self._static else []
+        for bucket in late:
+            self.send(bucket)
+        if self._static:
+            self.used.update(entry for entry in self._tied if entry.trainable)
+        sums = self._complete(late if again else self._buckets)
+        if self._totals is None:
+            self._totals = sums
         else:
-            with paddle.no_grad():
-                axis.reduce_(private.grad(tensor).scale_(scale))
-    for axis, fused in together.items():
-        fused_allreduce_gradients_with_group(fused, axis.group, scale=scale)
+            for bucket, rest in sums.items():
+                self._totals[bucket].add_(rest)
+        return self._totals
+
+    def clear(self) -> None:
+        self.used, self._sent, self._totals = set(), set(), None
+        self._in_flight.clear()
+        for bucket in self._buckets:
+            bucket.clear()
+
+    def _slot(self, weight: paddle.Tensor) -> tuple[paddle.Tensor, bool] | None:
+        if (entry := self._collected.get(id(weight))) is None:
+            return None
+        self.used.add(entry)
+        return self.bucket_of[entry].slot(entry)
+
+    def _take(self, entry: Entry, gradient: paddle.Tensor) -> None:
+        self.used.add(entry)
+        self.bucket_of[entry].add(entry, gradient)
+        entry.tensor.clear_gradient(False)
+
+    def _after_backward(self, entry: Entry) -> None:
+        if id(entry.tensor) not in self._collected:
+            return
+        # A sparse gradient is refused afterwards, since Paddle would garble an error that is raised here.
+        if (gradient := private.grad(entry.tensor)) is not None and not gradient.is_selected_rows():
+            self._take(entry, gradient)
+        self._passes[entry] += 1
+        while self._queue and all(self._passes[one] >= self._due for one in self._queue[0].entries if one.trainable):
+            self.send(self._queue.popleft())
+
+    def _vote(self, early: list[Bucket]) -> list[Bucket]:
+        """Learn which weights any rank used, and return the buckets for which any has a late gradient."""
+        for entry, stages in self._tied.items():
+            if _on_any_rank(stages, [entry in self.used])[0]:
+                self.used.add(entry)
+        entries = list(self.bucket_of)
+        flags = [*(entry in self.used for entry in entries), *(bucket.gradient is not None for bucket in early)]
+        flags = _on_any_rank(topology.current().loss, flags)
+        self.used = {entry for entry, flag in zip(entries, flags, strict=False) if flag}
+        return [bucket for bucket, flag in zip(early, flags[len(entries) :], strict=True) if flag]
+
+    def _complete(self, buckets: list[Bucket]) -> dict[Bucket, paddle.Tensor]:
+        """Go on over the other axes: a shard's replicas, those that hold terms of a gradient, and a tied weight's."""
+        sums: dict[Bucket, paddle.Tensor] = {}
+        for bucket in buckets:
+            bucket.receive()
+            if size := bucket.stop - bucket.start:
+                sums[bucket] = paddle.zeros([size], bucket.gradient_dtype) if bucket.sum is None else bucket.sum
+            bucket.sum = None
+        axes = topology.current().axes
+        messages: dict[tuple[int, Axis, paddle.dtype], list[Bucket]] = {}
+        for bucket in sums:
+            replicas = [bucket.replicas] if isinstance(bucket, ShardedBucket) else [Axis()]
+            for turn, axis in enumerate([*replicas, *(axes[name] for name in sorted(bucket.entries[0].partial))]):
+                if axis.size > 1:
+                    messages.setdefault((turn, axis, bucket.gradient_dtype), []).append(bucket)
+        for (_, axis, _), members in sorted(messages.items(), key=lambda item: item[0][0]):
+            joined, start = axis.reduce_(paddle.concat([sums[bucket] for bucket in members])), 0
+            for bucket in members:
+                sums[bucket] = view(joined, start, sums[bucket].shape)
+                start += bucket.stop - bucket.start
+        for entry, stages in self._tied.items():
+            if (total := sums.get(self.bucket_of[entry])) is not None:
+                dist.reduce(total, dst=stages.group.ranks[0], group=stages.group)
+        return sums
 
 
-def sum_partial_gradients(tensors: Mapping[Entry, paddle.Tensor]) -> None:
-    """Sum over the axes in `Entry.partial`, in place and in one message for each."""
-    for name in sorted({name for entry in tensors for name in entry.partial}):
-        found = (private.grad(tensor) for entry, tensor in tensors.items() if name in entry.partial)
-        if terms := [gradient for gradient in found if gradient is not None]:
-            with paddle.no_grad():
-                sums = topology.current().axes[name].reduce_(paddle.concat([term.flatten() for term in terms]))
-                for term, total in zip(terms, sums.split([term.size for term in terms]), strict=True):
-                    paddle.assign(total.reshape(term.shape), term)
-
-
-def needs_whole_weights(optimizer: Any) -> bool:
-    """Whether an element's update depends on the rest of its weight, for instance through a norm."""
-    return any(kind.__name__ in ("Lamb", "LarsMomentumOptimizer", "Muon", "LBFGS") for kind in type(optimizer).__mro__)
-
-
-class ReplicatedExecutor(Executor):
-    """One process, data and tensor parallelism, and stage 1, in which each weight is updated by one rank."""
-
-    def __init__(
-        self, module: nn.Layer, state: ModelState, make_optimizer: MakeOptimizer | None, config: Config
-    ) -> None:
-        state.materialise_all()
-        super().__init__(state, make_optimizer)
-        self._fused = config.Distributed.tensor_fusion
-        self._sharding: Any = None
-        shardable = [entry for entry in self._updated if "sharding" in entry.replicated]
-        if self._job.sharding.size > 1 and shardable:
-            self._shard(shardable)
-
-    def run(self, runner: MicroBatchRunner) -> None:
-        for index in range(runner.count):
-            loss = runner.run_whole(index)
-            if loss is not None:
-                with ops.direct_gradients():
-                    runner.backward(loss)
-
-    def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:
-        sum_partial_gradients({entry: entry.tensor for entry in self._trainable if entry.partial})
-        used = {entry: entry.tensor for entry in used_by_any_rank(self._job.loss, self._trainable)}
-        parts = self._parts(entry for entry in self._updated if entry in used)
-        if self._sharding is not None and not self._fused:
-            self._sharding.reduce_gradients([used[entry] for entry in used if entry in self._shares], self._job.hcg)
-            average_gradients({entry: used[entry] for entry in parts if entry in self._shares}, _LARGE, sharded=True)
-            used = {entry: used[entry] for entry in parts if entry not in self._shares}
-        average_gradients(used, math.inf if self._fused else _LARGE)
-        return [(part, private.grad(part.tensor)) for part in parts.values()]
-
-    def step(self) -> None:
-        super().step()
-        if self._sharding is not None:
-            private.sync_parameters(self._sharding)
-
-    def _shard(self, entries: list[Entry]) -> None:
-        self._narrow_optimizer(entries)
-        # This narrows the optimizer's parameters to those that this rank owns.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="nccl reduce_avg")  # It then divides and sums.
-            self._sharding = private.inner_optimizer.of(fleet.distributed_optimizer(self.optimizer))
-        owned = [self._state.entry_of(parameter) for parameter in private.parameter_list.of(self.optimizer)]
-        self._shares = dict.fromkeys(entries) | {entry: self._state.held(entry, sharded=True) for entry in owned}
-        self._updated = owned + [entry for entry in self._updated if entry not in self._shares]
-        self._narrow_optimizer(self._updated)
+def _on_any_rank(axis: Axis, flags: list[bool]) -> list[bool]:
+    if axis.size == 1 or not flags:
+        return flags
+    return [bool(flag) for flag in axis.reduce_(device.to_tensor(flags, "int32"), "max").tolist()]

@@ -6,8 +6,7 @@ from typing import Any
 
 from ppfleetx.config import Config, axes
 from ppfleetx.distributed import placement, topology
-from ppfleetx.distributed.data_parallel import ReplicatedExecutor, needs_whole_weights
-from ppfleetx.distributed.executor import Executor, MakeOptimizer
+from ppfleetx.distributed.executor import Executor, MakeOptimizer, needs_whole_weights
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.errors import ModuleError
 
@@ -41,4 +40,4 @@ def _executor_class(job: topology.Topology, stage: int) -> Any:
         from ppfleetx.distributed.sharded import Stage2Executor, Stage3Executor
 
         return Stage2Executor if stage == 2 else Stage3Executor
-    return ReplicatedExecutor
+    return Executor

@@ -13,7 +13,7 @@ from paddle import nn
 from ppfleetx import device
 from ppfleetx import paddle_private as private
 from ppfleetx.config.axes import replicating
-from ppfleetx.distributed import fleet_pipeline_layer, placement, topology
+from ppfleetx.distributed import fleet_pipeline_layer, half_weights, placement, topology
 from ppfleetx.distributed.rng import derive_seed
 from ppfleetx.distributed.slices import ArraySource, Shape, Slicing, TensorSource
 from ppfleetx.errors import ModuleError
@@ -212,6 +212,8 @@ def _was_given_values(tensor: paddle.Tensor) -> bool:
 
 def _describe(name: str, place: _Place, job: topology.Topology) -> Entry:
     tensor = place[0][place[1]]
+    if half_weights.is_narrowed(tensor):  # By an earlier engine.
+        half_weights.widen(tensor)
     if tensor.dtype in (paddle.float16, paddle.bfloat16):
         raise ModuleError(
             f"{name} is in half precision. Keep weights in float32, and set Engine.mix_precision to compute in half."

@@ -62,6 +62,28 @@ def find_layers(model: Any, patterns: Iterable[str], field: str) -> dict[str, nn
     return found
 
 
+def find_blocks(module: Any) -> list[nn.Layer]:
+    """The units of the plan's pipeline, or else the members of the outermost lists of layers."""
+    if not isinstance(module.model, nn.Layer):
+        return members_of_lists(module)
+    if (plan := module.parallel_plan()) is not None and plan.stages:
+        return list(find_layers(module.model, plan.stages, "stages").values())
+    return members_of_lists(module.model)
+
+
+def members_of_lists(layer: nn.Layer) -> list[nn.Layer]:
+    """Of the outermost lists of layers, the members with weights."""
+    if isinstance(layer, nn.LayerList | nn.Sequential):
+        members = [
+            block
+            for child in layer.children()
+            for block in (members_of_lists(child) if isinstance(child, nn.LayerList) else [child])
+        ]
+    else:
+        members = [block for child in layer.children() for block in members_of_lists(child)]
+    return list({id(block): block for block in members if block.parameters()}.values())
+
+
 def named_layers(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, nn.Layer]]:
     """Every sublayer under each of its names. Paddle's own listing gives a shared layer only its first."""
     for key, child in private.own_sublayers.of(layer).items():

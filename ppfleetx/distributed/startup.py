@@ -98,12 +98,15 @@ def _select_device(config: Config, world_size: int) -> None:
 
 
 def _notice_idle_settings(config: Config) -> None:
-    layout, stage = config.Distributed, axes.sharding_stage(config)
-    for key, stages in (("reduce_overlap", (2,)), ("broadcast_overlap", (2, 3))):
-        if getattr(layout.sharding, key) and stage not in stages:
-            notice(f"Distributed.sharding.{key} has an effect only at sharding stage {' or '.join(map(str, stages))}.")
-    if layout.tensor_fusion and (stage > 1 or axes.data_ranks(config) == 1):
-        notice("Distributed.tensor_fusion has an effect only with data parallelism or sharding stage 1.")
+    layout = config.Distributed
+    if layout.sharding.broadcast_overlap and layout.sharding.sharding_degree == 1:
+        notice("Distributed.sharding.broadcast_overlap has an effect only with a sharding_degree above 1.")
+    for key, value in (
+        ("sharding.reduce_overlap", layout.sharding.reduce_overlap),
+        ("tensor_fusion", layout.tensor_fusion),
+    ):
+        if value and axes.data_ranks(config) == 1:
+            notice(f"Distributed.{key} has an effect only with data parallelism or sharding.")
 
 
 def _fleet_degrees(config: Config) -> dict[str, int]:

@@ -26,6 +26,11 @@ class Pending:
         self._extremes += [cast(ids.min(), paddle.int64), cast(ids.max(), paddle.int64)]
         self._checks.append((count, message))
 
+    def faults(self) -> list[paddle.Tensor]:
+        """For each check, whether `settle` would raise. It stays on the device."""
+        pairs = zip(self._extremes[::2], self._extremes[1::2], self._checks, strict=True)
+        return [paddle.logical_or(lowest < 0, highest >= count) for lowest, highest, (count, _) in pairs]
+
     def settle(self) -> None:
         """Read them all in one download, and raise the first that failed."""
         if self._checks:

@@ -9,7 +9,7 @@ from ppfleetx.ops import bounds, fusion, gpu, reference
 from ppfleetx.ops.cpu import linear as cpu_linear
 from ppfleetx.ops.cpu import rows as cpu_rows
 from ppfleetx.ops.cpu.memory import takes
-from ppfleetx.ops.precision import cast, on_cpu, rounded, state, widened
+from ppfleetx.ops.precision import HALF_TYPES, cast, on_cpu, rounded, state, widened
 
 
 def to_float32(x: paddle.Tensor) -> paddle.Tensor:
@@ -37,7 +37,8 @@ def product(
     policy = state.policy
     if takes(x, weight, bias) and policy.product != paddle.float16:
         form = cpu_linear.Form(activation, transposed, policy.product, dtype or policy.activation)
-        return cpu_linear.linear(x, widened(weight), None if bias is None else widened(bias), form)
+        weight = weight if weight.dtype == policy.product else widened(weight)
+        return cpu_linear.linear(x, weight, None if bias is None else widened(bias), form)
     if not on_cpu(x):
         x, weight = gpu.operands(x, weight)
         # A CUDA build would trace `F.linear` as `linear_v2`, which has no ONNX form.
@@ -99,8 +100,10 @@ def embedding(ids: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:
         return f"Id {wrong} is outside an embedding of {count} rows. Check the data's tokens and length."
 
     ids = bounds.checked(ids, count, message)  # Paddle's own check lets -1 through.
-    if on_cpu(ids) and 0 not in ids.shape and takes(weight) and weight.dtype == paddle.float32:
+    if on_cpu(ids) and 0 not in ids.shape and takes(weight):
         return cpu_rows.embedding(ids, weight)
+    if weight.dtype in HALF_TYPES.values() and paddle.in_dynamic_mode():
+        return gpu.half_embedding(ids, weight)
     return F.embedding(ids, weight)
 
 

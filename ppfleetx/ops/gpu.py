@@ -13,7 +13,8 @@ from paddle.autograd import PyLayer
 from ppfleetx import log
 from ppfleetx.errors import ConfigError
 from ppfleetx.ops import fusion, paddle_amp, reference
-from ppfleetx.ops.precision import HALF_TYPES, cast, is_whole_parameter, kept_casts, state, widened
+from ppfleetx.ops.cpu.autograd import needs_gradient
+from ppfleetx.ops.precision import HALF_TYPES, cast, gradient_slot, is_whole_parameter, kept_casts, state, widened
 
 
 def takes(x: paddle.Tensor) -> bool:
@@ -46,11 +47,13 @@ class _SharedCast(PyLayer):
 
     @staticmethod
     def forward(ctx: Any, weight: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
-        key = id(weight), dtype
+        key = id(weight), dtype, id(state.cast_holder)
         ctx.cast = kept_casts[key]() if key in kept_casts else None
         if ctx.cast is None:
             ctx.cast = _Cast(weight.cast(dtype))
             kept_casts[key] = weakref.ref(ctx.cast)
+        if state.cast_holder is not None:
+            state.cast_holder[key] = ctx.cast
         return ctx.cast.tensor.detach()
 
     @staticmethod
@@ -59,13 +62,37 @@ class _SharedCast(PyLayer):
         return gradient.cast("float32")
 
 
+class _HalfEmbedding(PyLayer):
+    """Paddle's backward pass would sum a frequent token's gradients in half precision."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:
+        ctx.ids, ctx.weight = ids.flatten().clone(), weight
+        return widened(F.embedding(ids, weight))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[None, paddle.Tensor | None]:
+        slot = gradient_slot(ctx.weight)
+        table, accumulate = slot or (paddle.empty(ctx.weight.shape, "float32"), False)
+        if not accumulate:
+            table.zero_()
+        table.index_add_(ctx.ids, 0, gradient.reshape([-1, table.shape[1]]))
+        return None, None if slot else table
+
+
+def half_embedding(ids: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:
+    """Float32 rows of a half-precision table."""
+    with paddle.amp.auto_cast(enable=False):  # It would widen the whole table for each call.
+        return _HalfEmbedding.apply(ids, weight) if needs_gradient(weight) else widened(F.embedding(ids, weight))
+
+
 def operands(x: paddle.Tensor, weight: paddle.Tensor) -> tuple[paddle.Tensor, paddle.Tensor]:
     """An input and a weight, ready for a product."""
-    if not paddle.in_dynamic_mode() or weight.dtype != paddle.float32:
+    if not paddle.in_dynamic_mode() or weight.dtype == paddle.float64:
         return x, weight
     if (dtype := paddle_amp.dtype_of("product")) == paddle.float32:
-        return widened(x), weight
-    shared = state.settings is not None and is_whole_parameter(weight)
+        return widened(x), widened(weight)
+    shared = weight.dtype == paddle.float32 and state.settings is not None and is_whole_parameter(weight)
     return x, _SharedCast.apply(weight, dtype) if shared else weight
 
 

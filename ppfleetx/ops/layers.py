@@ -1,4 +1,4 @@
-"""Layers over our operations. Their parameters are float32 on every device."""
+"""Layers over our operations. Their parameters are built in float32, and a matrix may then be held in half."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from ppfleetx.ops import bounds, functional, fusion, paddle_amp, reference
 from ppfleetx.ops.cpu import memory
 from ppfleetx.ops.cpu.autograd import needs_gradient, save, saved
 from ppfleetx.ops.cpu.loss import NativeChunks
-from ppfleetx.ops.precision import cast, on_cpu, rounded, state, widened
+from ppfleetx.ops.precision import cast, gradient_slot, on_cpu, rounded, state, widened
 
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
 
@@ -92,7 +92,14 @@ class PlainChunks:
 
     @staticmethod
     def deliver(weight: paddle.Tensor, gradient: paddle.Tensor, scale: paddle.Tensor) -> paddle.Tensor | None:
-        return cast(gradient * scale, weight.dtype)
+        if (found := gradient_slot(weight)) is None:
+            return cast(gradient * scale, weight.dtype)
+        slot, accumulate = found
+        if accumulate:
+            slot.add_(gradient.multiply_(scale))
+        else:
+            slot.copy_(gradient.multiply_(scale), False)
+        return None
 
 
 @dataclass(frozen=True)

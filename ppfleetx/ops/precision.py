@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,11 +46,17 @@ class Policy:
         return cls(**kinds, activation=paddle.bfloat16 if stored else paddle.float32)
 
 
+Slots = Callable[[paddle.Tensor], tuple[paddle.Tensor, bool] | None]
+"""For a weight, a float32 tensor for its gradient, and whether to add to what is there."""
+
+
 class _State(threading.local):
     policy = Policy()
     settings: tuple[str, str, tuple[str, ...], tuple[str, ...]] | None = None
     """The arguments of the innermost `autocast`."""
     direct_gradients = False
+    slot_of: Slots | None = None
+    cast_holder: dict[Any, Any] | None = None
     unfused: frozenset[str] = frozenset()
 
 
@@ -65,8 +71,18 @@ def weights_changed() -> None:
 
 
 @contextlib.contextmanager
+def holding_casts(holder: dict[Any, Any]) -> Iterator[None]:
+    """An accelerator's casts of weights last, and serve only `holder`. Otherwise a backward pass keeps them alive."""
+    before, state.cast_holder = state.cast_holder, holder
+    try:
+        yield
+    finally:
+        state.cast_holder = before
+
+
+@contextlib.contextmanager
 def direct_gradients() -> Iterator[None]:
-    """Let backward passes add straight into a weight's existing gradient. Fleet's hooks would not see that."""
+    """Let backward passes add straight into a weight's existing gradient. `paddle.grad` would not see that."""
     before, state.direct_gradients = state.direct_gradients, True
     try:
         yield
@@ -74,9 +90,30 @@ def direct_gradients() -> Iterator[None]:
         state.direct_gradients = before
 
 
+@contextlib.contextmanager
+def gradient_slots(slot_of: Slots) -> Iterator[None]:
+    """Under `direct_gradients`, our backward passes write there in place of the weight's `grad`."""
+    before, state.slot_of = state.slot_of, slot_of
+    try:
+        yield
+    finally:
+        state.slot_of = before
+
+
+def takes_direct_gradient(weight: paddle.Tensor) -> bool:
+    return (
+        state.direct_gradients and isinstance(weight, private.Parameter) and not hasattr(weight, "_has_gradient_hook")
+    )
+
+
+def gradient_slot(weight: paddle.Tensor) -> tuple[paddle.Tensor, bool] | None:
+    """The caller must write the gradient there, and return None for it."""
+    return state.slot_of(weight) if state.slot_of is not None and takes_direct_gradient(weight) else None
+
+
 def is_whole_parameter(weight: paddle.Tensor) -> bool:
-    """Stage 3 marks its weights with `fw_storage`. It is there to save the memory that a kept cast would take."""
-    return isinstance(weight, private.Parameter) and not hasattr(weight, "fw_storage")
+    """Stage 3 marks its weights. It is there to save the memory that a kept cast would take."""
+    return isinstance(weight, private.Parameter) and not hasattr(weight, "is_transient")
 
 
 def on_cpu(tensor: paddle.Tensor) -> bool:

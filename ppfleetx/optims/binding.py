@@ -14,6 +14,8 @@ from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.errors import ModuleError
 from ppfleetx.log import notice
 
+_SLICE_CLIPS = (nn.ClipGradByGlobalNorm, nn.ClipGradByValue, type(None))
+
 
 def unwrap(optimizer: Any) -> Optimizer:
     """The plain optimizer inside any wrapper that a script got from fleet."""
@@ -49,6 +51,7 @@ def lift_clipping(optimizer: Optimizer, weights_are_split: bool) -> float | None
     clips = [private.inner_clip.of(clip, clip) for clip in clips]  # Fleet wraps it.
     if weights_are_split and any(isinstance(clip, nn.ClipGradByNorm) for clip in clips):
         raise ModuleError("ClipGradByNorm cannot clip a weight that this layout splits. Use ClipGradByGlobalNorm.")
+    optimizer.clips_each_weight = any(not isinstance(clip, _SLICE_CLIPS) for clip in clips)
     norms = {clip.clip_norm if isinstance(clip, nn.ClipGradByGlobalNorm) else None for clip in clips}
     if len(norms) > 1:
         raise ModuleError("The optimizer's groups clip by different global norms. Give the optimizer one grad_clip.")

@@ -10,14 +10,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
-from ppfleetx import device
+import numpy as np
+
 from ppfleetx.checkpoint import Store
 from ppfleetx.config import Config
 from ppfleetx.core.console import Console
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.core.learner import Learner
+from ppfleetx.core.summary import gather_fields
 from ppfleetx.core.types import Length, Progress, Step, Task
 from ppfleetx.distributed import topology
 from ppfleetx.errors import Stopped
@@ -74,6 +76,8 @@ class Run(ABC):
         self.progress, self.length, self.console = Progress(), Length(), Console()
         self.store = Store(configs.Engine.save_load)
         self.callbacks: list[Callback] = []
+        self.rank_times = np.zeros((0, 3))
+        """For the latest batch of `fit`, each rank's pipeline stage and its seconds waiting for data and computing."""
         self.learners: dict[str, Learner] = {}
         """All that checkpoints hold, by name."""
         self.resumed_own_run = False
@@ -98,11 +102,11 @@ class Run(ABC):
 
     def request_save(self) -> None:
         """Save when this step's hooks have run."""
-        self.requests.save = True
+        self.requests.ask("save")
 
     def request_stop(self) -> None:
         """End `fit`, with a checkpoint, when this step's hooks have run."""
-        self.requests.stop = True
+        self.requests.ask("stop")
 
     def log(self, record: dict[str, Any]) -> None:
         """Add a line to metrics.jsonl. It needs a `kind`, and gets the current `step`."""
@@ -135,25 +139,40 @@ class Requests:
         """A callback has ended training, which is no failure."""
         self.signal = 0
         """What all ranks have agreed on. A time limit counts as SIGTERM."""
+        self.votes_after_hooks = True
+        """Whether `agree` exchanges a message of its own after each step. Users' hooks may ask for something there."""
+        self._asked: set[str] = set()
         self._received = 0
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         self.save, self.stop, self.signal, self._received = False, False, 0, 0
+        self._asked.clear()
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 for number in _SIGNALS:
                     stack.callback(signal.signal, number, signal.signal(number, self._receive) or signal.SIG_DFL)
             yield
 
-    def agree(self) -> None:
-        """All ranks call this at the same point."""
+    def ask(self, wish: Literal["save", "stop"]) -> None:
+        """Perhaps on this rank alone. Setting `save` or `stop` is for what all ranks decide alike."""
+        if self.votes_after_hooks:
+            setattr(self, wish, True)
+        else:
+            self._asked.add(wish)
+
+    def ballot(self) -> list[float]:
         late = self._deadline is not None and time.monotonic() > self._deadline
-        wishes = [int(self.save), int(self.stop), self._received, int(late)]
-        world = topology.current().world
-        if world.size > 1:
-            wishes = world.reduce_(device.to_tensor(wishes, "int32"), "max").tolist()
-        self.save, self.stop = bool(wishes[0]), bool(wishes[1])
+        return [self.save or "save" in self._asked, self.stop or "stop" in self._asked, self._received, late]
+
+    def agree(self, ballots: np.ndarray | None = None) -> None:
+        """All ranks call this at the same point. `ballots` are those that have travelled with an update."""
+        if ballots is None or self.votes_after_hooks:
+            ballots = gather_fields({"": self.ballot()})[""]
+        wishes = ballots.max(axis=0).astype(int).tolist()
+        self.save, self.stop = self.save or bool(wishes[0]), self.stop or bool(wishes[1])
+        if self.save:
+            self._asked.discard("save")
         if not self.signal and (wishes[2] or wishes[3]):
             self.signal = wishes[2] or signal.SIGTERM
             cause = signal.Signals(wishes[2]).name if wishes[2] else "Engine.time_limit"

@@ -31,12 +31,12 @@ class LoggingWindow(Callback):
     def on_step_end(self, engine: Run, step: Step) -> None:
         self._totals.include(step.update.totals)
         self._last = {"grad_norm": step.grad_norm, "lr": step.lr, "loss_scale": step.update.loss_scale}
-        self._add(step, updates=1, samples=step.batch.samples, flops=step.update.totals.flops)
+        self._add(engine, step, updates=1, samples=step.batch.samples, flops=step.update.totals.flops)
         if step.step % self._every == 0 or engine.length.reached(engine.progress):
             self._log(engine, step)
 
     def on_skip(self, engine: Run, step: Step) -> None:
-        self._add(step, skipped=1, not_finite=step.update.skipped != "no targets")
+        self._add(engine, step, skipped=1, not_finite=step.update.skipped != "no targets")
         if self._counts["updates"] and engine.length.reached(engine.progress):
             self._log(engine, step)
 
@@ -61,19 +61,20 @@ class LoggingWindow(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._totals = Totals(dict(state["sums"]), state["tokens"])
-        self._counts.update(state["counts"])
+        self._counts.update({name: count for name, count in state["counts"].items() if name in self._counts})
         self._last = state["last"]
 
     def _reset(self) -> None:
         self._totals = Totals()
         self._counts: dict[str, Any] = dict.fromkeys(
-            ("updates", "samples", "skipped", "not_finite", "flops", "seconds", "data_seconds", "busy_seconds"), 0
+            ("updates", "samples", "skipped", "not_finite", "flops", "seconds"), 0
         )
+        self._rank_seconds: Any = 0.0
 
-    def _add(self, step: Step, **counts: float) -> None:
+    def _add(self, engine: Run, step: Step, **counts: float) -> None:
         self._latest = step
-        busy = step.spans["forward"] + step.spans["backward"]
-        counts.update(seconds=step.seconds, data_seconds=step.spans["data"], busy_seconds=busy)
+        self._rank_seconds = self._rank_seconds + engine.rank_times[:, 1:]
+        counts.update(seconds=step.seconds)
         for name, count in counts.items():
             self._counts[name] += count
         self._epoch_seconds += step.seconds
@@ -81,7 +82,11 @@ class LoggingWindow(Callback):
     def _log(self, engine: Run, step: Step) -> None:
         counts, means, length = self._counts, self._totals.means(), engine.length
         step_time = counts["seconds"] / counts["updates"]
-        times = RankTimes(topology.current().pp.rank, counts["seconds"], counts["data_seconds"], counts["busy_seconds"])
+        stages = engine.rank_times[:, 0].astype(int).tolist()
+        times = [
+            RankTimes(stage, counts["seconds"], *seconds)
+            for stage, seconds in zip(stages, self._rank_seconds.tolist(), strict=True)
+        ]
         record: dict[str, Any] = {
             "kind": "train",
             "step": step.step,
@@ -136,13 +141,13 @@ class Periodic(Callback):
         if not self._by_epoch and _is_due(step.step, self._settings.eval_freq):
             self._evaluate(engine)
         if _is_due(step.step, self._settings.save_load.save_steps):
-            engine.request_save()
+            engine.requests.save = True
 
     def on_epoch_end(self, engine: Run) -> None:
         if self._by_epoch and _is_due(engine.progress.epochs_done, self._settings.eval_freq):
             self._evaluate(engine)
         if self._by_epoch and _is_due(engine.progress.epochs_done, self._settings.save_load.save_epoch):
-            engine.request_save()
+            engine.requests.save = True
 
     def state_dict(self) -> dict[str, Any]:
         return {"evaluation_owed": self._evaluation_owed}

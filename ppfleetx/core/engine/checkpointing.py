@@ -103,7 +103,7 @@ class Persistence:
     def evaluated(self, loss: float) -> None:
         self._evaluation = (self._engine.progress.step, loss)
         if self._settings.keep_best:  # Otherwise the best step might have no checkpoint to keep.
-            self._engine.request_save()
+            self._engine.requests.save = True
 
     def after_step(self) -> None:
         engine = self._engine

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -24,15 +25,17 @@ from ppfleetx.core.callbacks.run_folder import RunFolder
 from ppfleetx.core.engine import construction, evaluation
 from ppfleetx.core.engine.basic_engine import BasicEngine
 from ppfleetx.core.engine.checkpointing import Persistence
-from ppfleetx.core.hooks import check_module
+from ppfleetx.core.hooks import check_module, is_built_in
 from ppfleetx.core.learner import Learner
 from ppfleetx.core.loops import micro_batch_multiple
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.performance import advising_on_memory
+from ppfleetx.core.summary import gather_fields
 from ppfleetx.core.types import Length, Progress, Step, Task
 from ppfleetx.data import build_dataloader
 from ppfleetx.data.loading.feed import Feed
 from ppfleetx.distributed import startup, timers, topology
+from ppfleetx.distributed.half_weights import in_float32
 from ppfleetx.errors import CheckpointError, ConfigError, DataError, FleetXError, Stopped
 from ppfleetx.export import InferenceEngine, export_model
 from ppfleetx.log import logger, notice
@@ -164,7 +167,7 @@ class EagerEngine(Run, BasicEngine):
         with advising_on_memory(self.configs, building=True):
             self.persistence.before_using_weights()
         self._inference = None  # It would go on answering from the earlier export.
-        with self.learner.evaluating(), self.module.exporting():
+        with self.learner.evaluating(), in_float32(self.module.parameters()), self.module.exporting():
             return export_model(self.module, self.configs)
 
     def inference(self, data: Any) -> Any:
@@ -183,7 +186,7 @@ class EagerEngine(Run, BasicEngine):
                 raise
             # It waits until this step's hooks have run and the step is saved.
             self._failure, record = error, None
-            self.request_stop()
+            self.requests.stop = True
         if record is not None:
             self.learner.rate.after_evaluation(record["loss"])
             self.persistence.evaluated(record["loss"])
@@ -197,13 +200,20 @@ class EagerEngine(Run, BasicEngine):
             if isinstance(layer, nn.Layer) and not layer.training:
                 layer.train()
         self.learner.forget_gradients()
+        has_users_hooks = not all(is_built_in(type(one)) for one in (self.module, *self.callbacks))
+        self.requests.votes_after_hooks = has_users_hooks or topology.current().world.size == 1
         batches = timers.timed(feed.batches(self.progress.position or feed.start, epochs=self.length.epochs))
         while not (self.length.reached(self.progress) or self.requests.stop or self.requests.signal):
             started, clocks = time.perf_counter(), timers.seconds_since()
             with self.persistence.saving_on_bad_data():
                 if (batch := next(batches, None)) is None:
                     break
+                self.learner.rider, self.learner.riders = functools.partial(self._rider, clocks), None
                 update = self.module.run_update(self.learner, batch)
+            riders = (
+                gather_fields({"": self._rider(clocks)})[""] if self.learner.riders is None else self.learner.riders
+            )
+            self.rank_times, ballots = riders[:, :3], riders[:, 3:]
             self.progress = Progress(self.progress.step + (not update.skipped), batch.epoch, batch.position)
             step = Step(self.progress.step, update, batch, time.perf_counter() - started, timers.seconds_since(clocks))
             if not update.skipped:
@@ -215,11 +225,21 @@ class EagerEngine(Run, BasicEngine):
             self.emit("on_skip" if update.skipped else "on_step_end", step)
             if ends_epoch:
                 self.emit("on_epoch_end")
-            self.requests.agree()
+            self.requests.agree(ballots)
             self.persistence.after_step()
             self.emit("on_batch_end", "fit")
         if self.length.reached(self.progress):
             self._report_early_end()
+
+    def _rider(self, clocks: dict[str, float]) -> list[float]:
+        """What the log and the stop vote need of each rank. It travels with the update's own message."""
+        spans = timers.seconds_since(clocks)
+        return [
+            topology.current().pp.rank,
+            spans["data"],
+            spans["forward"] + spans["backward"],
+            *self.requests.ballot(),
+        ]
 
     def _report_early_end(self) -> None:
         step, by_epoch = self.progress.step, self.configs.Engine.run_mode == "epoch"

@@ -15,9 +15,8 @@ from paddle import nn
 from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.distributed import fleet_pipeline_layer, topology
-from ppfleetx.distributed.data_parallel import ReplicatedExecutor, used_by_any_rank
-from ppfleetx.distributed.executor import MakeOptimizer, MicroBatchRunner
-from ppfleetx.distributed.parameters import Entry, Held, ModelState
+from ppfleetx.distributed.executor import Executor, MakeOptimizer, MicroBatchRunner
+from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.pipeline.schedules import Schedule
 from ppfleetx.distributed.plan import Plan, find_layers, is_within
 from ppfleetx.distributed.tensor_parallel import sequence
@@ -30,7 +29,7 @@ Chunk = dict[str, Any]
 """Consecutive units by name. Chunk `n` runs on stage `n % pp_degree`."""
 
 
-class PipelineExecutor(ReplicatedExecutor):
+class PipelineExecutor(Executor):
     """Of the stages that hold a tied weight, the first collects its gradient, updates it and sends it to the others.
 
     So the copies are equal bit for bit, whatever order other reductions add in.
@@ -50,7 +49,7 @@ class PipelineExecutor(ReplicatedExecutor):
         else:
             self._chunks = assign_stages(module.model, module.parallel_plan(), state, chunks_per_stage)
             _notice_bypassed_hooks(module)
-        self._tied = _tied_weights(state)
+        self._ties = _tied_weights(state)
         super().__init__(module, state, make_optimizer, config)
         self._schedule = Schedule(chunks_per_stage)
         self._shapes_follow_batch = getattr(module, "static_graph", False)
@@ -58,34 +57,15 @@ class PipelineExecutor(ReplicatedExecutor):
         narrows = precision.enable and getattr(module, "half_weights", False)
         self._message_dtype = HALF_TYPES.get(precision.dtype) if narrows else None
 
-    def run(self, runner: MicroBatchRunner) -> None:
+    def _run_passes(self, runner: MicroBatchRunner) -> None:
         shapes = [
             (runner.training, _shapes(runner.as_loaded(index))) if self._shapes_follow_batch else None
             for index in range(runner.count)
         ]
         self._schedule.run(partial(self._run_chunk, runner), shapes, runner.training)
 
-    def reduce_gradients(self) -> list[tuple[Held, paddle.Tensor]]:
-        for entry, stages in self._tied.items():
-            if entry.trainable and used_by_any_rank(stages, [entry]):
-                with paddle.no_grad():
-                    dist.reduce(private.grad(entry.tensor), dst=stages.group.ranks[0], group=stages.group)
-                if stages.rank > 0:
-                    entry.tensor.clear_gradient(False)
-        return super().reduce_gradients()
-
-    def step(self) -> None:
-        super().step()
-        for entry, stages in self._tied.items():
-            if entry.trainable:
-                with paddle.no_grad():
-                    dist.broadcast(entry.tensor, src=stages.group.ranks[0], group=stages.group)
-
-    def clear_gradients(self) -> None:
-        super().clear_gradients()
-        for entry in self._tied:
-            if entry.trainable:
-                entry.tensor.clear_gradient(False)
+    def _tied_weights(self) -> dict[Entry, Axis]:
+        return self._ties
 
     def _run_chunk(self, runner: MicroBatchRunner, number: int, index: int, hidden: Any) -> Any:
         if hidden is not None:

@@ -1,181 +1,203 @@
-"""Stage 3's collectives: making a weight whole for a while, and giving each rank its slice of a gradient."""
+"""The order of stage 3's collectives, which all ranks must share whichever layers their batches need."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import functools
 import itertools
 import weakref
-import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
-from paddle import nn
-from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3 as fleet
 
 from ppfleetx import device
-from ppfleetx import paddle_private as private
-from ppfleetx.distributed import topology
-from ppfleetx.distributed.parameters import Entry, Held, ModelState
-from ppfleetx.distributed.sharded.base import device_kind
-from ppfleetx.errors import ConfigError
+from ppfleetx.distributed.buckets import TransientBucket
+from ppfleetx.distributed.topology import Axis
 
+# A need is a unit's number to gather it, or its negative to reduce its gradients. A script has two more items.
 _NOTHING = 0
-# Weights are numbered across models, since one rank may be in a teacher while another is still in its student.
+_CHECK, _END_OF_PASSES = "check", "end"
+Script = list[Any]
+Gathered = list[tuple[Any, paddle.Tensor, paddle.Tensor]]
+
+# Units are numbered across models, since one rank may be in a teacher while another is still in its student.
 _next_number = itertools.count(1)
-_owners: weakref.WeakValueDictionary[int, ShardedWeights] = weakref.WeakValueDictionary()
+_units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
 
 
-class _Partition(fleet.GroupShardedStage3):
-    """Fleet's stage 3 without its hooks, and without ever holding a whole weight in order to cut it."""
+class Unit:
+    """Weights that are gathered together: a block's, or a layer's."""
 
-    def __init__(self, weights: list[paddle.Tensor], group: Any) -> None:
-        # Fleet rewires the optimizer that it is given. The real one updates the slices as they are.
-        spare = paddle.optimizer.SGD(parameters=weights)
-        super().__init__(
-            nn.ParameterList(weights), spare, group, device=device_kind(), segment_size=0, pretrain_sync_models=False
-        )
-        self._task_flow = _task_flow()
+    def __init__(self, buckets: list[TransientBucket]) -> None:
+        self.buckets, self.number = buckets, next(_next_number)
+        self.trained = [bucket for bucket in buckets if not bucket.frozen]
+        self.send: Callable[[TransientBucket, bool], None] = TransientBucket.send
+        self.users = 0
+        _units[self.number] = self
 
-    def _param2align(self, param: paddle.Tensor) -> int:
-        return 0
+    def gather(self) -> Gathered:
+        return [bucket.gather() for bucket in self.buckets]
 
-    def _param_storage(self, param: paddle.Tensor, buffer_size: int) -> None:
-        param.status = "part"
-
-    def _register_forward_hooks(self, layer: nn.Layer) -> None: ...
-
-    def _register_backward_hooks(self) -> None: ...
+    def reduce(self, blank: bool) -> None:
+        for bucket in self.trained:
+            self.send(bucket, blank)
 
 
-class ShardedWeights:
-    """Before each collective the ranks compare what they need, and one that does not need it takes part all the same.
+class Order:
+    """By default the ranks vote before each collective, and one that does not need it takes part all the same.
 
-    So their batches may take different paths through the model. With `prefetch` they do not compare. Each gather then
-    starts the one that followed it last time, and different paths are an error.
+    A vote makes the host wait. So under a static graph the ranks replay the script of an earlier micro-batch, which
+    also says what to gather ahead. A rank whose need is not in the script plays it on to its next check. There it
+    learns whether all ranks have left the script: then they go back to voting. If not, it is lost, and runs on without
+    weights until the update's summary shows the paths to differ.
     """
 
-    def __init__(self, state: ModelState, entries: list[Entry], prefetch: bool) -> None:
-        self._axis = topology.current().sharding
-        self._numbers = {entry: next(_next_number) for entry in entries}
-        self._entries = {number: entry for entry, number in self._numbers.items()}
-        _owners.update(dict.fromkeys(self._entries, self))
-        self._fleet: Any = _Partition([entry.tensor for entry in entries], self._axis.group) if entries else None
-        self._gathers = _task_flow()
-        self._prefetch = prefetch
-        self._collectives: list[int] = []
-        self._last_collectives: list[int] = []
-        self.slices = {entry: self._cut(state, entry) for entry in entries}
+    def __init__(self, axis: Axis) -> None:
+        self._axis = axis
+        self.needs: list[int] | None = None
+        """Where to note this rank's own."""
+        self._recording: Script | None = None
+        self._to_play: collections.deque[Any] | None = None
+        self._ahead: Gathered | None = None
+        self._lost = False
 
-    def acquire(self, entry: Entry) -> None:
-        """Make the weight whole, until as many calls of `release`."""
-        weight, sizes = entry.tensor, private.padded_sizes.of(self._fleet)
-        gathering = weight.status == "part"
-        if gathering:
-            self._take_turn(self._numbers[entry])
-        private.wait_layer([weight], self._gathers, self._axis.group, sizes, use_calc_stream=True)
-        if gathering and self._prefetch and (following := self._next_gather()) is not None:
-            private.allgather_buffer([following.tensor], self._axis.group, sizes, False, self._gathers)
+    @contextlib.contextmanager
+    def replaying(self, script: Script | None, count: int, pauses: bool) -> Iterator[None]:
+        """For `count` micro-batches. Only with `pauses`, and only in the first, is there a check after the forward."""
+        if script is not None:
+            plain = [*(item for item in script if item != _CHECK), _END_OF_PASSES]
+            first = [*script, _END_OF_PASSES] if pauses else plain
+            self._to_play = collections.deque([*first, *plain * (count - 1), _CHECK])
+        try:
+            yield
+            while self._to_play:
+                self._play()
+        finally:
+            self._to_play, self._ahead, self._recording, self._lost = None, None, None, False
 
-    def release(self, entry: Entry) -> None:
-        weight, kept = entry.tensor, self.slices[entry].tensor
-        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
-            if weight.use_count == 1 and not entry.trainable:  # Its layer may update it, as a running mean is.
-                start, stop = self._range(entry)
-                if (values := min(stop, weight.size) - start) > 0:
-                    private.flat_slice(kept, 0, values).copy_(weight.flatten()[start : start + values], False)
-        # Fleet's `_release_param` would copy the slice out of the whole, where ours has been kept all along.
-        weight.use_count -= 1
-        if weight.use_count == 0:
-            private.clear_data(weight)
-            del self._gathers.full_param[weight.name]
-            weight.status, weight.fw_storage = "part", _alias(kept)
+    def begin_passes(self) -> None:
+        self._recording = [] if self._to_play is None else None
 
-    def scatter_gradient(self, entry: Entry) -> None:
-        """Add this rank's slice of the gradient's mean to the weight's `bw_storage`, and drop the whole."""
-        self._take_turn(-self._numbers[entry])
-        self._reduce(entry)
+    def end_passes(self) -> Script | None:
+        """The micro-batch's script, if all of it was voted on."""
+        if self._to_play is None:
+            self.wait_for_others()
+        elif not self._lost:
+            self._play_through(_END_OF_PASSES)
+        script, self._recording = self._recording, None
+        return script
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._to_play is not None
+
+    def after_forward(self) -> None:
+        if self._to_play is None:
+            self.wait_for_others()
+            if self._recording is not None:
+                self._recording.append(_CHECK)
+        elif not self._lost and next(item for item in self._to_play if isinstance(item, str)) == _CHECK:
+            self._play_through(_CHECK)
 
     def wait_for_others(self) -> None:
         """Take part in the other ranks' collectives until they, too, need no more."""
-        if not self._prefetch:
-            self._take_turn(_NOTHING)
-        elif len(set(self._compare(zlib.crc32(repr(self._collectives).encode())))) > 1:
-            raise ConfigError(
-                "The ranks used different weights, or used them in another order. At stage 3, "
-                "Distributed.sharding.broadcast_overlap needs every rank to take the same path. Turn it off."
-            )
+        if self._to_play is None:
+            self._vote(_NOTHING)
 
-    def reset(self) -> None:
-        """Drop every whole weight, on this rank alone."""
-        for entry in self._numbers:
-            if entry.tensor.status == "all":
-                entry.tensor.use_count = 1
-                self.release(entry)
-        for _, task in self._gathers.full_param.values():
-            task.wait()
-        self._gathers.full_param.clear()  # What was fetched in vain would be stale after the update.
-        self._last_collectives, self._collectives = self._collectives or self._last_collectives, []
-
-    def _cut(self, state: ModelState, entry: Entry) -> Held:
-        weight, slicing = entry.tensor, entry.slicing.flattened(*self._range(entry))
-        kept = private.Parameter(list(slicing.local_shape), weight.dtype)
-        private.set_values(kept, state.values(entry, slicing))
-        # Optimizers know a parameter by these.
-        for attribute in ("name", "stop_gradient", "optimize_attr", "regularizer", "need_clip"):
-            setattr(kept, attribute, getattr(weight, attribute))
-        private.clear_data(weight)
-        private.clear_data(entry.original)
-        entry.filled, weight.fw_storage = True, _alias(kept)
-        return state.held(entry, kept, slicing, sharded=True)
-
-    def _range(self, entry: Entry) -> tuple[int, int]:
-        start, stop = private.shard_ranges.of(self._fleet)[entry.tensor.name][self._axis.rank]
-        return start, stop
-
-    def _reduce(self, entry: Entry) -> None:
-        weight, gradient = entry.tensor, private.grad(entry.tensor)
-        size = private.padded_sizes.of(self._fleet)[weight.name]
-        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
-            flat = paddle.zeros([size], weight.dtype) if gradient is None else gradient.flatten().contiguous()
-            if flat.size < size:
-                flat = paddle.concat([flat, paddle.zeros([size - flat.size], flat.dtype)])
-            private.task_flow.of(self._fleet).full_grad[weight.name] = flat
-            private.get_allreduce_fn(self._fleet, weight)()
-
-    def _take_turn(self, need: int) -> None:
-        """Return when all ranks are ready for `need`: a weight's number to gather it, or its negative to reduce."""
-        if self._prefetch:
-            self._collectives.append(need)
-            return
-        while (chosen := max(self._compare(need), key=lambda other: (other != _NOTHING, other))) != need:
-            _owners[abs(chosen)]._take_part(chosen)
-
-    def _take_part(self, need: int) -> None:
-        entry = self._entries[abs(need)]
-        if need < 0:
-            self._reduce(entry)
+    def gather(self, unit: Unit) -> list[paddle.Tensor]:
+        """One tensor for each of its buckets."""
+        if self._reach(unit.number):
+            gathered = self._play(mine=True)
+        elif self._lost:
+            return [paddle.zeros([bucket.size], bucket.dtype) for bucket in unit.buckets]
         else:
-            size = private.padded_sizes.of(self._fleet)[entry.tensor.name]
-            private.all_gather_shards(self.slices[entry].tensor, size, self._axis.group)[1].wait()
+            gathered = unit.gather()
+        return _wait(gathered)
 
-    def _compare(self, number: int) -> list[int]:
+    def reduce(self, unit: Unit) -> None:
+        if self._reach(-unit.number):
+            self._play(mine=True)
+        elif not self._lost:
+            unit.reduce(blank=False)
+        else:
+            for bucket in unit.trained:
+                bucket.clear()
+
+    def _reach(self, need: int) -> bool:
+        """Return when all ranks are ready for it. True if it is the script's next item."""
+        if self.needs is not None:
+            self.needs.append(need)
+        if self._to_play is not None and not self._lost:
+            if need in itertools.takewhile(lambda item: isinstance(item, int), self._to_play):
+                while self._to_play[0] != need:
+                    self._play()
+                return True
+            while self._to_play[0] != _CHECK:
+                self._play()
+            self._to_play.popleft()
+            self._lost = not all(self._compare(1).tolist())
+            if not self._lost:
+                self._to_play = None
+        if not self._lost:
+            self._vote(need)
+        return False
+
+    def _play_through(self, last: str) -> None:
+        assert self._to_play is not None
+        while self._to_play[0] != last:
+            self._play()
+        self._play()
+
+    def _play(self, mine: bool = False) -> Gathered:
+        assert self._to_play is not None
+        item = self._to_play.popleft()
+        if item == _CHECK:
+            self._compare(0)  # Only a rank that has left the script reads the answers.
+        elif item != _END_OF_PASSES and item < 0:
+            _units[-item].reduce(blank=not mine)
+        elif item != _END_OF_PASSES:
+            gathered, self._ahead = self._ahead or _units[item].gather(), None
+            before_check = itertools.takewhile(lambda other: other != _CHECK, self._to_play)
+            following = next((other for other in before_check if other != _END_OF_PASSES and other > 0), item)
+            if following != item:  # The layer may write to a frozen weight.
+                self._ahead = _units[following].gather()
+            if not mine:
+                _wait(gathered)
+            return gathered
+        return []
+
+    def _vote(self, need: int) -> None:
+        while True:
+            chosen = max(self._compare(need).tolist(), key=lambda other: (other != _NOTHING, other))
+            if chosen != _NOTHING and self._recording is not None:
+                self._recording.append(chosen)
+            if chosen == need:
+                return
+            if chosen < 0:
+                _units[-chosen].reduce(blank=True)
+            else:
+                _wait(_units[chosen].gather())
+
+    def _compare(self, number: int) -> paddle.Tensor:
         numbers = paddle.empty([self._axis.size], "int64")
         dist.stream.all_gather(numbers, device.to_tensor([number], "int64"), self._axis.group)
-        return list(numbers.tolist())
-
-    def _next_gather(self) -> Entry | None:
-        following = next((number for number in self._last_collectives[len(self._collectives) :] if number > 0), None)
-        if following is None:
-            return None
-        entry = self._entries[following]
-        return entry if entry.tensor.status == "part" and entry.tensor.name not in self._gathers.full_param else None
+        return numbers
 
 
-def _task_flow() -> Any:
-    """By default all of fleet's share their tables, so two models would see each other's weights."""
-    return fleet.TaskFlow({}, {}, {})
+@functools.cache
+def order_of(axis: Axis) -> Order:
+    """One for all models that are sharded over these ranks."""
+    return Order(axis)
 
 
-def _alias(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Another tensor over the same memory, for fleet to clear."""
-    return private.flat_slice(tensor, 0, tensor.size)
+def can_replay(script: Script | None) -> bool:
+    return script is not None and all(abs(item) in _units for item in script if item != _CHECK)
+
+
+def _wait(gathered: Gathered) -> list[paddle.Tensor]:
+    for task, _, _ in gathered:
+        task.wait()
+    return [whole for _, whole, _ in gathered]

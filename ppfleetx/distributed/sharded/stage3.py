@@ -4,59 +4,66 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import paddle
 from paddle import nn
 
+from ppfleetx import ops
 from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
-from ppfleetx.distributed.data_parallel import gradient_of, needs_whole_weights, on_any_rank
-from ppfleetx.distributed.executor import MakeOptimizer, MicroBatchRunner
-from ppfleetx.distributed.parameters import Entry, Held, ModelState
-from ppfleetx.distributed.sharded.base import ShardedExecutor, is_worth_sharding
-from ppfleetx.distributed.sharded.collectives import ShardedWeights
+from ppfleetx.distributed import topology
+from ppfleetx.distributed.buckets import ShardedBucket, TransientBucket
+from ppfleetx.distributed.data_parallel import on_gradient
+from ppfleetx.distributed.executor import Executor, MakeOptimizer, MicroBatchRunner, needs_whole_weights, watch_weights
+from ppfleetx.distributed.parameters import Entry, ModelState
+from ppfleetx.distributed.plan import find_blocks
+from ppfleetx.distributed.sharded.collectives import Script, Unit, can_replay, order_of
 from ppfleetx.errors import ModuleError
 from ppfleetx.log import notice
+from ppfleetx.ops.layers import OutputHead
 
 
-class Stage3Executor(ShardedExecutor):
+class Stage3Executor(Executor):
     def __init__(
         self, module: nn.Layer, state: ModelState, make_optimizer: MakeOptimizer | None, config: Config
     ) -> None:
-        super().__init__(state, make_optimizer)
-        if needs_whole_weights(self.optimizer):
-            raise ModuleError(
-                f"{type(self.optimizer).__name__} looks at each weight as a whole, and sharding stage 3 gives it "
-                "slices. Set Distributed.sharding.sharding_stage to 2."
-            )
-        watchable = _watchable_weights(module)
-        entries = [entry for entry in state.entries.values() if id(entry.tensor) in watchable]
-        prefetch = config.Distributed.sharding.broadcast_overlap
-        self._sharded = ShardedWeights(state, list(filter(is_worth_sharding, entries)), prefetch)
-        self._slices = self._sharded.slices
-        self._shares.update(self._slices)
-        state.materialise_all()
-        self._hooks = GatherHooks(module, self._sharded)
-        for entry in self._slices:
-            if entry.trainable:
-                private.register_backward_hook(entry.tensor, functools.partial(_on_gradient, self._sharded, entry))
+        self._units: dict[Entry, Unit] = {}
+        super().__init__(module, state, make_optimizer, config)
+        self._order = order_of(self._job.sharding)
+        self._replays = self._static or self._settings.broadcast_overlap
+        self._script: Script | None = None
+        self._needs: list[int] = []
+        self._finished: set[Entry] = set()
+        self._trained = [unit for unit in dict.fromkeys(self._units.values()) if unit.trained]
+        for unit in self._trained:
+            unit.send = self._reducer.send
+        self._reducer.most_in_flight = max((sum(b.size for b in unit.trained) for unit in self._trained), default=0)
+        self._hooks = GatherHooks(module, self._blocks, {id(entry.tensor): u for entry, u in self._units.items()})
+        for entry in self._trainable:
+            on_gradient(entry, self._after_backward)
         for layer in (module, getattr(module, "model", None)):
-            if isinstance(layer, nn.Layer) and self._slices:
+            if isinstance(layer, nn.Layer) and self._units:
                 layer.register_state_dict_hook(_refuse_state_dict)
-        self._narrow_optimizer(self._updated)
 
     def run(self, runner: MicroBatchRunner) -> None:
-        for index in range(runner.count):
-            with self.running():
-                loss = runner.run_whole(index, self._sharded.wait_for_others)
-                if loss is not None:
-                    self._hooks.phase = "backward"
-                    runner.backward(loss)
-            for entry in self._slices:
-                gradient_of(entry)  # Refuses a sparse one, which `_on_gradient` has left.
+        if not runner.training:
+            for index in range(runner.count):
+                with self.running():
+                    runner.run_whole(index, self._order.wait_for_others)
+            return
+        buckets = [bucket for unit in self._trained for bucket in unit.trained]
+        self._reducer.skip(buckets)
+        script = self._script if self._replays and can_replay(self._script) else None
+        self._order.needs = self._needs
+        try:
+            replaying = self._order.replaying(script, runner.count, runner.pauses)
+            with super().running(), self._reducer.collecting(buckets), replaying:
+                for index in range(runner.count):
+                    self._train(runner, index)
+        finally:
+            self._order.needs = None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -64,35 +71,73 @@ class Stage3Executor(ShardedExecutor):
         if self._hooks.phase is not None:
             yield
             return
-        self._hooks.end_micro_batch()  # A call of the model from elsewhere may have left a weight whole.
-        self._hooks.phase = "forward"
-        try:
+        with super().running(), self._hooks.micro_batch():
             yield
-            self._sharded.wait_for_others()
-        finally:
-            self._hooks.end_micro_batch()
+            self._order.wait_for_others()
 
     def clear_gradients(self) -> None:
         super().clear_gradients()
-        for entry, held in self._slices.items():
-            entry.tensor.bw_storage = None
-            held.tensor.clear_gradient(False)
+        self._needs.clear()
 
-    def weights(self) -> list[Held]:
-        return list(self._parts(self._state.entries.values()).values())
+    def _train(self, runner: MicroBatchRunner, index: int) -> None:
+        self._finished.clear()
+        self._order.begin_passes()
+        with self._hooks.micro_batch():
+            loss: Any = runner.run_whole(index, self._order.after_forward)
+            self._hooks.phase = "backward"
+            with ops.direct_gradients():
+                runner.backward(loss)
+        for unit in reversed(self._trained):
+            for bucket in unit.trained:
+                self._reducer.collect(bucket)
+            self._reduce(unit)
+        recorded = self._order.end_passes()
+        if not self._order.is_replaying:
+            self._script = recorded
 
-    def _finish_sharded_gradients(self) -> list[Entry]:
-        updated = [entry for entry in self._updated if entry in self._slices]
-        reduced = [entry for entry in updated if entry.tensor.bw_storage is not None]
-        for entry in reduced:
-            private.copy_gradient_from(self._slices[entry].tensor, entry.tensor.bw_storage)
-        return on_any_rank(self._job.loss, updated, reduced)
+    def _after_backward(self, entry: Entry) -> None:
+        if self._hooks.phase is None:
+            return
+        self._hooks.after_backward(entry.tensor)
+        if (unit := self._units.get(entry)) is None:
+            return
+        if entry not in self._reducer.bucket_of:  # No optimizer wants it.
+            entry.tensor.clear_gradient(False)
+            return
+        self._finished.add(entry)
+        entries = [other for bucket in unit.trained for other in bucket.entries if other.trainable]
+        if self._finished.issuperset(entries):
+            self._finished.difference_update(entries)
+            self._reduce(unit)
 
+    def _reduce(self, unit: Unit) -> None:
+        if any(bucket.gradient is not None for bucket in unit.trained):
+            self._order.reduce(unit)
 
-def _on_gradient(sharded: ShardedWeights, entry: Entry) -> None:
-    gradient = private.grad(entry.tensor)
-    if gradient is not None and not gradient.is_selected_rows():
-        sharded.scatter_gradient(entry)
+    def _path(self) -> Any:
+        return super()._path(), self._needs if self._replays else None
+
+    def _shard(self, module: nn.Layer) -> list[ShardedBucket]:
+        if needs_whole_weights(self.optimizer):
+            raise ModuleError(
+                f"{type(self.optimizer).__name__} looks at each weight as a whole, and sharding stage 3 gives it "
+                "slices. Set Distributed.sharding.sharding_stage to 2."
+            )
+        watchable, learning = _watchable_weights(module), set(self._learning)
+        left = {id(e.tensor): e for e in self._state.entries.values() if self._is_worth_sharding(e)}
+        # Where ranks may run different layers, a block could hold many weights that none of them needs.
+        self._blocks = find_blocks(module) if self._static else []
+        groups = [block.parameters() for block in self._blocks]
+        groups += [layer.parameters(include_sublayers=False) for layer in module.sublayers(include_self=True)]
+        for weights in groups:
+            entries = [left.pop(id(weight)) for weight in weights if id(weight) in left and id(weight) in watchable]
+            buckets = [
+                TransientBucket(self._state, kind, self._dtype_of(kind[0]), frozen)
+                for frozen in (False, True)
+                for kind in self._kinds(entry for entry in entries if (entry not in learning) == frozen)
+            ]
+            self._units |= dict.fromkeys(entries, Unit(buckets)) if entries else {}
+        return [bucket for unit in dict.fromkeys(self._units.values()) for bucket in unit.buckets]
 
 
 def _watchable_weights(module: nn.Layer) -> set[int]:
@@ -116,108 +161,158 @@ def _refuse_state_dict(state_dict: Any) -> NoReturn:
 
 
 class GatherHooks:
-    """A sliced weight must be whole while its layer runs, forward or backward, and once other code has read it."""
+    """A unit must be whole while its layer runs, forward or backward, and once other code has read a weight of it.
 
-    def __init__(self, module: nn.Layer, sharded: ShardedWeights) -> None:
+    It is released only when another is gathered, so the last of a forward pass is still there for the backward pass.
+    """
+
+    def __init__(self, module: nn.Layer, blocks: list[nn.Layer], units: Mapping[int, Unit]) -> None:
         self.phase: str | None = None
         """Either "forward" or "backward" while a micro-batch runs. At other times, reading a weight gathers nothing."""
-        self._sharded = sharded
-        self._entries = {id(entry.tensor): entry for entry in sharded.slices}
-        self._hooks: list[Any] = []
+        self._order, self._units = order_of(topology.current().sharding), units
+        self._whole: set[Unit] = set()
+        self._after_weights: dict[int, list[Callable[[], None]]] = {}
         self._micro_batch = 0
-        layers = [(layer, layer.parameters()) for layer in module.sublayers(include_self=True)]
-        for layer, within in layers:
-            own = [
-                self._entries[id(weight)]
-                for weight in private.own_parameters.of(layer).values()
-                if id(weight) in self._entries
-            ]
-            if own:
-                vars(layer)["forward"] = functools.partial(self._run_layer, layer.forward, own, within)
-                vars(layer)[private.own_parameters.name] = _WatchedWeights(
-                    private.own_parameters.of(layer), self._on_read
-                )
+        inner = {id(layer) for block in blocks for layer in block.sublayers()}
+        for layer in module.sublayers(include_self=True):
+            weights = layer.parameters(include_sublayers=any(layer is block for block in blocks))
+            if own := list(dict.fromkeys(units[id(weight)] for weight in weights if id(weight) in units)):
+                # The head is done with a tied weight long before that has its whole gradient.
+                within = [] if isinstance(layer, OutputHead) else layer.parameters()
+                run = self._run_inner if id(layer) in inner else self._run_layer
+                needed = [] if _only_looks_up(layer) else own
+                vars(layer)["forward"] = functools.partial(run, layer.forward, own, needed, within)
+        watch_weights(module, {identity: functools.partial(self._on_read, unit) for identity, unit in units.items()})
 
-    def end_micro_batch(self) -> None:
+    @contextlib.contextmanager
+    def micro_batch(self) -> Iterator[None]:
+        self._reset()  # A call of the model from elsewhere may have left a unit whole.
+        self.phase = "forward"
+        try:
+            yield
+        finally:
+            self._reset()
+
+    def after_backward(self, weight: paddle.Tensor) -> None:
+        for leave in self._after_weights.get(id(weight), ()):
+            leave()
+
+    def _reset(self) -> None:
         self.phase = None
         self._micro_batch += 1
-        while self._hooks:
-            self._hooks.pop().remove()
-        self._sharded.reset()
+        self._after_weights.clear()
+        for unit in self._whole:
+            unit.users = 0
+        self._release_idle()
+
+    def _acquire(self, units: list[Unit]) -> None:
+        for unit in units:
+            unit.users += 1
+        for unit in units:
+            if unit not in self._whole:
+                self._release_idle()
+                self._whole.add(unit)
+                for bucket, whole in zip(unit.buckets, self._order.gather(unit), strict=True):
+                    bucket.point_weights_at(whole)
+
+    def _let_go(self, units: list[Unit]) -> None:
+        for unit in units:
+            unit.users -= 1
+        if self.phase is None:
+            self._release_idle()
+
+    def _release_idle(self) -> None:
+        for unit in [unit for unit in self._whole if not unit.users]:
+            self._whole.remove(unit)
+            for bucket in unit.buckets:
+                bucket.release()
+
+    def _run_inner(self, forward: Callable[..., Any], own: list[Unit], /, *args: Any, **kwargs: Any) -> Any:
+        """A layer within a block, which has usually gathered it."""
+        if all(unit.users for unit in own):
+            return forward(*args[2:], **kwargs)
+        return self._run_layer(forward, own, *args, **kwargs)
 
     def _run_layer(
-        self, forward: Callable[..., Any], own: list[Entry], within: list[paddle.Tensor], /, *args: Any, **kwargs: Any
+        self,
+        forward: Callable[..., Any],
+        own: list[Unit],
+        for_backward: list[Unit],
+        within: list[paddle.Tensor],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        for entry in own:
-            self._sharded.acquire(entry)
+        self._acquire(own)
         result = forward(*args, **kwargs)
         outputs = list(tensors_in(result))
-        if outputs and not any(id(output) in self._entries for output in outputs):
-            if paddle.is_grad_enabled():
-                self._gather_for_backward(own, [*tensors_in((args, kwargs)), *within], outputs)
-            for entry in own:
-                self._sharded.release(entry)
+        if outputs and not any(id(output) in self._units for output in outputs):
+            if paddle.is_grad_enabled() and for_backward:
+                self._gather_for_backward(for_backward, [*tensors_in((args, kwargs)), *within], outputs)
+            self._let_go(own)
         # Otherwise there is no telling when the layer is done with them, and they stay for the micro-batch.
         return result
 
-    def _gather_for_backward(
-        self, own: list[Entry], sources: list[paddle.Tensor], outputs: list[paddle.Tensor]
-    ) -> None:
-        """Gather when a gradient reaches an output, and release when it has reached all that the layer read."""
+    def _gather_for_backward(self, own: list[Unit], sources: list[paddle.Tensor], outputs: list[paddle.Tensor]) -> None:
+        """Gather when a gradient reaches an output, and let go when it has reached all that the layer read."""
         outputs = [output for output in outputs if not (output.stop_gradient or output.is_leaf)]
         sources = [source for source in sources if not source.stop_gradient]
         waiting: set[int] = set()
         # The hooks must refer to no activation, which would then outlive its backward pass and any recomputation.
         count, micro_batch = len(sources), self._micro_batch
 
-        def enter(_: paddle.Tensor) -> None:
+        def enter() -> None:
             if not waiting and micro_batch == self._micro_batch:
                 waiting.update(range(count))
-                for entry in own:
-                    self._sharded.acquire(entry)
+                self._acquire(own)
 
-        def leave(number: int, _: paddle.Tensor) -> None:
+        def leave(number: int) -> None:
             # A gradient that is taken during the forward pass will be differentiated in turn.
             if number in waiting and self.phase == "backward" and micro_batch == self._micro_batch:
                 waiting.remove(number)
-                for entry in () if waiting else own:
-                    self._sharded.release(entry)
+                if not waiting:
+                    self._let_go(own)
 
-        for output in outputs:
-            output.register_hook(enter)
         for number, source in enumerate(sources if outputs else ()):
-            handle = source.register_hook(functools.partial(leave, number))
-            # A handle keeps its tensor alive. Other hooks end with the graph.
             if isinstance(source, private.Parameter):
-                self._hooks.append(handle)
+                self._after_weights.setdefault(id(source), []).append(functools.partial(leave, number))
+            else:
+                _on_arrival(source, functools.partial(leave, number))
+        for output in outputs:
+            _on_arrival(output, enter)
 
-    def _on_read(self, weight: Any) -> None:
-        entry = self._entries.get(id(weight))
-        if self.phase is not None and entry is not None and weight.status == "part":
+    def _on_read(self, unit: Unit) -> None:
+        if self.phase is not None and not unit.users:
             notice(
                 "Some weights are read outside the layers that own them, so sharding stage 3 keeps them whole "
                 "until the end of each micro-batch. To save that memory, read them only in their layer's forward."
             )
-            self._sharded.acquire(entry)
+            self._acquire([unit])
 
 
-class _WatchedWeights(OrderedDict):  # type: ignore[type-arg, unused-ignore]
-    """A layer's table of parameters, which reports each one that is looked up."""
+def _only_looks_up(layer: nn.Layer) -> bool:
+    """The backward pass of an embedding reads no weight."""
+    owners = [one for one in layer.sublayers(include_self=True) if private.own_parameters.of(one)]
+    return all(
+        isinstance(one, nn.Embedding) and type(one).forward.__module__.startswith(("paddle.", "ppfleetx."))
+        for one in owners
+    ) and type(layer).forward.__module__.startswith(("paddle.", "ppfleetx."))
 
-    def __init__(self, table: Mapping[str, Any], on_read: Callable[[Any], None]) -> None:
-        super().__init__(table)
-        self._on_read = on_read
 
-    def __getitem__(self, key: str) -> Any:
-        weight = super().__getitem__(key)
-        self._on_read(weight)
-        return weight
+def _on_arrival(tensor: paddle.Tensor, action: Callable[[], None]) -> None:
+    """When its gradient arrives. The newest goes first, so one unit is let go before the next is gathered."""
+    actions: list[Callable[[], None]]
+    version, actions = getattr(tensor, "on_arrival", (None, []))
+    if version != tensor.inplace_version:  # Changed in place, it is another node of the graph.
+        actions = []
+        tensor.on_arrival = tensor.inplace_version, actions
 
-    def items(self) -> Any:
-        return [(key, self[key]) for key in self]
+        def hook(_: paddle.Tensor) -> None:
+            for action in reversed(actions):
+                action()
 
-    def values(self) -> Any:
-        return [self[key] for key in self]
+        tensor.register_hook(hook)
+    actions.append(action)
 
 
 def tensors_in(value: Any, depth: int = 4) -> Iterator[paddle.Tensor]:

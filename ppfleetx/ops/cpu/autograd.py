@@ -9,7 +9,7 @@ import paddle
 
 from ppfleetx import paddle_private as private
 from ppfleetx.ops.cpu.memory import FLOAT32, empty
-from ppfleetx.ops.precision import state
+from ppfleetx.ops.precision import gradient_slot, takes_direct_gradient
 
 
 def _register_hook(self: Any, hook: Any) -> Any:
@@ -55,19 +55,18 @@ def saved(ctx: Any, *, first_order_only: bool = True) -> Any:
 
 
 class Sink:
-    """Where a kernel writes a weight's gradient: into `.grad` itself under `direct_gradients`, else a new tensor."""
+    """Where a kernel writes a weight's gradient: its slot or `.grad` under `direct_gradients`, else a new tensor."""
 
     def __init__(self, weight: paddle.Tensor | None, wanted: bool = True, fresh: paddle.Tensor | None = None) -> None:
         self.tensor: paddle.Tensor | None = None
-        self.accumulate = self.direct = False
+        self.accumulate = self.direct = self.in_slot = False
         self._weight = weight
         if weight is None or not wanted:
             return
-        self.direct = (
-            state.direct_gradients
-            and isinstance(weight, private.Parameter)
-            and not hasattr(weight, "_has_gradient_hook")
-        )
+        if (slot := gradient_slot(weight)) is not None:
+            (self.tensor, self.accumulate), self.in_slot = slot, True
+            return
+        self.direct = takes_direct_gradient(weight) and weight.dtype == FLOAT32
         existing = private.grad(weight) if self.direct else None
         if existing is not None and private.has_memory(existing):
             usable = existing.is_dense() and existing.dtype == FLOAT32 and existing.is_contiguous()
@@ -76,6 +75,8 @@ class Sink:
 
     def result(self) -> paddle.Tensor | None:
         """What `backward` returns for the weight, once the kernel has run."""
+        if self.in_slot:
+            return None
         if self._weight is None or not self.direct:
             return self.tensor
         if not self.accumulate:

@@ -32,7 +32,7 @@ def _kept_cast(weight: paddle.Tensor) -> paddle.Tensor:
 
     Training casts at each use instead. That reads no more than refreshing a kept copy after each update would.
     """
-    if not precision.is_whole_parameter(weight):
+    if weight.dtype == BFLOAT16 or not precision.is_whole_parameter(weight):
         return convert(weight, BFLOAT16)
     source = pointer(weight), weight.inplace_version, weight.shape
     key = id(weight)

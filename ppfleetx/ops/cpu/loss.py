@@ -72,7 +72,7 @@ class NativeChunks:
     def deliver(weight: paddle.Tensor, gradient: paddle.Tensor, scale: paddle.Tensor) -> paddle.Tensor | None:
         """What `backward` returns for `gradient * scale`. It may overwrite `gradient`."""
         sink, factor = Sink(weight, fresh=gradient), scale.item()
-        if sink.accumulate or factor != 1:
+        if sink.tensor is not gradient or factor != 1:
             earlier = array(sink.tensor) if sink.accumulate else ABSENT
             kernels().scale_add(size(gradient), factor, array(gradient), earlier, array(sink.tensor))
         return sink.result()

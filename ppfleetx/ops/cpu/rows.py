@@ -12,6 +12,7 @@ from ppfleetx.ops.cpu import autograd
 from ppfleetx.ops.cpu.autograd import Sink, needs_gradient, require_first_order, save, saved
 from ppfleetx.ops.cpu.memory import FLOAT32, array, dense, draw_seed, empty, indices, pointer, size
 from ppfleetx.ops.native.library import kernels
+from ppfleetx.ops.precision import widened
 
 
 class NormForm(NamedTuple):
@@ -161,7 +162,7 @@ class _Embedding(PyLayer):
     def forward(ctx: Any, ids: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:
         # A copy, so that the ids stay those that the caller has checked.
         save(ctx, dense(ids.cast("int64").clone()), weight)
-        return F.embedding(ids, weight)
+        return widened(F.embedding(ids, weight))
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[None, paddle.Tensor | None]:
@@ -175,4 +176,4 @@ class _Embedding(PyLayer):
 
 
 def embedding(ids: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:
-    return _Embedding.apply(ids, weight) if needs_gradient(weight) else F.embedding(ids, weight)
+    return _Embedding.apply(ids, weight) if needs_gradient(weight) else widened(F.embedding(ids, weight))
