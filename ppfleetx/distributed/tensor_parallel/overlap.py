@@ -1,7 +1,6 @@
 """A column layer's matmul on an accelerator: its input's gradient is reduced while its weight's is computed.
 
-Fleet's `mp_async_allreduce` fails on a frozen weight, sends float32 unless the weight's cast is half, and has no
-sequence form for our axis.
+Fleet's `mp_async_allreduce` fails on a frozen weight, as under LoRA, and can send float32 under mixed precision.
 """
 
 from __future__ import annotations
