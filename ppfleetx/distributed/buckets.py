@@ -161,6 +161,9 @@ class ShardedBucket(Bucket):
         for entry, offset in self.offsets.items():
             share(entry.tensor, view(whole, offset, entry.slicing.local_shape))
 
+    def _share_of(self, whole: paddle.Tensor) -> paddle.Tensor:
+        return view(whole, self.start, [self.stop - self.start])
+
     def _cut(self, state: ModelState) -> None:
         """A parameter over `master` for each weight's part."""
         for entry in self.entries:
@@ -180,7 +183,8 @@ class ShardedBucket(Bucket):
         group = self._shards.group
         if self._owner is not None:
             return dist.stream.reduce(flat, group.ranks[self._owner], group=group, sync_op=False), flat
-        result = paddle.empty([self.stop - self.start], flat.dtype)
+        # The first result outlives `flat`. Later ones are added to it.
+        result = paddle.empty([self.stop - self.start], flat.dtype) if self.sum is None else self._share_of(flat)
         return dist.stream.reduce_scatter(result, flat, group=group, sync_op=False), result
 
 
@@ -192,7 +196,7 @@ class ResidentBucket(ShardedBucket):
         self.whole = paddle.zeros([self.size], dtype)
         self._gathering: Any = None
         if self.stop > self.start:
-            self.master = paddle.zeros([self.stop - self.start]) if self.is_half else self._own_share()
+            self.master = paddle.zeros([self.stop - self.start]) if self.is_half else self._share_of(self.whole)
         for entry in entries:
             state.materialise(entry)
             self._write(entry, entry.tensor.detach())
@@ -214,10 +218,10 @@ class ResidentBucket(ShardedBucket):
         """Start giving every rank the updated weights."""
         self.adopt_writes()
         if self.is_half and self.master is not None:
-            self._own_share().copy_(converted(self.master, self.dtype), False)
+            self._share_of(self.whole).copy_(converted(self.master, self.dtype), False)
         group = self._shards.group
         if self._owner is None:
-            self._gathering = dist.stream.all_gather(self.whole, self._own_share(), group=group, sync_op=False)
+            self._gathering = dist.stream.all_gather(self.whole, self._share_of(self.whole), group=group, sync_op=False)
         else:
             self._gathering = dist.stream.broadcast(self.whole, group.ranks[self._owner], group=group, sync_op=False)
 
@@ -241,9 +245,6 @@ class ResidentBucket(ShardedBucket):
             self._write(entry, values)
             share(weight, view(self.whole, self.offsets[entry], entry.slicing.local_shape))
             self._marks[entry] = self._mark(entry)
-
-    def _own_share(self) -> paddle.Tensor:
-        return view(self.whole, self.start, [self.stop - self.start])
 
     def _write(self, entry: Entry, values: paddle.Tensor) -> None:
         self.wait()
@@ -280,10 +281,13 @@ class TransientBucket(ShardedBucket):
         for entry, part in self.parts.items():
             self._write(entry, part.slicing.read(source, entry.name, _FLOAT32))
 
-    def gather(self) -> tuple[Any, paddle.Tensor, paddle.Tensor]:
-        """The task, the tensor that it fills, and the one that it reads."""
-        whole, mine = paddle.empty([self.size], self.dtype), converted(self.master, self.dtype)
-        return dist.stream.all_gather(whole, mine, group=self._shards.group, sync_op=False), whole, mine
+    def gather(self) -> tuple[Any, paddle.Tensor]:
+        """The task, and the tensor that it fills."""
+        whole, mine = paddle.empty([self.size], self.dtype), self.master
+        if mine.dtype != self.dtype:
+            mine = self._share_of(whole)
+            mine.copy_(converted(self.master, self.dtype), False)
+        return dist.stream.all_gather(whole, mine, group=self._shards.group, sync_op=False), whole
 
     def release(self) -> None:
         if not self.is_half:

@@ -21,7 +21,7 @@ from ppfleetx.distributed.topology import Axis
 _NOTHING = 0
 _CHECK, _END_OF_PASSES = "check", "end"
 Script = list[Any]
-Gathered = list[tuple[Any, paddle.Tensor, paddle.Tensor]]
+Gathered = list[tuple[Any, paddle.Tensor]]
 
 # Units are numbered across models, since one rank may be in a teacher while another is still in its student.
 _next_number = itertools.count(1)
@@ -198,6 +198,6 @@ def can_replay(script: Script | None) -> bool:
 
 
 def _wait(gathered: Gathered) -> list[paddle.Tensor]:
-    for task, _, _ in gathered:
+    for task, _ in gathered:
         task.wait()
-    return [whole for _, whole, _ in gathered]
+    return [whole for _, whole in gathered]
