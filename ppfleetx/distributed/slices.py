@@ -60,7 +60,7 @@ class Box:
 class Slicing:
     """How a rank's array is cut from the whole tensor. The default is all of it.
 
-    Tensor parallelism joins `ranges` of `axis`, then appends `padding` rows that belong to no tensor. Stage 3 then
+    Tensor parallelism joins `ranges` of `axis`, then appends `padding` rows that belong to no tensor. Sharding then
     flattens that array and keeps the elements `flat`, a range that may reach past its end.
     """
 

@@ -10,7 +10,7 @@ from ppfleetx.config.schema.engine import PrecisionKeys
 
 
 class Precision:
-    """Weights, gradient sums and optimizer state are float32 under every setting."""
+    """Master weights, gradient sums and optimizer state are float32 under every setting."""
 
     def __init__(self, settings: PrecisionKeys) -> None:
         self._settings = settings

@@ -77,7 +77,7 @@ class Trial(EagerEngine):
 
 
 def _with_norm(gradients: dict[str, np.ndarray], norm: float) -> dict[str, np.ndarray]:
-    """Undo the loss scale and the mean over ranks, which are one factor for all."""
+    """Undo the loss scale and the nominal weight, which are one factor for all."""
     found = math.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in gradients.values()))
     for array in gradients.values():
         array *= norm / found if found else 1.0

@@ -188,9 +188,9 @@ class ShardingKeys(Section):
     sharding_offload: bool = False
     """Keep the optimizer's state off the device between updates."""
     reduce_overlap: bool = False
-    """In stage 2, reduce gradients during the backward pass."""
+    """Reduce gradients during the backward pass, as stages 2 and 3 and a module with `static_graph` always do."""
     broadcast_overlap: bool = False
-    """In stages 2 and 3, send updated weights during the next forward pass."""
+    """Gather sharded weights beside the computation, as a module with `static_graph` always does."""
 
 
 class DistributedKeys(Section):
@@ -213,7 +213,7 @@ class DistributedKeys(Section):
     sequence_parallel: bool = False
     """Split activations along the sequence among the `mp_degree` ranks. Also read from `Model`."""
     tensor_fusion: bool = False
-    """Reduce gradients in a few large buffers. Also read from `Optimizer` and `Fused`."""
+    """Reduce gradients in a few large buffers, which is always done. Also read from `Optimizer` and `Fused`."""
     timeout: Duration = 1800.0
     """How long a rank waits for the others: seconds, or a time such as `30m`."""
     sharding: ShardingKeys = Field(default_factory=ShardingKeys)
