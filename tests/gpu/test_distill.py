@@ -17,7 +17,7 @@ from tests.support.distilling import (
     model_in,
     response_logits,
 )
-from tests.support.on_device import every_device, on_device, params, run_on
+from tests.support.on_device import every_device, grid, on_device, params, run_on
 from tests.support.runs import train
 
 
@@ -116,3 +116,22 @@ def test_every_layout_agrees_with_one_process(tmp_path, data, on_two_ranks, kind
         for column in ("loss", "grad_norm"):
             assert run.column(column) == pytest.approx(alone.column(column), rel=1e-4), layout
         assert_same(run.weights, alone.weights, atol=1e-5)
+
+
+def in_both_precisions(folder, data, layout):
+    name, options, _ = next(iter(KINDS.values()))
+    precisions = [{"enable": enable, "dtype": "bfloat16"} for enable in (False, True)]
+    return [
+        train(
+            distill_config(folder / str(index), data[name], Distributed=layout, Engine__mix_precision=each, **options)
+        )
+        for index, each in enumerate(precisions)
+    ]
+
+
+@grid("layout", [{"dp_degree": 2}, {"mp_degree": 2}, *SHARDED[1:]], {})
+def test_half_precision_weights_get_the_gradients_of_float32(device, tmp_path, data, layout):
+    full, half = run_on(device, in_both_precisions, 2, tmp_path, data, layout)[0]
+    for column in ("loss", "grad_norm"):
+        assert half.column(column)[0] == pytest.approx(full.column(column)[0], rel=0.03)
+        assert half.column(column) != full.column(column)

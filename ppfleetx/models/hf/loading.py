@@ -12,14 +12,14 @@ import paddle
 from paddle import nn
 
 from ppfleetx import device, ops
-from ppfleetx import paddle_private as private
 from ppfleetx.data.text.tokenizer import Tokenizer
+from ppfleetx.distributed import half_weights
 from ppfleetx.distributed.slices import Box, TensorSource
 from ppfleetx.errors import ConfigError
 from ppfleetx.models.common.causal_lm import CausalLM
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.hf.pretrained import Pretrained
-from ppfleetx.ops import layers
+from ppfleetx.ops.precision import HALF_TYPES
 
 L = TypeVar("L", bound=nn.Layer)
 
@@ -44,20 +44,16 @@ def with_tokenizer(spec: LanguageSpec, tokenizer: Tokenizer | None) -> LanguageS
 
 
 def set_weights(model: nn.Layer, weights: Iterable[tuple[str, np.ndarray | paddle.Tensor]], dtype: str) -> None:
-    """For a model that will only run, in `dtype`. On an accelerator its matrices are kept in nothing wider."""
+    """For a model that will only run, in `dtype`. Its matrices are kept in that type, but for a CPU's float16."""
     parameters = dict(model.named_parameters())
-    kinds = (layers.Linear, layers.Embedding, layers.OutputHead)
-    matrices = {id(layer.weight) for layer in model.sublayers() if type(layer) in kinds}
+    stays_float32 = dtype == "float32" or (dtype == "float16" and device.is_cpu())
+    matrices = set() if stays_float32 else half_weights.matrices(model)
     for name, values in weights:
-        if (parameter := parameters.get(name)) is None:
-            continue
-        narrow = dtype != "float32" and id(parameter) in matrices and not device.is_cpu()
-        if isinstance(values, np.ndarray) and not narrow:
-            private.set_values(parameter, values)
-        else:
+        if (parameter := parameters.get(name)) is not None:
             tensor = device.to_tensor(values) if isinstance(values, np.ndarray) else values
-            tensor = tensor.astype(dtype) if narrow else tensor
-            private.share_data_with(parameter.get_tensor(), tensor.get_tensor())
+            if id(parameter) in matrices:
+                tensor = half_weights.converted(tensor, HALF_TYPES[dtype])
+            half_weights.share(parameter, tensor)
     ops.weights_changed()
 
 

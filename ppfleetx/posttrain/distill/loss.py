@@ -182,13 +182,15 @@ class _WeightedLoss(PyLayer):
         of_hidden = None if hidden.stop_gradient else paddle.concat(parts)
         if shard is not None and of_hidden is not None:
             dist.all_reduce(of_hidden, group=shard.group)
-        ctx.gradients = of_hidden, of_weight
+        ctx.weight, ctx.gradients = weight, (of_hidden, of_weight)
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return (*(None if gradient is None else gradient * scale for gradient in gradients), None)
+        (of_hidden, of_weight), ctx.gradients = ctx.gradients, None
+        if of_weight is not None:  # It stays in float32, whatever the weight's type.
+            of_weight = loss.PlainChunks.deliver(ctx.weight, of_weight, scale)
+        return None if of_hidden is None else of_hidden * scale, of_weight, None
 
 
 def _own_columns(gradient: paddle.Tensor, shard: VocabularyShard | None, rows: int) -> paddle.Tensor:

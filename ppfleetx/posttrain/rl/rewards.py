@@ -31,7 +31,6 @@ from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.hf.pretrained import Pretrained, spec_of
 from ppfleetx.models.hf.weight_names import Weights
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
-from ppfleetx.ops.layers import Linear
 from ppfleetx.posttrain.roles import build_role
 from ppfleetx.posttrain.rollout import Rollout
 from ppfleetx.posttrain.rollout.collector import load_function
@@ -77,10 +76,20 @@ class RewardModule(ScoringModule):
         return self._published.weights()
 
 
+class _Score(nn.Layer):
+    """Not a `Linear`, whose weight would be kept in half precision."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = self.create_parameter([width, 1], default_initializer=nn.initializer.Constant(0.0))
+
+    def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
+        return ops.linear(hidden, self.weight)
+
+
 def _with_score(model: CausalLM) -> CausalLM:
     del model.head
-    zeros = paddle.ParamAttr(initializer=nn.initializer.Constant(0.0))
-    model.score = Linear(model.spec.hidden_size, 1, bias=False, weight_attr=zeros)
+    model.score = _Score(model.spec.hidden_size)
     return model
 
 
