@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
@@ -16,7 +16,7 @@ from ppfleetx.distributed import topology
 from ppfleetx.distributed.slices import LocalTensor, Shape, Slicing
 
 HALF = (paddle.float16, paddle.bfloat16)
-Values = paddle.Tensor | np.ndarray
+Values: TypeAlias = paddle.Tensor | np.ndarray
 
 
 def on_host(tensor: paddle.Tensor, slicing: Slicing, pinned: bool = False) -> LocalTensor:
