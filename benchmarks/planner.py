@@ -1,29 +1,30 @@
-"""The planner's estimates beside real runs on CPU ranks of one thread each.
+"""The planner's estimates beside real runs on ranks of one thread each.
 
-python benchmarks/planner.py memory    peak memory of the fullest rank, for pairs of model and layout
-python benchmarks/planner.py time      the fastest step of one model's two-rank layouts; run nothing else meanwhile
+python -m benchmarks.planner memory    peak memory of the fullest rank, for pairs of model and layout
+python -m benchmarks.planner standin   the same on the stand-in accelerator, with CUDA's branches
+python -m benchmarks.planner time      the fastest step of one model's two-rank layouts; run nothing else meanwhile
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
 import json
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from ppfleetx import device
 from ppfleetx.config import resolve
-from ppfleetx.core import Callback
-from ppfleetx.distributed import topology
+from ppfleetx.core import Callback, EagerEngine
 from ppfleetx.models import build_module
 from ppfleetx.planner.cost import Hardware
 from ppfleetx.planner.layouts import Layout
 from ppfleetx.planner.search import Estimate, estimate
 from ppfleetx.planner.workload import describe
+from tests import standin
+from tests.support.ranks import run_ranks
 
 MODELS: dict[str, dict[str, Any]] = {
     "GPT": {"vocab_size": 8192, "hidden_size": 384, "num_layers": 6, "num_attention_heads": 6},
@@ -36,6 +37,7 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 2,
     },
 }
+MODELS["Llama, LoRA"] = {**MODELS["Llama"], "lora": {"rank": 8}}
 LAYOUTS: dict[str, dict[str, Any]] = {
     "one process": {},
     "dp2": {"dp_degree": 2},
@@ -61,6 +63,12 @@ MEMORY_CASES: list[Case] = [
     ("Llama", "stage 3", 8, 2, "bfloat16", False),
     ("Llama", "mp2, sequence", 4, 4, "bfloat16", False),
     ("Llama", "pp2", 4, 1, "float32", False),
+    ("Llama, LoRA", "one process", 2, 1, "bfloat16", True),
+]
+# The stand-in's formula for attention stores the scores, which a GPU's kernel does not. Recomputing keeps that small.
+STANDIN_CASES: list[Case] = [
+    *(("Llama", layout, 4, 1, "bfloat16", True) for layout in LAYOUTS),
+    ("Llama, LoRA", "one process", 2, 1, "bfloat16", True),
 ]
 TIME_CASES: list[Case] = [
     *(("GPT", layout, 8, 2, "float32", False) for layout in ("dp2", "stage 1", "stage 2", "stage 3", "mp2", "pp2")),
@@ -70,51 +78,51 @@ TIME_CASES: list[Case] = [
 
 
 class Meter(Callback):
-    """Writes down the figures of the last step, and ends the job before it saves."""
-
-    def __init__(self, path: str) -> None:
-        self.path, self.seconds = Path(path), []
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.peak = 0
 
     def on_step_end(self, engine: Any, step: Any) -> None:
         self.seconds.append(step.seconds)
-        if step.step == engine.length.max_steps:
-            peak = max(topology.current().world.gather(device.peak_memory()))
-            count = sum(weight.size for weight in engine.learner.whole_weights().values())
-            if topology.current().world.rank == 0:
-                self.path.write_text(json.dumps([peak, min(self.seconds), count]))
-            raise SystemExit(0)
+        self.peak = device.peak_memory()  # Before the run's last save.
 
 
-def run(case: Case, steps: int) -> tuple[Estimate, int, float]:
+def train(settings: dict[str, Any]) -> tuple[int, float, int]:
+    config, meter = resolve(settings), Meter()
+    engine = EagerEngine(config, build_module(config), callbacks=[meter])
+    engine.fit()
+    return meter.peak, min(meter.seconds), sum(weight.size for weight in engine.learner.whole_weights().values())
+
+
+def run(case: Case, steps: int, on_cpu: bool = True) -> tuple[Estimate, int, float]:
     model, layout, batch, micro, dtype, recompute = case
     ranks = 2 if LAYOUTS[layout] else 1
     with tempfile.TemporaryDirectory() as name:
-        rows, figures = Path(name, "rows.jsonl"), Path(name, "figures.json")
+        rows, place = Path(name, "rows.jsonl"), "cpu" if on_cpu else standin.NAME
         rows.write_text((json.dumps({"input_ids": list(range(LENGTH))}) + "\n") * batch)
         settings = {
-            "Global": {"device": "cpu", "global_batch_size": batch, "micro_batch_size": micro, "peak_tflops": 1},
+            "Global": {"device": place, "global_batch_size": batch, "micro_batch_size": micro, "peak_tflops": 1},
             "Engine": {
                 "max_steps": steps,
                 "mix_precision": {"enable": True, "dtype": dtype} if dtype != "float32" else {},
                 "save_load": {"output_dir": name},
-                "callbacks": [{"name": f"{Path(__file__).resolve()}:Meter", "path": str(figures)}],
             },
             "Distributed": LAYOUTS[layout],
             "Model": {"module": "CausalLMModule", "use_recompute": recompute, **MODELS[model]},
             "Data": {"Train": {"dataset": {"name": "JsonlDataset", "path": str(rows), "max_seq_len": LENGTH}}},
             "Optimizer": {"name": "AdamW", "grad_clip": {"clip_norm": 1.0}},
         }
-        Path(name, "run.yaml").write_text(json.dumps(settings))
-        command = [sys.executable, "-m", "ppfleetx", "train", "-c", f"{name}/run.yaml", "--nproc", str(ranks)]
-        job = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
-        if job.returncode:
-            raise SystemExit(job.stderr)
-        peak, seconds, count = json.loads(figures.read_text())
-        config = resolve(settings, world_size=ranks)
-        workload = describe(config, build_module(resolve(settings, one_process=True)))
+        options = {"device": "cpu" if on_cpu else "standin-cuda", "variables": {"OMP_NUM_THREADS": "1"}}
+        with contextlib.redirect_stdout(io.StringIO()):  # The ranks' logs.
+            peak, seconds, count = map(
+                max, zip(*run_ranks(train, ranks, settings, timeout=600, **options), strict=True)
+            )
+        config, here = resolve(settings, world_size=ranks), resolve(settings, one_process=True)
+        here.Global.device = "cpu"
+        workload = describe(config, build_module(here))
     if workload.parameters != count:
         raise SystemExit(f"The planner counts {workload.parameters} parameters, and the engine {count}.")
-    return estimate(workload, Layout.of(config), Hardware.usual(True, dtype), 2**40), peak, seconds
+    return estimate(workload, Layout.of(config), Hardware.usual(on_cpu, dtype), 2**40), peak, seconds
 
 
 def label(case: Case) -> str:
@@ -124,13 +132,13 @@ def label(case: Case) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["memory", "time"])
+    parser.add_argument("what", choices=["memory", "standin", "time"])
     what = parser.parse_args().what
-    columns = "Estimate, MiB | Measured | Error" if what == "memory" else "Estimate, s | Measured | Places"
+    columns = "Estimate, MiB | Measured | Error" if what != "time" else "Estimate, s | Measured | Places"
     print(f"| Model | Layout | Precision | Batch / micro | {columns} |\n{'|---' * 7}|")
-    if what == "memory":
-        for case in MEMORY_CASES:
-            planned, peak, _ = run(case, steps=2)
+    if what != "time":
+        for case in MEMORY_CASES if what == "memory" else STANDIN_CASES:
+            planned, peak, _ = run(case, steps=2, on_cpu=what == "memory")
             guess = planned.memory.peak
             print(f"{label(case)} {guess / 2**20:.0f} | {peak / 2**20:.0f} | {guess / peak - 1:+.0%} |", flush=True)
         return

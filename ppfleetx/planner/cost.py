@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ppfleetx.config import axes
 from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, block_products, pairs_in_row
 from ppfleetx.planner.layouts import Layout
 from ppfleetx.planner.workload import Weight, Workload
 
 _FLOAT = 4
+_BUCKETS = 32
 _DEFAULT_CHUNK = {True: 512, False: 4096}
 
 
@@ -21,31 +26,57 @@ class Memory:
     activations: int
     buffers: int
     peak: int
-    """Less than the sum with one micro-batch, as activations are then freed while gradients appear."""
+
+
+class Unit(NamedTuple):
+    """Counts of elements, after tensor parallelism and before sharding. Stage 3 gathers the matrices of one at once."""
+
+    trained: float
+    frozen: float
+    """Both are of matrices."""
+    trained_vectors: float
+    frozen_vectors: float
+
+    @staticmethod
+    def of(weights: Sequence[Weight], layout: Layout) -> Unit:
+        sizes = [(one.matrix, one.trained, one.size / (layout.mp if one.split else 1)) for one in weights]
+        kinds = itertools.product((True, False), repeat=2)
+        return Unit(*(sum(size for *its, size in sizes if tuple(its) == kind) for kind in kinds))
+
+    @property
+    def matrices(self) -> float:
+        return self.trained + self.frozen
 
 
 class Holding(NamedTuple):
-    """Counts of elements on one pipeline stage, after tensor parallelism and before sharding."""
+    """What one pipeline stage holds."""
 
     layers: int
-    weights: float
-    trained: float
-    largest: float
+    embedding: Unit
+    block: Unit
+    head: Unit
+    total: Unit
+
+    @property
+    def two_units(self) -> float:
+        """The most elements that stage 3 has gathered: the unit in use, and the next."""
+        ends = max(self.embedding.matrices, self.head.matrices, self.block.matrices * (self.layers > 1))
+        return ends + self.block.matrices
+
+    @property
+    def largest_bucket(self) -> float:
+        """A bucket holds whole weights, so the embedding's or the head's is usually the largest."""
+        return max(self.embedding.trained, self.head.trained, self.total.trained / _BUCKETS)
 
 
 def holding(workload: Workload, layout: Layout, stage: int) -> Holding:
     each, remainder = divmod(workload.layers, layout.pp)
     layers = each + (stage < remainder)
-    ends: list[Weight] = list(workload.embedding_weights) if stage == 0 else []
-    if stage == layout.pp - 1:
-        ends += [*workload.head_weights, *([workload.tied] if workload.tied and stage else [])]
-    weights = trained = largest = 0.0
-    for group, count in ((ends, 1), (workload.block_weights, layers)):
-        for weight in group:
-            size = weight.size / (layout.mp if weight.split else 1)
-            weights, trained = weights + count * size, trained + count * size * weight.trained
-            largest = max(largest, size)
-    return Holding(layers, weights, trained, largest)
+    last = [*workload.head_weights, *([workload.tied] if workload.tied and stage else [])]
+    embedding = Unit.of(workload.embedding_weights if stage == 0 else (), layout)
+    block, head = Unit.of(workload.block_weights, layout), Unit.of(last if stage == layout.pp - 1 else (), layout)
+    total = Unit(*(first + layers * each + last for first, each, last in zip(embedding, block, head, strict=True)))
+    return Holding(layers, embedding, block, head, total)
 
 
 def estimate_memory(workload: Workload, layout: Layout, on_cpu: bool) -> Memory:
@@ -59,14 +90,16 @@ def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> M
     micro_batches, tokens = layout.micro_batches(workload.global_batch), layout.micro_batch * workload.length
     operand = _FLOAT if workload.dtype == "float32" or (on_cpu and workload.dtype == "float16") else 2
 
-    # Stages 1 and 2 deal out whole weights; stage 3 cuts each.
-    share = held.trained / layout.sharding
-    owned = share if layout.stage == 3 else min(held.trained, max(share, held.largest))
+    total, stored = held.total, _stored_bytes(workload)
+    shard, gathers = total.trained / layout.sharding, layout.stage == 3
+    # Stage 3 gathers trained weights from their masters, and a float32 weight is its own master.
+    resident = total.frozen / layout.sharding if gathers else total.matrices
+    masters = shard if gathers or workload.half_weights else 0
+    weights = stored * resident + _FLOAT * (masters + total.trained_vectors + total.frozen_vectors)
+    gradients = _FLOAT * ((shard if layout.stage >= 2 else total.trained) + total.trained_vectors)
     # The last stage's copy of a tied weight has no optimizer state.
     copied = workload.tied.size * workload.tied.trained if workload.tied and stage else 0
-    updated = owned - copied / layout.mp / layout.sharding
-    weights = _FLOAT * held.weights / (layout.sharding if layout.stage == 3 else 1)
-    gradients = _FLOAT * (owned if layout.stage >= 2 else held.trained)
+    updated = shard + total.trained_vectors - copied / layout.mp / layout.sharding
     optimizer = 0 if layout.offload and not on_cpu else _FLOAT * workload.optimizer_slots * max(updated, 0)
 
     whole_block, kept_block = _block_bytes(workload, layout, operand, on_cpu)
@@ -78,19 +111,24 @@ def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> M
     # A block's backward pass, and the loss's, each hold a few more tensors for a moment.
     in_block = tokens * (2 * _FLOAT * width + (_FLOAT + operand) * ffn)
     head = workload.vocabulary * width / layout.mp if is_last else 0
-    head_gradient = _FLOAT * head if (workload.tied or workload.head_weights[-1]).trained else 0
+    head_gradient = _FLOAT * head if _head_is_trained(workload) else 0
     logits = min(workload.loss_chunk or _DEFAULT_CHUNK[on_cpu], tokens) * head / width * _FLOAT * (1 if on_cpu else 3)
-    in_loss = is_last * tokens * width * (3 * _FLOAT + operand) + logits + head_gradient + head * (operand % _FLOAT)
-    gathered = _FLOAT * held.largest * (layout.stage == 3)
-    # An accelerator keeps a half-precision copy of each weight that a backward pass will need.
-    is_cast = not on_cpu and operand != _FLOAT and (layout.stage, layout.recompute) != (3, "full")
-    casts = is_cast * operand * held.weights
-    buffers = max(in_block, in_loss) + gathered + casts
+    in_loss = is_last * tokens * width * (3 * _FLOAT + operand) + logits + head_gradient
+    gathered = stored * held.two_units * gathers
+    # Whole gradients of two buckets: one that is being reduce-scattered, and the next.
+    next_bucket = held.block.trained if gathers else total.trained / _BUCKETS
+    unreduced = _FLOAT * (held.largest_bucket + next_bucket) * (layout.stage >= 2)
+    # Without half weights, an accelerator keeps a half-precision copy of each that a backward pass will need.
+    is_cast = not on_cpu and operand < stored and (layout.stage, layout.recompute) != (3, "full")
+    buffers = max(in_block + unreduced, in_loss) + gathered + is_cast * operand * total.matrices
 
-    # The embedding's whole gradient arrives last, beside all the others.
-    at_end = gradients + gathered + casts + _FLOAT * min(held.largest, held.trained) * (layout.stage >= 2)
-    peak = weights + optimizer + max(activations + buffers + gradients * (micro_batches > 1), at_end + in_block)
+    peak = weights + gradients + optimizer + activations + buffers
     return Memory(*(round(size) for size in (weights, gradients, optimizer, activations, buffers, peak)))
+
+
+def _stored_bytes(workload: Workload) -> int:
+    """Of a matrix's element, as the model uses it and as it is gathered."""
+    return 2 if workload.half_weights else _FLOAT
 
 
 def _block_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool) -> tuple[float, float]:
@@ -109,7 +147,7 @@ def _block_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool)
     return whole, whole - dropped[layout.recompute]
 
 
-# How long a step takes: products, the pipeline's bubble, the update, and traffic, none of them overlapped.
+# How long a step takes: matmuls, the pipeline's bubble, the update, and the traffic that they do not hide.
 
 
 @dataclass(frozen=True)
@@ -140,61 +178,153 @@ class Timing:
     bytes_inside_node: int
     """That one rank sends in a step."""
     bytes_between_nodes: int
+    bytes_by_axis: dict[str, int]
+    hidden: float
+    """The part of the traffic's time that passes behind computation."""
 
 
 class _Traffic:
-    def __init__(self, hardware: Hardware, devices: int) -> None:
-        self._hardware, self._devices = hardware, devices
-        self.inside = self.between = 0.0
+    """What one rank sends in a step."""
 
-    def send(self, size: float, messages: float, span: int) -> float:
-        """The seconds that it takes within a group that spreads over `span` neighbouring ranks."""
+    def __init__(self, layout: Layout, hardware: Hardware) -> None:
+        self._hardware, self.sent, self.seconds, self.exposed = hardware, dict.fromkeys(axes.AXES, 0.0), 0.0, 0.0
+        # Fleet orders ranks as dp, pp, sharding, mp, with mp's next to each other.
+        order = ("mp", "sharding", "pp", "dp")
+        spans = list(itertools.accumulate((getattr(layout, axis) for axis in order), operator.mul))
+        self.leaving_node = {
+            axis
+            for axis, span in zip(order, spans, strict=True)
+            if spans[-1] > hardware.per_node and hardware.per_node % span
+        }
+
+    def send(self, axis: str, size: float, messages: float, behind: float = 0, unhidden: float = 0) -> None:
+        """It runs beside `behind` seconds of computation, except for the share `unhidden`, which has none."""
+        if not size:
+            return
         hardware = self._hardware
-        crosses = self._devices > hardware.per_node and hardware.per_node % span != 0
-        self.between, self.inside = self.between + size * crosses, self.inside + size * (not crosses)
-        bandwidth = hardware.between_bandwidth if crosses else hardware.inside_bandwidth
-        return size / bandwidth + messages * hardware.latency if size else 0.0
+        bandwidth = hardware.between_bandwidth if axis in self.leaving_node else hardware.inside_bandwidth
+        seconds = size / bandwidth + messages * hardware.latency
+        self.sent[axis] += size
+        self.seconds += seconds
+        # A CPU rank copies its messages with the core that would compute.
+        self.exposed += seconds if hardware.on_cpu else max(seconds * unhidden, seconds - behind)
+
+
+class _Passes(NamedTuple):
+    """Seconds of one micro-batch on one stage."""
+
+    forward: float
+    backward: float
+    weight_gradients: float
+    """The part of `backward` in the blocks' matmuls for them."""
 
 
 def estimate_time(workload: Workload, layout: Layout, hardware: Hardware) -> Timing:
-    count, tokens = layout.micro_batches(workload.global_batch), layout.micro_batch * workload.length
-    first, block = holding(workload, layout, 0), workload.block
-    # Fleet orders ranks as dp, pp, sharding, mp, with mp's next to each other.
-    sharding_span = layout.mp * layout.sharding
-    pp_span = sharding_span * layout.pp
-    traffic = _Traffic(hardware, pp_span * layout.dp)
+    # The last stage has the head, and the second, if it is not the last, has two neighbours.
+    stages = {0, min(1, layout.pp - 1), layout.pp - 1}
+    found = [_step_of_stage(workload, layout, hardware, stage) for stage in stages]
+    seconds, slowest = max(found, key=lambda pair: pair[0])
+    sent = {axis: round(max(traffic.sent[axis] for _, traffic in found)) for axis in axes.AXES}
+    between = sum(sent[axis] for axis in slowest.leaving_node)
+    idle, hidden = _idle(workload, layout), 1 - slowest.exposed / slowest.seconds if slowest.seconds else 0.0
+    return Timing(seconds, idle / (1 + idle), sum(sent.values()) - between, between, sent, hidden)
 
-    forwards = 2 - layout.no_recompute_layers / workload.layers if layout.recompute == "full" else 1
-    pairs = tokens * pairs_in_row(block, workload.length) / workload.length
-    in_block = block_products(block, tokens, round(pairs)) * (2 + forwards) / 3
-    in_last = holding(workload, layout, layout.pp - 1).layers * in_block + tokens * block.width * workload.vocabulary
-    computing = TRAINING_FLOPS_PER_PRODUCT * max(first.layers * in_block, in_last) / layout.mp / hardware.flops
-    # Each micro-batch reads the weights twice and adds to their gradients; norms and sums are not split by mp.
-    unsplit = tokens * block.width * first.layers * (8 + 4 * forwards) / (layout.mp if layout.sequence_parallel else 1)
-    passes = count * (computing + _FLOAT * (4 * first.weights + unsplit) / hardware.memory_bandwidth)
 
-    hidden = tokens * block.width * (_FLOAT if hardware.on_cpu or workload.dtype == "float32" else 2)
-    reductions = count * first.layers * (2 + 2 * forwards)
-    messages = reductions * (2 if layout.sequence_parallel else 1)
-    passes += traffic.send(reductions * 2 * _ring(layout.mp) * hidden, messages, layout.mp)
-    if layout.pp > 1:
-        handed = 2 * count * layout.virtual_pp
-        passes += traffic.send(handed * tokens * block.width * _FLOAT, handed, pp_span)
+def _idle(workload: Workload, layout: Layout) -> float:
+    return (layout.pp - 1) / (layout.virtual_pp * layout.micro_batches(workload.global_batch))
 
-    gradients, tensors = _FLOAT * first.trained, first.layers * len(workload.block_weights)
-    scattered, gathered = _ring(layout.sharding) * gradients, _ring(layout.sharding) * _FLOAT * first.weights
-    if layout.stage >= 2:
-        each = scattered + (layout.stage == 3) * (1 + forwards) * gathered
-        passes += traffic.send(count * each, count * tensors * (3 if layout.stage == 3 else 1), sharding_span)
-    once = scattered * {0: 0, 1: 2, 2: 1, 3: 0}[layout.stage]
-    update = traffic.send(once, tensors, sharding_span)
-    update += traffic.send(2 * _ring(layout.dp) * gradients / layout.sharding, first.layers, pp_span * layout.dp)
-    if workload.tied and layout.pp > 1:
-        update += traffic.send(2 * _FLOAT * workload.tied.size / layout.mp, 2, pp_span)
-    update += gradients / layout.sharding * (4 + 2 * workload.optimizer_slots) / hardware.memory_bandwidth
 
-    idle = (layout.pp - 1) / (layout.virtual_pp * count)
-    return Timing(passes * (1 + idle) + update, idle / (1 + idle), round(traffic.inside), round(traffic.between))
+def _step_of_stage(workload: Workload, layout: Layout, hardware: Hardware, stage: int) -> tuple[float, _Traffic]:
+    held, traffic = holding(workload, layout, stage), _Traffic(layout, hardware)
+    passes = _passes(workload, layout, hardware, stage)
+    _send_activations(traffic, workload, layout, hardware, stage, passes)
+    computing = layout.micro_batches(workload.global_batch) * (passes.forward + passes.backward)
+    bubble = (computing + traffic.exposed) * _idle(workload, layout)
+    _send_weights(traffic, workload, layout, held, passes)
+    if workload.tied and workload.tied.trained and layout.pp > 1 and stage in (0, layout.pp - 1):
+        traffic.send("pp", _FLOAT * workload.tied.size / layout.mp, 2)
+    touched = _FLOAT * held.total.trained / layout.sharding * (4 + 2 * workload.optimizer_slots)
+    return computing + bubble + traffic.exposed + touched / hardware.memory_bandwidth, traffic
+
+
+def _recomputed(workload: Workload, layout: Layout) -> float:
+    """The share of the blocks."""
+    return 1 - layout.no_recompute_layers / workload.layers if layout.recompute else 0
+
+
+def _passes(workload: Workload, layout: Layout, hardware: Hardware, stage: int) -> _Passes:
+    held, block, tokens = holding(workload, layout, stage), workload.block, layout.micro_batch * workload.length
+    product = TRAINING_FLOPS_PER_PRODUCT / 3 / hardware.flops
+    pairs = layout.micro_batch * pairs_in_row(block, workload.length)
+    attention = held.layers * block_products(block, 0, pairs) / layout.mp * product
+    blocks = held.layers * tokens * held.block.matrices * product + attention
+    head = (stage == layout.pp - 1) * tokens * block.width * workload.vocabulary / layout.mp * product
+    # A frozen weight needs no matmul for its gradient.
+    weight_gradients = held.layers * tokens * held.block.trained * product
+    again = _recomputed(workload, layout) * (layout.recompute == "full")
+    backward = (1 + again) * blocks + attention + weight_gradients + head * (1 + _head_is_trained(workload))
+    # Each pass reads the weights, and norms and sums, which mp does not split, read the hidden state four times.
+    unsplit = 4 * _FLOAT * tokens * block.width * held.layers / (layout.mp if layout.sequence_parallel else 1)
+    reading = (_stored_bytes(workload) * held.total.matrices + unsplit) / hardware.memory_bandwidth
+    accumulating = 2 * _FLOAT * held.total.trained / hardware.memory_bandwidth
+    return _Passes(blocks + head + reading, backward + (2 + again) * reading + accumulating, weight_gradients)
+
+
+def _send_activations(
+    traffic: _Traffic, workload: Workload, layout: Layout, hardware: Hardware, stage: int, passes: _Passes
+) -> None:
+    """As "Messages" in docs/parallelism.md lists them."""
+    count, layers = layout.micro_batches(workload.global_batch), holding(workload, layout, stage).layers
+    state = layout.micro_batch * workload.length * workload.block.width * (_FLOAT if workload.dtype == "float32" else 2)
+    ends = (stage == 0) + (stage == layout.pp - 1)
+
+    again = _recomputed(workload, layout) * {"full": 2, "full_attn": 1}.get(layout.recompute or "", 0)
+    beside_matmuls = layers * (1 if layout.sequence_parallel else 2)
+    blocking = layers * (4 + again) - beside_matmuls
+    blocking += ends * bool(workload.vocabulary) * (1.5 if layout.sequence_parallel else 1)
+    size, messages = count * 2 * _ring(layout.mp) * state, count * (2 if layout.sequence_parallel else 1)
+    traffic.send("mp", blocking * size, blocking * messages)
+    # About half of a block's weights are in column layers.
+    traffic.send("mp", beside_matmuls * size, beside_matmuls * messages, count * passes.weight_gradients / 2)
+
+    messages = count * (2 * layout.virtual_pp - ends)
+    size = messages * state / (layout.mp if layout.sequence_parallel else 1)
+    unhidden = min(1, layout.pp / count) if layout.virtual_pp > 1 else 0.5
+    traffic.send("pp", size, messages, count * (passes.forward + passes.backward), unhidden)
+
+
+def _send_weights(traffic: _Traffic, workload: Workload, layout: Layout, held: Holding, passes: _Passes) -> None:
+    """Gradients travel in float32 during a backward pass, and weights as they are stored during a forward pass."""
+    count, total, ring = layout.micro_batches(workload.global_batch), held.total, _ring(layout.sharding)
+    buckets, stored = held.layers + 2 if layout.stage == 3 else _BUCKETS, _stored_bytes(workload)
+    # Nothing hides the last bucket's gradients, or the first bucket's weights.
+    first = max(held.embedding.trained / (total.trained or 1), 1 / buckets)
+    reductions = count if layout.stage >= 2 else 1
+    scattered, backward = ring * _FLOAT * total.trained, passes.backward
+    if layout.stage == 3:
+        gathered = ring * stored * total.matrices
+        first_unit = max(held.embedding.matrices / total.matrices, 1 / buckets)
+        traffic.send("sharding", count * gathered, count * buckets, count * passes.forward, first_unit)
+        # The backward pass gathers again, on the same link. An embedding's needs no weight.
+        both = scattered + ring * stored * (total.matrices - held.embedding.matrices + _tied_size(workload, layout))
+        traffic.send("sharding", count * both, 2 * count * buckets, count * backward, first * scattered / both)
+    else:
+        traffic.send("sharding", ring * stored * total.trained, buckets, passes.forward, first)
+        traffic.send("sharding", reductions * scattered, reductions * buckets, reductions * backward, first)
+    traffic.send("sharding", 2 * ring * _FLOAT * total.trained_vectors, 1)
+    summed = _FLOAT * (total.trained / layout.sharding + total.trained_vectors)
+    if layout.sharding == 1:
+        traffic.send("dp", 2 * _ring(layout.dp) * summed, buckets, backward, first)
+    else:  # A shard's replicas sum it after the last pass.
+        traffic.send("dp", 2 * _ring(layout.dp) * summed, 1)
+
+
+def _tied_size(workload: Workload, layout: Layout) -> float:
+    return workload.tied.size / layout.mp if workload.tied else 0
+
+
+def _head_is_trained(workload: Workload) -> bool:
+    return (workload.tied or workload.head_weights[-1]).trained
 
 
 def _ring(ranks: int) -> float:

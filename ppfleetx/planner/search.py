@@ -23,7 +23,7 @@ CAVEAT = (
 )
 _HEADINGS = (
     *("layout", "micro", "recompute", "weights", "gradients", "optimizer", "activations", "buffers", "peak"),
-    *("bubble", "sent in node", "between", "step", "fits"),
+    *("bubble", "sent in node", "between", "hidden", "step", "fits"),
 )
 
 
@@ -121,6 +121,10 @@ class Report:
             yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
         yield ""
         if self.best is not None:
+            timing = self.best.timing
+            sent = ", ".join(f"{_size(size)} along {axis}" for axis, size in timing.bytes_by_axis.items() if size)
+            rate = f"The best trains on {self._tokens_per_second(timing):,.0f} tokens a second on each device."
+            yield f"{rate} In a step, a rank sends {sent}." if sent else rate
             yield "For the best: " + " ".join(f"-o {key}" for key in self.best.layout.overrides(workload))
         elif self.devices_needed is not None:
             yield f"Nothing fits. {self.devices_needed:,} such devices would do."
@@ -128,12 +132,16 @@ class Report:
             yield "Nothing fits, on any number of such devices. Shorten the sequences, or choose larger devices."
         yield CAVEAT
 
+    def _tokens_per_second(self, timing: Timing) -> float:
+        return self.workload.global_batch * self.workload.length / timing.step_seconds / self.devices
+
     def _entry(self, one: Estimate) -> dict[str, Any]:
         overrides = one.layout.overrides(self.workload)
         return {
             **vars(one.layout),
             "memory": vars(one.memory),
             **vars(one.timing),
+            "tokens_per_second_per_device": self._tokens_per_second(one.timing),
             "fits": one.fits,
             "overrides": overrides,
         }
@@ -149,6 +157,7 @@ def _row(one: Estimate, prefix: str = "") -> tuple[str, ...]:
         f"{timing.bubble:.0%}",
         _size(timing.bytes_inside_node),
         _size(timing.bytes_between_nodes),
+        f"{timing.hidden:.0%}",
         f"{timing.step_seconds:.3g} s",
         "yes" if one.fits else "no",
     )

@@ -12,6 +12,7 @@ from ppfleetx.distributed.plan import find_layers
 from ppfleetx.errors import ConfigError
 from ppfleetx.models.common.blocks import BlockSpec
 from ppfleetx.models.common.spec import LanguageSpec
+from ppfleetx.ops.precision import HALF_TYPES, KINDS
 
 PLANNED_MODULES = ("CausalLMModule", "GPTModule", "GeneralClsModule")
 _OPTIMIZER_SLOTS = {"SGD": 0, "Momentum": 1}
@@ -22,6 +23,8 @@ class Weight(NamedTuple):
     split: bool
     """By tensor parallelism."""
     trained: bool
+    matrix: bool
+    """Only these are kept in half precision, and sharded."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Workload:
     """What `mp_degree` must divide."""
     global_batch: int
     dtype: str
+    half_weights: bool
+    """Whether matrices are stored in `dtype`, the trained ones beside float32 masters."""
     optimizer_slots: int
     loss_chunk: int | None
     stores_attention_scores: bool
@@ -63,7 +68,7 @@ def describe(config: Config, module: Any) -> Workload:
 
     def weights(*layers: Any) -> dict[int, Weight]:
         found = (parameter for layer in layers for parameter in layer.parameters())
-        return {id(one): Weight(math.prod(one.shape), id(one) in split, one.trainable) for one in found}
+        return {id(one): Weight(math.prod(one.shape), id(one) in split, one.trainable, one.ndim == 2) for one in found}
 
     first, last = weights(model.embeddings), weights(*find_layers(model, plan.head, "head").values())
     is_language = isinstance(model.spec, LanguageSpec)
@@ -81,6 +86,7 @@ def describe(config: Config, module: Any) -> Workload:
         divisible=tuple(plan.divisible.values()),
         global_batch=config.Global.global_batch_size,
         dtype=precision.dtype if precision.enable else "float32",
+        half_weights=_has_half_weights(config, module),
         optimizer_slots=_OPTIMIZER_SLOTS.get(config.Optimizer.name if config.Optimizer else "", 2),
         loss_chunk=config.Model.get("loss_chunk_size"),
         stores_attention_scores=config.Model.get("attn_implementation") == "eager",
@@ -96,6 +102,15 @@ def check_plannable(config: Config) -> None:
             f"The planner knows the activations of {', '.join(PLANNED_MODULES)}, and not those of Model.module: "
             f"{config.Model.get('module')}. Plan one of those with the same sizes."
         )
+
+
+def _has_half_weights(config: Config, module: Any) -> bool:
+    """As `half_weights.dtype_for` decides, but for the config's device and not for this process's."""
+    precision = config.Engine.mix_precision
+    is_emulated = config.Global.device == "cpu" and precision.dtype == "float16"
+    is_half = precision.enable and precision.level == "O2" and precision.dtype in HALF_TYPES and not is_emulated
+    multiplies_in_half = KINDS["product"].isdisjoint(precision.custom_black_list or ())
+    return bool(getattr(module, "half_weights", False) and is_half and multiplies_in_half)
 
 
 def _length(config: Config, spec: LanguageSpec) -> int:
