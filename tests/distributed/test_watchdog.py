@@ -59,9 +59,16 @@ def chain(culprit):
 
 
 def holding_the_gil(culprit):
+    time.sleep(TIMEOUT / 3 if dist.get_rank() == 1 else 0)  # Ranks never begin to wait together.
     tensor = paddle.ones([2])
     dist.all_reduce(tensor)
     tensor.item(0)
+
+
+def in_the_background(culprit):
+    tensor = paddle.ones([1 << 20])
+    dist.stream.all_reduce(tensor, sync_op=False).wait()
+    tensor.numpy()
 
 
 def barrier(culprit):
@@ -161,7 +168,7 @@ def check_faults(device, cases):
 def test_every_rank_ends_and_names_the_one_at_fault(device):
     cases = [
         (sleeps, 2, chain),
-        (is_suspended, 0, all_reduce),
+        (is_suspended, 0, in_the_background),
         (node_is_killed, 0, holding_the_gil),
         (never_starts, 1, barrier),
     ]
@@ -172,7 +179,7 @@ def test_every_rank_ends_and_names_the_one_at_fault(device):
 @pytest.mark.parametrize("fault", MESSAGES, ids=lambda fault: fault.__name__)
 @pytest.mark.parametrize("device", DEVICES)
 def test_each_fault_of_the_first_and_the_last_rank_under_each_wait(device, fault):
-    waits = [all_reduce] if fault is never_starts else [all_reduce, chain, holding_the_gil, barrier]
+    waits = [all_reduce] if fault is never_starts else [all_reduce, chain, holding_the_gil, in_the_background, barrier]
     check_faults(device, [(fault, culprit, wait) for culprit in (0, SIZE - 1) for wait in waits])
 
 
@@ -217,6 +224,16 @@ def one_is_late_again_and_again(rank):
         tensor.numpy()
 
 
+def one_is_late_for_what_nobody_waits_for_yet(rank):
+    """On an accelerator, a host that sleeps while its device waits cannot be told from one that waits."""
+    join()
+    pause = 1.4 * TIMEOUT if paddle.get_device() == "cpu" else 0
+    time.sleep(pause if rank == 1 else 0)
+    task = dist.stream.all_reduce(paddle.ones([2]), sync_op=False)
+    time.sleep(0 if rank == 1 else pause)
+    task.wait()
+
+
 def others_end_first(rank):
     join()
     all_reduce(0)
@@ -259,6 +276,7 @@ HEALTHY = [
     all_take_long,
     all_are_in_one_long_native_call,
     one_is_late_again_and_again,
+    one_is_late_for_what_nobody_waits_for_yet,
     others_end_first,
     one_leaves_without_a_word_when_its_work_is_done,
     a_fork_of_a_rank_exits,

@@ -17,11 +17,9 @@ from typing import Any
 
 from ppfleetx.distributed import failure as failures
 from ppfleetx.distributed.failure import Failure
-from ppfleetx.distributed.watchdog.verdict import Status, judge
+from ppfleetx.distributed.watchdog.verdict import PATIENCE_SECONDS, Status, judge
 
 _LONGEST_LINE = 1 << 22
-# How long an answer may take before that means something. It is several of the slowest ticks, whatever the timeout.
-_PATIENCE_SECONDS = 2.5
 # How long after its grace a rank is killed. One that can has ended itself by then, with the right exit status.
 _KILL_SECONDS = 2.0
 
@@ -125,7 +123,7 @@ class Monitor:
             return Status("lost", silence)
         if _is_suspended(self._pid):
             return Status("suspended")
-        if silence > _PATIENCE_SECONDS:
+        if silence > PATIENCE_SECONDS:
             return Status("blocked", silence) if self._on_accelerator else Status("working")
         if self._sample["waiting"]:
             return Status("waiting", self._answered - self._moved, self._sample["peer"])
@@ -136,7 +134,7 @@ class Monitor:
         for rank, (status, when) in self._heard.items():
             if status.state == "lost":
                 status = Status("lost", status.seconds + self._now - when)
-            elif status.state != "ended" and self._now - when > _PATIENCE_SECONDS:
+            elif status.state != "ended" and self._now - when > PATIENCE_SECONDS:
                 status = Status("silent", self._now - when)
             ranks[rank] = status
         if self._rank != 0 and self._links and ranks[0].state != "silent":

@@ -9,6 +9,8 @@ from ppfleetx.distributed.failure import Failure
 
 State = Literal["working", "waiting", "blocked", "suspended", "ended", "lost", "silent", "absent"]
 
+# How long an answer may take before that means something. It is several of the slowest ticks, whatever the timeout.
+PATIENCE_SECONDS = 2.5
 # How long a wait may last once a rank is lost. Nobody waits for one that left by `os._exit(0)` with its work done.
 _SECONDS_AFTER_A_LOSS = 5.0
 # Who is blamed for a wait, most likely first, and what is said of it.
@@ -53,7 +55,9 @@ def judge(ranks: Mapping[int, Status], timeout: float) -> Failure | None:
     if among("lost") and waited > min(timeout, _SECONDS_AFTER_A_LOSS):
         first = max(among("lost"), key=lambda rank: ranks[rank].seconds)
         return Failure(first, "was killed, crashed or lost its connection.", witnessed=True)
-    if waited <= timeout:
+    is_all_blocked = len(among("blocked")) == len(ranks)
+    # A rank that is blocked passes for working at first. It must not be blamed for one that was blocked just before it.
+    if longest("waiting") <= timeout and longest("blocked") <= timeout + (0 if is_all_blocked else PATIENCE_SECONDS):
         silent = [rank for rank in among("silent") if ranks[rank].seconds > timeout]
         message = f"has not answered for {timeout:g} s. Its node is down, suspended or cut off."
         return Failure(silent[0], message, witnessed=True) if silent else None
@@ -66,7 +70,6 @@ def judge(ranks: Mapping[int, Status], timeout: float) -> Failure | None:
         suspects = next(filter(None, ([rank for rank in among(state) if rank != waiter] for state in _SUSPECTS)), [])
     else:
         suspects = [last]
-    is_all_blocked = len(among("blocked")) == len(ranks)
     if is_all_blocked or not suspects:
         cause = "The ranks called different collectives, or a device or the network has hung."
         if is_all_blocked:
