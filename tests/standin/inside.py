@@ -44,10 +44,14 @@ def link():
     return Link(sent, received, busy / 1e9, stalled / 1e9)
 
 
+_observers = []  # Never freed: the thread that uploads batches may be inside one when its context ends.
+
+
 @contextlib.contextmanager
 def observing(callback):
     """Call `callback(kind, bytes)` at each copy, wait and collective. Its stack shows the line that asked."""
     observer = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_size_t)(lambda kind, n: callback(kind.decode(), n))
+    _observers.append(observer)
     _plugin().standin_observe(observer)
     try:
         yield

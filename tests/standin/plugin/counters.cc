@@ -26,7 +26,7 @@ void tally(const std::string& kind, uint64_t amount) {
 
 void tally_and_tell(const char* kind, uint64_t bytes) {
   tally(kind, bytes);
-  if (observer) observer(kind, bytes);
+  if (auto tell = observer) tell(kind, bytes);
 }
 
 uint64_t now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }

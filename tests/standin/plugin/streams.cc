@@ -1,5 +1,8 @@
 // Streams and events. A stream is a queue with a thread. Kernels do not enter it: they wait until it is empty and
 // run in the caller's thread, so only collectives, and what is queued behind them, are asynchronous.
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <memory>
 #include <thread>
 
@@ -93,7 +96,8 @@ void stall_on(Work& work) {
   if (work.idle()) return;
   uint64_t start = now_ns();
   work.wait();
-  tally("stalled_ns", now_ns() - start);
+  // Another thread, such as the one that uploads batches, holds up no training.
+  if (syscall(SYS_gettid) == getpid()) tally("stalled_ns", now_ns() - start);
 }
 
 void install_events(C_DeviceInterface& device) {
