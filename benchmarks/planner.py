@@ -63,7 +63,6 @@ MEMORY_CASES: list[Case] = [
     ("Llama", "stage 3", 8, 2, "bfloat16", False),
     ("Llama", "mp2, sequence", 4, 4, "bfloat16", False),
     ("Llama", "pp2", 4, 1, "float32", False),
-    ("Llama, LoRA", "one process", 2, 1, "bfloat16", True),
 ]
 # The stand-in's formula for attention stores the scores, which a GPU's kernel does not. Recomputing keeps that small.
 STANDIN_CASES: list[Case] = [

@@ -1,4 +1,4 @@
-# GPT with 6.7B weights, on a multiple of 16 ranks, which share the optimizer's state and the gradients.
+# GPT with 6.7B weights, on a multiple of 8 ranks. Each node's share the optimizer's state and the gradients.
 _base_: gpt_124m.yaml
 
 Global:
@@ -19,4 +19,4 @@ Optimizer:
   lr: {max_lr: 1.2e-4, min_lr: 1.2e-5}
 
 Distributed:
-  sharding: {sharding_degree: 16, sharding_stage: 2}
+  sharding: {sharding_degree: 8, sharding_stage: 2}

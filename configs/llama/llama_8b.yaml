@@ -1,4 +1,4 @@
-# Llama with 8B weights, on a multiple of 8 ranks.
+# Llama with 8B weights, on a multiple of 8 ranks of 80 GB.
 _base_: llama_1b.yaml
 
 Global:
@@ -12,7 +12,6 @@ Model:
   ffn_hidden_size: 14336
   num_layers: 32
   tie_word_embeddings: false
-  use_recompute: true
 
 Distributed:
   sharding: {sharding_degree: 8, sharding_stage: 2}

@@ -20,7 +20,10 @@ from ppfleetx.ops.cpu.autograd import needs_gradient, save, saved
 from ppfleetx.ops.cpu.loss import NativeChunks
 from ppfleetx.ops.precision import cast, gradient_slot, on_cpu, rounded, state, widened
 
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
+
+def default_chunk_size(cpu: bool, trained: bool) -> int:
+    """In tokens. Each chunk adds to the whole of a trained weight's gradient, which only a large one repays."""
+    return 512 if cpu else 4096 if trained else 1024
 
 
 @dataclass(frozen=True)
@@ -284,7 +287,7 @@ def cross_entropy(
     if cpu and dtype == paddle.float16:
         hidden, weight = rounded(hidden, dtype), rounded(weight, dtype)
     arithmetic = NativeChunks if memory.takes(hidden, weight) else PlainChunks
-    chunk_size = chunk_size or (_CPU_CHUNK if cpu else _ACCELERATOR_CHUNK)
+    chunk_size = chunk_size or default_chunk_size(cpu, not weight.stop_gradient)
     head = _Head(shard, shard.rows if shard else total, chunk_size, dtype, arithmetic)
     with contextlib.nullcontext() if cpu else paddle.amp.auto_cast(enable=False):
         if token_weights is not None and needs_gradient(hidden, weight) and weights.stop_gradient:

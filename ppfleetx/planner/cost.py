@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +11,12 @@ from typing import NamedTuple
 
 from ppfleetx.config import axes
 from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, block_products, pairs_in_row
+from ppfleetx.ops.loss import default_chunk_size
 from ppfleetx.planner.layouts import Layout
 from ppfleetx.planner.workload import Weight, Workload
 
 _FLOAT = 4
 _BUCKETS = 32
-_DEFAULT_CHUNK = {True: 512, False: 4096}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Memory:
     activations: int
     buffers: int
     peak: int
+    """Less than the sum, as they do not all coincide."""
 
 
 class Unit(NamedTuple):
@@ -106,24 +108,39 @@ def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> M
     in_flight = min(layout.pp - stage + (layout.pp - 1) / layout.virtual_pp * (layout.virtual_pp > 1), micro_batches)
     spared = min(layout.no_recompute_layers, held.layers)  # As if all lay on this stage.
     kept = spared * whole_block + (held.layers - spared) * kept_block
-    activations = tokens * (in_flight * kept + (whole_block - kept_block) * (spared < held.layers))
+    activations = tokens * in_flight * kept
     width, ffn = workload.block.width, workload.block.ffn_width * (2 if workload.block.gated else 1) / layout.mp
-    # A block's backward pass, and the loss's, each hold a few more tensors for a moment.
-    in_block = tokens * (2 * _FLOAT * width + (_FLOAT + operand) * ffn)
-    head = workload.vocabulary * width / layout.mp if is_last else 0
-    head_gradient = _FLOAT * head if _head_is_trained(workload) else 0
-    logits = min(workload.loss_chunk or _DEFAULT_CHUNK[on_cpu], tokens) * head / width * _FLOAT * (1 if on_cpu else 3)
-    in_loss = is_last * tokens * width * (3 * _FLOAT + operand) + logits + head_gradient
-    gathered = stored * held.two_units * gathers
-    # Whole gradients of two buckets: one that is being reduce-scattered, and the next.
-    next_bucket = held.block.trained if gathers else total.trained / _BUCKETS
-    unreduced = _FLOAT * (held.largest_bucket + next_bucket) * (layout.stage >= 2)
+    # A block's backward pass holds what it recomputes, and a few more tensors for a moment.
+    recomputed = (whole_block - kept_block) * (spared < held.layers)
+    in_block = tokens * (recomputed + 2 * _FLOAT * width + (_FLOAT + operand) * ffn)
+    in_loss = _loss_bytes(workload, layout, operand, on_cpu) if is_last else 0
     # Without half weights, an accelerator keeps a half-precision copy of each that a backward pass will need.
     is_cast = not on_cpu and operand < stored and (layout.stage, layout.recompute) != (3, "full")
-    buffers = max(in_block + unreduced, in_loss) + gathered + is_cast * operand * total.matrices
+    copies = stored * held.two_units * gathers + is_cast * operand * total.matrices
+    # Stage 2 lets two buckets of unsharded gradients be on their way, and stage 3 one. Another is being filled.
+    travelling = _FLOAT * min(total.trained, held.largest_bucket * {2: 2, 3: 1}.get(layout.stage, 0))
+    filling = _FLOAT * held.largest_bucket * (layout.stage >= 2)
 
-    peak = weights + gradients + optimizer + activations + buffers
+    # The first micro-batch frees its activations while the gradients appear.
+    in_passes = activations + max(in_block, in_loss) + (gradients + travelling) * (micro_batches > 1)
+    # Stage 1's shards of the sums arrive beside the unsharded gradients.
+    at_end = gradients + max(in_block + travelling + filling, _FLOAT * shard * (layout.stage == 1))
+    buffers = copies + travelling + max(in_block + filling, in_loss, _FLOAT * shard * (layout.stage == 1))
+    peak = weights + optimizer + copies + max(in_passes, at_end)
     return Memory(*(round(size) for size in (weights, gradients, optimizer, activations, buffers, peak)))
+
+
+def _loss_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool) -> float:
+    """A chunk of logits, the head's gradient, and the hidden states with theirs."""
+    tokens, width, rows = layout.micro_batch * workload.length, workload.block.width, workload.vocabulary / layout.mp
+    chunks = math.ceil(tokens / (workload.loss_chunk or default_chunk_size(on_cpu, _head_is_trained(workload))))
+    logits, gradient = rows * tokens / chunks, rows * width * _head_is_trained(workload)
+    states = tokens * width * (3 * _FLOAT + operand)
+    if on_cpu:
+        return states + _FLOAT * (logits + gradient) + rows * width * operand * (operand < _stored_bytes(workload))
+    # First the logits and their softmax; then that, rounded, and this chunk's term of the gradient, in both types.
+    moments = 2 * _FLOAT * logits, operand * logits + (_FLOAT + operand % _FLOAT) * gradient
+    return states + max(moments) + _FLOAT * gradient * (chunks > 1)
 
 
 def _stored_bytes(workload: Workload) -> int:

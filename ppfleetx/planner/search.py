@@ -18,7 +18,7 @@ USABLE_SHARE = 0.9
 """Of a device's memory. The rest is left to the runtime, to fragmentation and to the estimate's error."""
 _MOST_DEVICES = 2**16
 CAVEAT = (
-    "These are estimates. Memory and the order of step times were checked against runs on one and two CPU ranks "
+    "These are estimates. Memory and bytes were checked against small runs on CPU ranks and on a stand-in accelerator "
     "(docs/planning.md). Nothing was checked on a GPU."
 )
 _HEADINGS = (

@@ -27,9 +27,9 @@ def gpt(layers, width, heads, batch, **more):
     }
 
 
-def plan(tmp_path, capsys, config, devices, memory):
+def plan(tmp_path, capsys, config, devices, memory, *flags):
     path = write_config(tmp_path / "plan.yaml", config)
-    assert main(["plan", "-c", path, "--devices", str(devices), "--memory", memory, "--json"]) == 0
+    assert main(["plan", "-c", path, "--devices", str(devices), "--memory", memory, "--json", *flags]) == 0
     return json.loads(capsys.readouterr().out)
 
 
@@ -39,7 +39,9 @@ def test_175b_is_planned_without_weights_device_or_data(tmp_path, capsys):
     fitting = [layout for layout in found["layouts"] if layout["fits"]]
     assert found["best"] == fitting[0] == min(fitting, key=lambda layout: layout["step_seconds"])
     assert all(layout["memory"]["peak"] <= 80 * GIB for layout in fitting)
-    assert not found["configured"]["fits"] and found["configured"]["memory"]["weights"] == 4 * found["parameters"]
+    assert not found["configured"]["fits"] and found["configured"]["memory"]["weights"] == (
+        (2 + 4) * found["parameters"] - 2 * (96 * 13 + 2) * 12288  # Vectors have no half-precision copy.
+    )
 
     for layout in found["layouts"][:: len(found["layouts"]) // 25]:
         config = get_config(tmp_path / "plan.yaml", layout["overrides"], world_size=1024)
@@ -66,6 +68,33 @@ def test_with_lora_only_the_factors_have_gradients_and_moments(tmp_path, capsys)
     config["Model"]["lora"] = {"rank": 4, "targets": ["attention.out"]}
     memory = plan(tmp_path, capsys, config, 2, "1GiB")["configured"]["memory"]
     assert (memory["gradients"], memory["optimizer"]) == (4 * 2 * 64 * 4, 8 * 2 * 64 * 4)
+
+
+def test_lora_on_llama_8b_fits_24_gib_with_its_frozen_weights_at_2_bytes(capsys):
+    flags = ["--devices", "1", "--memory", "24GiB", "-o", "Model.lora.rank=16", "--json"]
+    assert main(["plan", "-c", "llama_8b", *flags]) == 0
+    found = json.loads(capsys.readouterr().out)
+    base, adapters, norms = 8_030_261_248, found["parameters"] - 8_030_261_248, 65 * 4096
+    assert found["best"]["memory"]["weights"] == 2 * base + 2 * norms + (2 + 4) * adapters
+
+
+@pytest.mark.parametrize(("stage", "whole", "sharded"), [(1, 2 + 4, 4 + 8), (2, 2, 4 + 4 + 8), (3, 0, 4 + 4 + 8)])
+def test_a_stage_keeps_the_textbook_bytes_for_each_weight(tmp_path, capsys, stage, whole, sharded):
+    config = gpt(4, 2048, 16, 8, Distributed={"sharding": {"sharding_degree": 8, "sharding_stage": stage}})
+    found = plan(tmp_path, capsys, config, 8, "80GiB")
+    kept = sum(found["configured"]["memory"][key] for key in ("weights", "gradients", "optimizer"))
+    assert kept == pytest.approx(found["parameters"] * (whole + sharded / 8), rel=0.01)
+
+
+def test_computation_hides_traffic_only_until_the_link_is_the_limit(tmp_path, capsys):
+    config = gpt(24, 2048, 16, 64, Distributed={"sharding": {"sharding_degree": 8, "sharding_stage": 3}})
+    config["Global"]["micro_batch_size"] = 8
+    fast, usual, slow = (
+        plan(tmp_path, capsys, config, 8, "80GiB", "--inside", rate)["configured"] for rate in ("1e9", "100", "0.1")
+    )
+    sent = fast["bytes_by_axis"]["sharding"]
+    assert 0 < usual["step_seconds"] - fast["step_seconds"] < 0.25 * sent / 100e9 and usual["hidden"] > 0.75
+    assert slow["step_seconds"] == pytest.approx(sent / 0.1e9, rel=0.01) and slow["hidden"] < 0.01
 
 
 def test_traffic_is_that_of_a_ring_and_leaves_the_node_only_when_it_must(tmp_path, capsys):
