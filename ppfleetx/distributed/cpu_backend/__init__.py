@@ -26,8 +26,6 @@ _PRIVATE_NAMES = {
     "distributed.parallel": "_new_process_group_impl",
     "distributed.fleet.layers.mpu.mp_ops": "_C_ops",
     "distributed.fleet.meta_parallel.tensor_parallel": "broadcast_input_data",
-    "distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2": "core paddle ParamStorage",
-    "distributed.fleet.meta_parallel.sharding.group_sharded_stage3": "core",
 }
 _peers: Peers | None = None
 
@@ -48,7 +46,6 @@ def install(watchdog: Watchdog | None) -> None:
     _replace_group_factory(_peers)
     core.EagerReducer = functools.partial(Reducer, core.EagerReducer)
     fleet_patches.install_operators()
-    fleet_patches.install_sharding()
 
 
 def _replace_group_factory(peers: Peers) -> None:

@@ -1,6 +1,5 @@
 """Each test shows a gap in Paddle without the adapter. When one fails, delete what stands in for that gap."""
 
-import inspect
 import socket
 import sys
 import threading
@@ -72,9 +71,6 @@ def finishes(action):
 
 
 def gaps_in_fleet():
-    from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_optimizer_stage2 as stage2
-    from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
-    from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_storage import ParamStorage
     from paddle.distributed.fleet.utils.hybrid_parallel_util import broadcast_input_data
 
     def raises(text, action):
@@ -84,18 +80,10 @@ def gaps_in_fleet():
             return text.lower() in str(error).lower()
         return False
 
-    layer, x = paddle.nn.Linear(2, 2), paddle.ones([2, 2])
-    optimizer = paddle.optimizer.SGD(parameters=layer.parameters())
-    storage = ParamStorage(4, paddle.float32, "cpu")
+    x = paddle.ones([2, 2])
     return {
         "device_id": fails(lambda: dist.ParallelEnv().device_id),
         "input broadcast": raises("Only support", lambda: broadcast_input_data(None, x)),
-        "stage 2's assertion": raises(
-            "Only GPU", lambda: stage2.GroupShardedOptimizerStage2(layer.parameters(), optimizer, device="cpu")
-        ),
-        "stage 2's device name": """get_device().split(":")[1]""" in inspect.getsource(stage2),
-        "stage 3's assertion": raises("Only support", lambda: GroupShardedStage3(layer, optimizer, device="cpu")),
-        "storage": fails(lambda: storage.add_rank_params([layer.weight], {layer.weight.name: 0})),
         "reducer takes only Paddle's groups": fails(lambda: core.ProcessGroupGloo()),
         "no timeout to set": "timeout" not in core.ProcessGroupGloo.create.__doc__,
     }
