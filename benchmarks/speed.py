@@ -30,6 +30,10 @@ JOBS = {
     "smollm2": Job(Model(30, 576, 9, 3, 1536, 49152, llama=True), batch=1, length=1024),
 }
 JOBS["gpt2-dropout"] = dataclasses.replace(JOBS["gpt2"], dropout=0.1)
+LAYOUTS = {
+    "ours": ("dp2", "mp2", "pp2", "stage 1", "stage 2", "stage 3"),
+    "pytorch": ("DDP", "FSDP stage 2", "FSDP", "FSDP tuned"),
+}
 
 
 def jobs(args: argparse.Namespace, name: str, **changes: object) -> Iterator[Job]:
@@ -98,7 +102,9 @@ def overhead(args: argparse.Namespace) -> None:
 def layouts(args: argparse.Namespace) -> None:
     """Two ranks against one, at one thread a rank: the small model, 16 rows a step in micro-batches of 2."""
     job = next(jobs(args, "small", batch=16, micro_batch=2))
-    for program, variants in {"ours": ("dp2", "mp2", "pp2", "stage 2", "stage 3"), "pytorch": ("DDP", "FSDP")}.items():
+    for program, known in LAYOUTS.items():
+        if not (variants := [name for name in known if name in args.layouts]):
+            continue
         entries = {"one rank": entry(program, job)} | {name: entry(program, job, name, ranks=2) for name in variants}
         speeds = {name: result.tokens_per_second for name, result in race(entries, 1, 2 * args.rounds).items()}
         figures = ", ".join(
@@ -125,6 +131,7 @@ def main() -> None:
     for option, choices in {
         "--parts": PARTS,
         "--models": JOBS,
+        "--layouts": [name for names in LAYOUTS.values() for name in names],
         "--dtypes": ("float32", "bfloat16"),
         "--pytorch": ("eager", "compiled"),
     }.items():

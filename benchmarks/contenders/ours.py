@@ -16,6 +16,7 @@ LAYOUTS = {
     "dp2": {"dp_degree": 2},
     "mp2": {"mp_degree": 2},
     "pp2": {"pp_degree": 2},
+    "stage 1": {"sharding": {"sharding_degree": 2, "sharding_stage": 1}},
     "stage 2": {"sharding": {"sharding_degree": 2, "sharding_stage": 2}},
     "stage 3": {"sharding": {"sharding_degree": 2, "sharding_stage": 3}},
 }

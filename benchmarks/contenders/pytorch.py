@@ -82,6 +82,23 @@ class LanguageModel(nn.Module):
         return self.loss(x, rows[:, 1:])
 
 
+def shard(model: LanguageModel, job: Job, place: torch.device) -> None:
+    """A unit for each block. "FSDP stage 2" keeps a micro-batch's weights for the next, and shards only gradients."""
+    from torch.distributed.fsdp import fully_shard
+
+    mesh, blocks = dist.init_device_mesh(place.type, (job.ranks,)), list(model.blocks)
+    for block in blocks:
+        fully_shard(block, mesh=mesh, reshard_after_forward=job.variant != "FSDP stage 2")
+    fully_shard(model, mesh=mesh, reshard_after_forward=False)
+    if job.variant == "FSDP tuned":
+        # As torchtitan does, the last block is kept for the backward pass, which starts with it.
+        blocks[-1].set_reshard_after_forward(False)
+        for unit, following in zip([model, *blocks], blocks, strict=False):
+            unit.set_modules_to_forward_prefetch([following])
+        model.set_reduce_scatter_max_input_buffers(2)
+        model.set_separate_reduce_scatter_group()
+
+
 def main(job: Job) -> None:
     rank, gpu = int(os.environ.get("RANK", "0")), job.device == "gpu"
     place = torch.device("cuda", rank) if gpu else torch.device("cpu")
@@ -100,12 +117,8 @@ def main(job: Job) -> None:
         model.loss = torch.compile(model.loss)
     elif job.variant == "DDP":
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    elif job.variant == "FSDP":
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = dist.init_device_mesh(place.type, (job.ranks,))
-        for part in (*model.blocks, model):
-            fully_shard(part, mesh=mesh)
+    elif job.variant.startswith("FSDP"):
+        shard(model, job, place)
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
     if gpu:
@@ -114,6 +127,10 @@ def main(job: Job) -> None:
         turns = Turns(weights, lambda: None, resident_peak)
     for batch in job.batches(rank):
         for index, rows in enumerate(torch.from_numpy(batch).to(place), 1):
+            if job.variant in ("FSDP tuned", "FSDP stage 2"):
+                model.set_is_last_backward(index == len(batch))
+            if job.variant == "FSDP stage 2":
+                model.set_reshard_after_backward(index == len(batch))
             with model.no_sync() if job.variant == "DDP" and index < len(batch) else contextlib.nullcontext():
                 with torch.autocast(place.type, torch.bfloat16, enabled=job.dtype == "bfloat16"):
                     loss = model(rows)
