@@ -297,8 +297,9 @@ def _send_activations(
 
     again = _recomputed(workload, layout) * {"full": 2, "full_attn": 1}.get(layout.recompute or "", 0)
     beside_matmuls = layers * (1 if layout.sequence_parallel else 2)
-    blocking = layers * (4 + again) - beside_matmuls
+    blocking = layers * (4 + again + workload.adapter_ranks / workload.block.width) - beside_matmuls
     blocking += ends * bool(workload.vocabulary) * (1.5 if layout.sequence_parallel else 1)
+    blocking -= stage == 0 and not any(weight.trained for weight in workload.embedding_weights)  # It needs no gradient.
     size, messages = count * 2 * _ring(layout.mp) * state, count * (2 if layout.sequence_parallel else 1)
     traffic.send("mp", blocking * size, blocking * messages)
     # About half of a block's weights are in column layers.
@@ -329,6 +330,9 @@ def _send_weights(traffic: _Traffic, workload: Workload, layout: Layout, held: H
         traffic.send("sharding", ring * stored * total.trained, buckets, passes.forward, first)
         traffic.send("sharding", reductions * scattered, reductions * buckets, reductions * backward, first)
     traffic.send("sharding", 2 * ring * _FLOAT * total.trained_vectors, 1)
+    if layout.sequence_parallel:  # Each rank has only its positions' term of an unsplit weight's gradient.
+        unsplit = held.layers * sum(one.size for one in workload.block_weights if one.trained and not one.split)
+        traffic.send("mp", 2 * _ring(layout.mp) * _FLOAT * unsplit / layout.sharding, 1)
     summed = _FLOAT * (total.trained / layout.sharding + total.trained_vectors)
     if layout.sharding == 1:
         traffic.send("dp", 2 * _ring(layout.dp) * summed, buckets, backward, first)

@@ -11,6 +11,7 @@ from ppfleetx.config.derived import is_derived
 from ppfleetx.distributed.plan import find_layers
 from ppfleetx.errors import ConfigError
 from ppfleetx.models.common.blocks import BlockSpec
+from ppfleetx.models.common.lora import LoraLinear
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.ops.precision import HALF_TYPES, KINDS
 
@@ -39,6 +40,8 @@ class Workload:
     head_weights: tuple[Weight, ...]
     tied: Weight | None
     """One of the embeddings' weights, if the head uses it too."""
+    adapter_ranks: int
+    """The sum of the ranks of a block's LoRA adapters."""
     divisible: tuple[int, ...]
     """What `mp_degree` must divide."""
     global_batch: int
@@ -73,6 +76,7 @@ def describe(config: Config, module: Any) -> Workload:
     first, last = weights(model.embeddings), weights(*find_layers(model, plan.head, "head").values())
     is_language = isinstance(model.spec, LanguageSpec)
     precision = config.Engine.mix_precision
+    adapters = [layer for layer in model.layers[0].sublayers() if isinstance(layer, LoraLinear)]
     sampler = (config.Data.get("Train") or {}).get("sampler") or {}
     return Workload(
         block=model.spec.block(),
@@ -83,6 +87,7 @@ def describe(config: Config, module: Any) -> Workload:
         block_weights=tuple(weights(model.layers[0]).values()),
         head_weights=tuple(weight for key, weight in last.items() if key not in first),
         tied=next((weight for key, weight in last.items() if key in first), None),
+        adapter_ranks=sum(one.lora_a.weight.shape[1] for one in adapters),
         divisible=tuple(plan.divisible.values()),
         global_batch=config.Global.global_batch_size,
         dtype=precision.dtype if precision.enable else "float32",
