@@ -2,8 +2,9 @@
 
 python -m benchmarks.overlap [LAYOUT ...]    run nothing else meanwhile
 
-Two ranks train Llama 8B at 1/32 of its width and vocabulary, in bfloat16, on one micro-batch an update. Steps on an
-unlimited link alternate with steps on one that is busy for half of a step. What the second kind loses was not hidden.
+Two ranks train a Llama in bfloat16, on one micro-batch an update. As in Llama 8B, the embedding and the head are each
+about 7% of it. Steps on an unlimited link alternate with steps on one that is busy for half of a step. What the second
+kind loses was not hidden: by the time in which a rank waits for its device, and, more noisily, by the step's time.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 }
 MODEL = {
     **{"module": "CausalLMModule", "name": "Llama", "vocab_size": 4008, "tie_word_embeddings": False},
-    **{"num_layers": 32, "hidden_size": 128, "ffn_hidden_size": 448},
+    **{"num_layers": 16, "hidden_size": 256, "ffn_hidden_size": 896},
     **{"num_attention_heads": 4, "num_key_value_heads": 1},
 }
 LENGTH, ROWS = 128, 2
