@@ -82,7 +82,7 @@ class Bucket:
     def slot(self, entry: Entry) -> tuple[paddle.Tensor, bool]:
         """Where the weight's gradient goes, and whether one is there to add to."""
         if self.gradient is None:
-            self.gradient = paddle.empty([self.size], self.gradient_dtype)
+            self.gradient = paddle.empty([self.size], self.gradient_dtype)  # Nothing reads the padding.
         accumulate = entry in self._written
         self._written.add(entry)
         return view(self.gradient, self.offsets[entry], entry.slicing.local_shape), accumulate
@@ -160,6 +160,15 @@ class ShardedBucket(Bucket):
     def point_weights_at(self, whole: paddle.Tensor) -> None:
         for entry, offset in self.offsets.items():
             share(entry.tensor, view(whole, offset, entry.slicing.local_shape))
+
+    def adopt_updates(self) -> None:
+        """An optimizer may give a parameter new memory, where Paddle's own write in place."""
+        for entry, part in self.parts.items():
+            offset = self.offsets[entry] + self.span(entry)[0] - self.start
+            if part.tensor.data_ptr() != self.master.data_ptr() + offset * self.master.element_size():
+                kept = self.part(self.master, entry)
+                kept.copy_(part.tensor.detach().contiguous(), False)
+                share(part.tensor, kept)
 
     def _share_of(self, whole: paddle.Tensor) -> paddle.Tensor:
         return view(whole, self.start, [self.stop - self.start])

@@ -180,6 +180,8 @@ class Executor:
             bucket.adopt_writes()
         if private.parameter_list.of(self.optimizer):
             self.optimizer.step()
+        for sharded in self._sharded:
+            sharded.adopt_updates()
         for entry, stages in self._tied.items():
             holder = self._reducer.bucket_of[entry]
             if (values := holder.master if isinstance(holder, ShardedBucket) else entry.tensor) is not None:

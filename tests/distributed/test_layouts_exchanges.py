@@ -144,7 +144,8 @@ def test_an_overflow_on_one_rank_skips_the_update_on_every_stage(observed, layou
 
 def test_a_pipeline_reduces_its_gradients_once_however_many_micro_batches(observed):
     assert observed["data_parallel_reductions", 1] == observed["data_parallel_reductions", 4]
-    assert Counter(observed["data_parallel_reductions", 4]) == {23 * 16 + 3 * 649: 2, 2 * 649 + 17 * 23: 2}
+    # Each weight is padded to a multiple of 64: a table of 368, a block's 649 in all, and the head's 368 and 23.
+    assert Counter(observed["data_parallel_reductions", 4]) == {384 + 3 * 896: 2, 2 * 896 + 384 + 64: 2}
 
 
 @pytest.mark.parametrize(("layout", "count"), PIPELINES)

@@ -29,14 +29,14 @@ def test_one_process_has_axes_of_one_and_can_build_fleets_layers(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_overlap_without_its_stage_is_pointed_out(notices):
+def test_overlap_with_nothing_to_reduce_is_pointed_out(notices):
     start(sharding={"reduce_overlap": True, "sharding_stage": 2})
-    assert notices == ["Distributed.sharding.reduce_overlap has an effect only at sharding stage 2."]
+    assert notices == ["Distributed.sharding.reduce_overlap has an effect only with data parallelism or sharding."]
 
 
 def test_fusion_with_nothing_to_reduce_is_pointed_out(notices):
     start(tensor_fusion=True)
-    assert notices == ["Distributed.tensor_fusion has an effect only with data parallelism or sharding stage 1."]
+    assert notices == ["Distributed.tensor_fusion has an effect only with data parallelism or sharding."]
 
 
 def test_one_numbered_device_for_several_ranks_is_refused(monkeypatch):

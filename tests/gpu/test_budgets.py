@@ -8,9 +8,10 @@ import pytest
 
 from ppfleetx.config import resolve
 from ppfleetx.core import Callback, EagerEngine, Learner
+from ppfleetx.distributed import startup
 from ppfleetx.models import build_module
 from tests import standin
-from tests.planner.test_traffic import FFN, LAYERS, VOCABULARY, WIDTH, settings_of
+from tests.support.dense import FFN, LAYERS, VOCABULARY, WIDTH, settings_of
 from tests.support.layouts import ranks_of
 from tests.support.on_device import EXHAUSTIVE, run_on
 
@@ -76,12 +77,14 @@ def memory_of(runs):
     found = []
     for config in map(resolve, runs):
         gc.collect()
-        before, peaks = paddle.device.memory_allocated(), []
+        startup.start(config)
+        before, peaks = paddle.device.memory_allocated(paddle.get_device()), []
 
         class Meter(Callback):
             def on_step_end(self, engine, step, peaks=peaks):
-                peaks.append((paddle.device.memory_allocated(), paddle.device.max_memory_allocated()))
-                paddle.device.reset_max_memory_allocated()
+                here = paddle.get_device()
+                peaks.append((paddle.device.memory_allocated(here), paddle.device.max_memory_allocated(here)))
+                paddle.device.reset_max_memory_allocated(here)
 
         EagerEngine(config, build_module(config), callbacks=[Meter()]).fit()
         found.append([amount - before for amount in peaks[-1]])

@@ -217,6 +217,30 @@ def test_any_module_trains_as_in_plain_paddle(device, stage, tmp_path):
             np.testing.assert_allclose(weight, expected[name], atol=2e-5, err_msg=f"{kind.__name__} {name}")
 
 
+class Rebinding(paddle.optimizer.SGD):
+    def step(self):
+        for weight in self._parameter_list:
+            if weight.grad is not None:
+                weight.data = weight.detach() - self.get_lr() * weight.grad
+
+
+def fit_with_own_and_paddles_sgd(folder, stage):
+    optimizers = [
+        lambda module, kind=kind: kind(0.1, module.parameters()) for kind in (Rebinding, paddle.optimizer.SGD)
+    ]
+    return [
+        fit(folder / str(n), Regression(Unused), stage, make).learner.whole_weights()
+        for n, make in enumerate(optimizers)
+    ]
+
+
+@grid("stage", [1, 2, 3], {})
+def test_an_optimizer_may_give_its_parameters_new_memory(device, stage, tmp_path):
+    own, paddles = run_on(device, fit_with_own_and_paddles_sgd, 3, tmp_path, stage)[2]
+    for name, weight in paddles.items():
+        np.testing.assert_allclose(own[name], weight, atol=1e-6, err_msg=name)
+
+
 class Distilled(Regression):
     """The student's path and then the teacher's differ by rank, so ranks are in different models at once."""
 

@@ -10,11 +10,11 @@ from ppfleetx.config import resolve
 from ppfleetx.core import Callback, EagerEngine
 from ppfleetx.models import build_module
 from tests import standin
-from tests.support.layouts import layout_keys, ranks_of
+from tests.support.dense import FFN, LAYERS, LENGTH, MICRO_BATCHES, VOCABULARY, WIDTH, settings_of
+from tests.support.layouts import ranks_of
 from tests.support.on_device import EXHAUSTIVE, run_on
-from tests.support.runs import tiny_settings, write_config
+from tests.support.runs import write_config
 
-LAYERS, WIDTH, FFN, VOCABULARY, LENGTH, MICRO_BATCHES = 4, 64, 192, 256, 32, 2
 EMBEDDING = VOCABULARY * WIDTH
 MATRICES = 2 * EMBEDDING + LAYERS * (4 * WIDTH**2 + 3 * WIDTH * FFN)
 KINDS = ["dp2", "stage1", "stage2", "stage3", "mp2", "pp2"]
@@ -26,23 +26,6 @@ VARIANTS = {
     "tied": {"Model.tie_word_embeddings": True},
     "lora": {"Model.lora": {"rank": 16}},
 }
-
-
-def settings_of(folder, layout, changes):
-    rows = folder / "rows.jsonl"
-    rows.write_text((json.dumps({"input_ids": list(range(LENGTH + 1))}) + "\n") * 64)
-    sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "ffn_hidden_size": FFN, "num_layers": LAYERS}
-    readers = 2 ** (("dp" in layout) + ("stage" in layout))
-    keys = {
-        "Global.device": standin.NAME,
-        "Global.global_batch_size": readers * MICRO_BATCHES,
-        "Engine.max_steps": 3,
-        "Engine.mix_precision": {"enable": True, "dtype": "bfloat16"},
-        "Model": {"module": "CausalLMModule", "name": "Llama", "num_attention_heads": 4, **sizes},
-        "Model.tie_word_embeddings": False,
-        "Data": {"Train": {"dataset": {"name": "JsonlDataset", "path": str(rows), "max_seq_len": LENGTH}}},
-    }
-    return tiny_settings(folder / layout, **{**keys, **layout_keys(layout), **changes})
 
 
 class Meter(Callback):

@@ -89,9 +89,10 @@ def _run(settings, check):
     if check:
         result.evaluation, result.predictions = engine.evaluate(), engine.predict()
     result.weights = engine.learner.whole_weights()
-    for held in engine.learner.executor.weights():
-        result.held[held.name] = held.tensor.numpy()
-        result.split |= {held.name} if held.slicing.axis is not None else set()
+    for name, entry in engine.learner.state.entries.items():
+        if entry.tensor._is_initialized():
+            result.held[name] = entry.tensor.numpy()
+        result.split |= {name} if entry.slicing.axis is not None else set()
     result.with_memory = {name for name, weight in engine.module.model.named_parameters() if weight._is_initialized()}
     result.notices = set(log._noticed)
     return result
