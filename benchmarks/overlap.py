@@ -33,11 +33,11 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     **{f"stage{stage}": {"sharding": {"sharding_degree": 2, "sharding_stage": stage}} for stage in (1, 2, 3)},
 }
 MODEL = {
-    **{"module": "CausalLMModule", "name": "Llama", "vocab_size": 4008, "tie_word_embeddings": False},
-    **{"num_layers": 16, "hidden_size": 256, "ffn_hidden_size": 896},
+    **{"module": "CausalLMModule", "name": "Llama", "vocab_size": 2004, "tie_word_embeddings": False},
+    **{"num_layers": 8, "hidden_size": 256, "ffn_hidden_size": 896},
     **{"num_attention_heads": 4, "num_key_value_heads": 1},
 }
-LENGTH, ROWS = 128, 2
+LENGTH, ROWS = 64, 12  # Enough tokens that the stand-in's own copying is small beside the link's time.
 WARM_UP, PHASE, ROUNDS = 2, 3, 3
 
 
@@ -100,7 +100,7 @@ def main() -> None:
     print("| Layout | Sent, MB | Step, s | On the slow link | Link busy | Hidden, by stalls | By step time |")
     print("|---" * 7 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        rows = np.random.default_rng(0).integers(0, 4008, (256, LENGTH)).tolist()
+        rows = np.random.default_rng(0).integers(0, MODEL["vocab_size"], (256, LENGTH)).tolist()
         Path(folder, "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
         variables = {"OMP_NUM_THREADS": "1", "GLOG_minloglevel": "1"}
         for layout in layouts:
