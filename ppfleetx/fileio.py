@@ -13,7 +13,7 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -42,8 +42,12 @@ def read_text(path: str | os.PathLike[str], limit: int | None = None) -> str:
 
 def read_lines(path: str | os.PathLike[str], advance: Advance | None = None) -> Iterator[tuple[int, str]]:
     """Each line's number, from 1, and its text without the line ending. Blank lines are included."""
+    return split_lines(read_blocks(path, advance), path)
+
+
+def split_lines(blocks: Iterable[str], path: str | os.PathLike[str]) -> Iterator[tuple[int, str]]:
     number, unfinished = 0, ""
-    for block in read_blocks(path, advance):
+    for block in blocks:
         lines = block.split("\n")
         lines[0] = unfinished + lines[0]
         if len(lines[0]) > MAX_LINE_CHARACTERS:

@@ -6,12 +6,12 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ppfleetx import log
-from ppfleetx.errors import ConfigError
+from ppfleetx.errors import ConfigError, DataError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -33,7 +33,22 @@ def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str]) -> P
         raise ConfigError(f"{name} is not a folder here, and {_reason(error)}") from error
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def dataset_fetcher(name: str, revision: str) -> Callable[[Sequence[str]], Path]:
+    """Downloads the files of a hub dataset that match some patterns. All come from one commit."""
+
+    def fetch(patterns: Sequence[str]) -> Path:
+        nonlocal revision
+        try:
+            folder = _download(name, list(patterns), repo_type="dataset", revision=revision or None)
+        except Exception as error:
+            raise DataError(f"{name} is not a file or folder here, and {_reason(error)}") from error
+        revision = folder.name
+        return folder
+
+    return fetch
+
+
+def _download(name: str, patterns: list[str], **choices: Any) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -45,7 +60,7 @@ def _download(name: str, patterns: list[str]) -> Path:
     # Importing fleet sets the root logger to INFO, at which the HTTP client logs every request.
     for client in map(logging.getLogger, ("httpx", "httpx2")):
         client.setLevel(client.level or logging.WARNING)
-    return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=SlowDownloadsOnly))
+    return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=SlowDownloadsOnly, **choices))
 
 
 def _reason(error: BaseException) -> str:

@@ -150,9 +150,7 @@ def test_a_broken_row_is_named_by_file_and_line(scratch, line, message):
         JsonlDataset(scratch)
 
 
-@pytest.mark.parametrize(
-    ("content", "message"), [("\n \n", "is empty"), ('[\n{"text": "a"}]', "line 1: .* JSON array")]
-)
+@pytest.mark.parametrize(("content", "message"), [("\n \n", "is empty"), ("[]", "is empty")])
 def test_a_file_without_rows_is_refused(scratch, content, message):
     scratch.write_text(content)
     with pytest.raises(DataError, match=message):

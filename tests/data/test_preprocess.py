@@ -149,8 +149,8 @@ def test_a_new_tokenizer_is_trained_without_paddle_and_alike_for_any_workers(tmp
     [
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "a.jsonl, line 2: not valid JSON"),
         ("a.jsonl", b'{"content": "a"}\n', "Name one with --json-key"),
-        ("a.json", b'[{"text": "a"}]', "JSON array"),
-        ("part-0", b'[\n  {\n    "text": "a"}]', "JSON array"),
+        ("a.json", b'[{"text": "a"}', "no closing bracket"),
+        ("part-0", b'[\n  {\n    "text": "a"}', "no closing bracket"),
         ("part-0", b'{"text": "a\n{"text": "b"}\n', "part-0, line 1: not valid JSON"),
         ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: byte 0xe9"),
         ("a.txt", b" \n", "a.txt is empty"),

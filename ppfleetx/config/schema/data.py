@@ -18,6 +18,25 @@ _FILLED_IN = "Filled in from the section's name."
 _TOKENIZER = "A tokenizer file, folder or hub name. By default `Model.tokenizer`, else `Model.pretrained`."
 
 
+class RowsKeys(Section):
+    """What every dataset of rows takes. All but `path` are keyword arguments of `data.formats.rows.Rows`."""
+
+    path: str | list[str] = Field(
+        description="A JSON, JSON Lines, CSV, TSV, Parquet or Arrow file, a folder, a glob, a hub dataset, or a list."
+    )
+    columns: dict[str, str] | None = Field(None, description="Our field's name to the file's: `{prompt: question}`.")
+    header: list[str] | None = Field(None, description="The columns' names, for a CSV or TSV file that has none.")
+    quoted: bool | None = Field(
+        None, description="Whether double quotes enclose cells. By default in CSV, and in TSV where they fit."
+    )
+    subset: str | None = Field(None, description="Which of a hub dataset's or a folder's subsets.")
+    split: str | None = Field(None, description="Which of its splits. By default the one that suits the section.")
+    held_out: float = Field(
+        0.0, ge=0, lt=1, description="A share of the rows. `Train` leaves it out; `Eval` and `Test` read only it."
+    )
+    mode: Mode = Field("Train", description=_FILLED_IN)
+
+
 class JsonlDatasetKeys(Section):
     """Rows of text, prompts with responses, chats or token ids."""
 

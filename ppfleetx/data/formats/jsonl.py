@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ppfleetx.errors import DataError
-from ppfleetx.fileio import Advance, read_lines, read_text
+from ppfleetx.fileio import MAX_LINE_CHARACTERS, Advance, read_blocks, read_text, split_lines
 
 _SYSTEM_LITTER = ("__MACOSX", "Thumbs.db", "desktop.ini")
+_NOT_LINES = re.compile(r"\s*(\[|\{[ \t]*\n)")
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 def visible_entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
@@ -50,18 +54,63 @@ def as_paths(path: PathLike | Sequence[PathLike]) -> list[str]:
 
 
 def read_rows(path: PathLike, advance: Advance | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object with its line number. Blank lines are skipped; a file without rows is an error."""
+    """Each object of JSON Lines or of a JSON array, with the line on which it begins. None at all is an error."""
+    blocks = read_blocks(path, advance)
+    first = next(blocks, "")
+    read = _free_form_rows if _NOT_LINES.match(first) else _rows_by_line
     found = False
-    for number, line in read_lines(path, advance):
-        if line and not line.isspace():
-            try:
-                row = _parse(line.strip(), first=not found)
-            except DataError as error:
-                raise DataError(f"{path}, line {number}: {error}") from None
-            found = True
-            yield number, row
+    for number, row in read(itertools.chain([first], blocks), path):
+        if not isinstance(row, dict):
+            example = '{"text": "..."}'
+            raise DataError(f"{path}, line {number}: a row must be an object, such as {example}, not {describe(row)}.")
+        found = True
+        yield number, row
     if not found:
         raise DataError(f"{path} is empty: it has no rows.")
+
+
+def _rows_by_line(blocks: Iterator[str], path: PathLike) -> Iterator[tuple[int, Any]]:
+    for number, line in split_lines(blocks, path):
+        if (line := line.strip()) == "{":
+            raise DataError(
+                f"{path}, line {number}: the object goes on over several lines, but JSON Lines has one a line. "
+                "Convert it with: jq -c ."
+            )
+        if line:
+            try:
+                row = _DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                column = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+                raise DataError(f"{path}, line {number}: {_reason(error, column)}") from None
+            yield number, row
+
+
+def _free_form_rows(blocks: Iterator[str], path: PathLike) -> Iterator[tuple[int, Any]]:
+    """The items of arrays, or indented objects. Only one is in memory, as `json.load` would hold them all."""
+    text, at, line, in_array = "", 0, 1, False
+    while True:
+        start = found.start() if (found := _NOT_SPACE.search(text, at)) else len(text)
+        line += text.count("\n", at, start)
+        if not found:
+            if not (text := next(blocks, "")):
+                break
+            at = 0
+        elif found[0] in (",]" if in_array else "["):
+            at, in_array = start + 1, found[0] != "]"
+        else:
+            try:
+                row, at = _DECODER.raw_decode(text, start)
+            except (ValueError, RecursionError) as error:
+                if isinstance(error, json.JSONDecodeError):
+                    if len(text) - start < MAX_LINE_CHARACTERS and (more := next(blocks, "")):
+                        text, at = text[start:] + more, 0  # The row may go on in the next block.
+                        continue
+                    line += text.count("\n", start, error.pos)
+                raise DataError(f"{path}, line {line}: {_reason(error)}") from None
+            yield line, row
+            line += text.count("\n", start, at)
+    if in_array:
+        raise DataError(f"{path}, line {line}: the array has no closing bracket, so the file may be cut short.")
 
 
 def read_object(path: Path, failure: type[Exception]) -> dict[str, Any]:
@@ -102,22 +151,8 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates)
 
 
-def _parse(line: str, first: bool) -> dict[str, Any]:
-    if first and line.startswith("["):
-        raise DataError("this is a JSON array, but JSON Lines has one object a line. Convert it with: jq -c '.[]'")
-    if line == "{":
-        raise DataError(
-            "the object goes on over several lines, but JSON Lines has one a line. Convert it with: jq -c ."
-        )
-    try:
-        row = _DECODER.decode(line)
-    except json.JSONDecodeError as error:
-        reason = error.msg.removesuffix(" at")
-        raise DataError(f"not valid JSON: {reason} at column {error.colno}. Mend or remove the row.") from None
-    except RecursionError:
-        raise DataError("the row is nested too deeply.") from None
-    except ValueError as error:  # A duplicate, or a number with thousands of digits.
-        raise DataError(str(error)) from None
-    if not isinstance(row, dict):
-        raise DataError(f'a row must be an object, such as {{"text": "..."}}, not {describe(row)}.')
-    return row
+def _reason(error: Exception, where: str = "") -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON: {error.msg.removesuffix(' at')}{where}. Mend or remove the row."
+    # Else a duplicate, or a number with thousands of digits.
+    return "the row is nested too deeply." if isinstance(error, RecursionError) else str(error)
