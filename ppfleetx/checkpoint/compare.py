@@ -31,6 +31,7 @@ _HARMLESS = (
     "Model.virtual_pp_degree",
     "Model.attn_implementation",
     "Model.loss_chunk_size",
+    "Model.save_adapter_only",
 )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +12,8 @@ import paddle
 from paddle import nn
 
 from ppfleetx import paddle_private as private
+from ppfleetx.checkpoint import Checkpoint
+from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ModuleError
@@ -165,6 +167,17 @@ class ModuleHooks(nn.Layer):
     def foreign_weights(self, path: Path) -> TensorSource | None:
         """The weights in a `ckpt_dir` of another program's format, if this module can read them."""
         return None
+
+    def base_record(self, frozen: Sequence[Held]) -> dict[str, Any] | None:
+        """JSON that says where to find those frozen weights that checkpoints leave out. `weights` lists their names.
+
+        All ranks are asked before the first save, each with its own slices.
+        """
+        return None
+
+    def with_base(self, checkpoint: Checkpoint, saved: TensorSource, learner: str) -> TensorSource:
+        """`saved`, with the weights that `checkpoint.meta(learner)["base"]` stands for. All ranks are asked."""
+        return saved
 
     def plain_weights(self, weights: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
         """The model's whole weights as a copy without adapters takes them, such as a rollout engine's."""

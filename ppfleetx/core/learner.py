@@ -199,10 +199,19 @@ class Learner:
         if self.optimizer is not None:
             moments = state.local_state(self.optimizer, self.executor.optimized())
             meta = {"optimizer": type(self.optimizer).__name__, "precision": self.precision.state_dict()}
-        return LearnerState(weights.primary_slices(self.executor), moments, meta, self.trained)
+        meta |= {"base": self._base} if self._base else {}
+        saved = weights.primary_slices(self.executor, set(self._base["weights"]) if self._base else ())
+        return LearnerState(saved, moments, meta, self.trained)
+
+    @functools.cached_property
+    def _base(self) -> dict[str, Any] | None:
+        """Frozen weights change only by being loaded."""
+        held = (one for one in self.executor.weights() if one.primary and one.name not in self.trained)
+        return self.module.base_record([one for one in held if not self.state.entries[one.name].trainable])
 
     def load_weights(self, source: TensorSource, origin: str) -> None:
         weights.load(self.executor, self.state, source, origin)
+        vars(self).pop("_base", None)
         weights.keep(self.module, self.pretrained)
 
     def load(self, checkpoint: Checkpoint, name: str = "main") -> None:
@@ -214,7 +223,8 @@ class Learner:
                 f"{type(self.optimizer).__name__}. To start a new run from its weights, name it as "
                 "Engine.save_load.ckpt_dir, set weights_only, and choose another output_dir."
             )
-        self.load_weights(checkpoint.weights(name, self.trained), str(checkpoint.path))
+        saved = self.module.with_base(checkpoint, checkpoint.weights(name, self.trained), name)
+        self.load_weights(saved, str(checkpoint.path))
         if self.optimizer is not None:
             state.load_state(self.optimizer, self.executor.optimized(), checkpoint.optimizer(name))
             self.precision.load_state_dict(meta["precision"])

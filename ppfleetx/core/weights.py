@@ -68,9 +68,10 @@ def load(executor: Executor, state: ModelState, source: TensorSource, origin: st
     ops.weights_changed()
 
 
-def primary_slices(executor: Executor) -> dict[str, LocalTensor]:
+def primary_slices(executor: Executor, but: Collection[str] = ()) -> dict[str, LocalTensor]:
     """What this rank must save."""
-    return {held.name: on_host(held.tensor, held.slicing, pinned=True) for held in executor.weights() if held.primary}
+    mine = (held for held in executor.weights() if held.primary and held.name not in but)
+    return {held.name: on_host(held.tensor, held.slicing, pinned=True) for held in mine}
 
 
 def each_whole_tensor(executor: Executor, state: ModelState) -> Iterator[tuple[str, Values]]:

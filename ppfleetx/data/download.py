@@ -16,7 +16,7 @@ from ppfleetx.errors import ConfigError, DataError
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
+def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str], revision: str | None = None) -> Path:
     """The folder itself, or the hub cache's folder for that name, with the files that match `patterns` downloaded."""
     name = os.fspath(name_or_folder)
     path = Path(name).expanduser()
@@ -28,7 +28,7 @@ def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str]) -> P
         raise ConfigError(f"{name} does not exist. Name a folder, or a hub model such as distilbert/distilgpt2.")
 
     try:
-        return _download(name, list(patterns))
+        return _download(name, list(patterns), revision=revision)
     except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
         raise ConfigError(f"{name} is not a folder here, and {_reason(error)}") from error
 

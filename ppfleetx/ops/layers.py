@@ -96,7 +96,11 @@ class OutputHead(nn.Layer):
         `fused(hidden, weight)` is another loss. It runs in here, where sharding stage 3 has gathered the weight.
         """
         if fused is not None:
-            return fused(hidden, self.weight)
+            return fused(hidden, self.matrix())
         if labels is None:
-            return loss.logits(hidden, self.weight, self.shard)
-        return loss.cross_entropy(hidden, self.weight, labels, token_weights, self.shard, self.chunk_size)
+            return loss.logits(hidden, self.matrix(), self.shard)
+        return loss.cross_entropy(hidden, self.matrix(), labels, token_weights, self.shard, self.chunk_size)
+
+    def matrix(self) -> paddle.Tensor:
+        """What the hidden states are multiplied by. An adapter may replace some of the weight's rows."""
+        return self.weight

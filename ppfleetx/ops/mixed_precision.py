@@ -78,7 +78,12 @@ def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             # Other micro-batches may have set the context variables since the first call.
             result = variables.copy().run(function, *positional, **named) if results else function(*positional, **named)
         outputs: list[paddle.Tensor] = []
-        results[:] = [_take_tensors(result, outputs)]
+        is_repeat, results[:] = bool(results), [_take_tensors(result, outputs)]
+        if is_repeat and all(output.stop_gradient for output in outputs):
+            # Its weights and all before it are frozen, which fleet takes for an error.
+            outputs = [output.detach() for output in outputs]
+            for output in outputs:
+                output.stop_gradient = not output.is_floating_point()
         return tuple(outputs)
 
     # Fleet gives the weights no gradient unless some input needs one.

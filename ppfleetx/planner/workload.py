@@ -87,7 +87,7 @@ def describe(config: Config, module: Any) -> Workload:
         block_weights=tuple(weights(model.layers[0]).values()),
         head_weights=tuple(weight for key, weight in last.items() if key not in first),
         tied=next((weight for key, weight in last.items() if key in first), None),
-        adapter_ranks=sum(one.lora_a.weight.shape[1] for one in adapters),
+        adapter_ranks=sum(one.rank * len(one.sections) for one in adapters),
         divisible=tuple(plan.divisible.values()),
         global_batch=config.Global.global_batch_size,
         dtype=precision.dtype if precision.enable else "float32",

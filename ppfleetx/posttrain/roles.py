@@ -33,6 +33,7 @@ _DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 _NEVER_READ = {
     "module": "this role has a module of its own",
     "sample_prompts": "only the model in training writes samples",
+    "save_adapter_only": "it holds only for the model in training",
     **dict.fromkeys(("sequence_parallel", "virtual_pp_degree"), "all models share the layout in Distributed"),
 }
 _IDLE_IN_CRITIC = _NEVER_READ | {"loss_chunk_size": "a critic computes no logits"}
@@ -46,6 +47,7 @@ class PostTrainingModule(CausalLMModule):
 
     frozen_role: ClassVar[str]
     _frozen_record: dict[str, Any] | None = None
+    _inherits_dropout = False
 
     def process_configs(self, configs: Any) -> Any:
         self.settings = module_keys(type(self), configs["Model"])
@@ -95,6 +97,8 @@ def role_keys(config: Config, role: str, start_from: str | None = None) -> dict[
         )
     if source := start_from or (settings.weights_only and settings.ckpt_dir):
         start["pretrained"] = source
+    elif config.Model.get("adapter"):
+        start |= {"adapter": config.Model.adapter, "merge_adapter": True}
     return start | _DROPOUT | own
 
 
@@ -157,6 +161,7 @@ class FrozenRole:
         if source and module._pretrained is not None and is_checkpoint(source):
             source = str(module._pretrained.folder.resolve())
         is_start = bool(source) and not (self._config.Model.get(self._role) or {}).get("pretrained")
+        is_start = is_start and "adapter" not in self.keys  # `source` alone would lack it.
         self.record = {"source": source, "is_start": is_start, "checksum": _checksum(learner)}
         if saved is not None and saved["checksum"] != self.record["checksum"]:
             logger.warning(

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from ppfleetx.config.schema.section import Section
 
@@ -67,18 +67,56 @@ class RopeScalingKeys(Section):
     """For `llama3`: the length that the model first learnt."""
 
 
-LoraTarget = Literal["attention.qkv", "attention.out", "mlp.up", "mlp.down"]
+LORA_SECTIONS = {
+    "attention.qkv": ("q", "k", "v"),
+    "attention.out": ("o",),
+    "mlp.up": ("gate", "up"),
+    "mlp.down": ("down",),
+}
+"""A block's linear layers, each with the projections that it joins."""
+LoraTarget = Literal[
+    "q", "k", "v", "o", "gate", "up", "down", "all-linear", "attention.qkv", "attention.out", "mlp.up", "mlp.down"
+]
 
 
 class LoraKeys(Section):
     """Train only a correction of low rank to some of each block's weights."""
 
-    rank: PositiveInt = 8
-    """The correction's inner width. q, k and v share one correction."""
+    rank: int = Field(8, gt=0, le=2**14)
+    """The correction's inner width."""
     alpha: PositiveFloat | None = None
     """The correction is scaled by this divided by `rank`. By default it equals `rank`."""
-    targets: list[LoraTarget] = Field(default_factory=lambda: list(get_args(LoraTarget)), min_length=1)
-    """Any of `attention.qkv`, `attention.out`, `mlp.up` and `mlp.down`."""
+    targets: list[LoraTarget] = Field(default_factory=lambda: list(get_args(LoraTarget)[-4:]), min_length=1)
+    """Any of `q`, `k`, `v`, `o`, `gate`, `up` and `down`, or `all-linear`. A fused layer gets one correction."""
+    dropout: Probability = 0.0
+    """On each correction's input."""
+    layers: list[NonNegativeInt] | None = Field(None, min_length=1)
+    """The blocks to adapt, counted from 0. By default all."""
+    trainable_tokens: list[NonNegativeInt | str] | None = None
+    """Ids or tokens whose embedding and output rows are trained too. By default those that `pretrained` lacks."""
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _read_pefts_names(cls, targets: Any) -> Any:
+        names = [targets] if isinstance(targets, str) else targets
+        return [str(name).removesuffix("_proj") for name in names] if isinstance(names, list) else targets
+
+    @field_validator("targets")
+    @classmethod
+    def _check_overlap(cls, targets: list[LoraTarget]) -> list[LoraTarget]:
+        for layer in (layer for layer in LORA_SECTIONS if layer in targets):
+            if twice := [target for target in targets if target in (*LORA_SECTIONS[layer], "all-linear")]:
+                raise ValueError(f"must not name both {layer} and {twice[0]}, which overlap")
+        return targets
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
+    def architecture(self) -> dict[str, Any]:
+        """What decides the meaning of the weights."""
+        optional = {"layers": self.layers and sorted(set(self.layers)), "trainable_tokens": self.trainable_tokens}
+        return self.model_dump(include={"rank", "alpha", "targets"}) | {key: on for key, on in optional.items() if on}
 
 
 class LanguageKeys(ModelKeys):
@@ -138,6 +176,12 @@ class LanguageKeys(ModelKeys):
     """The standard deviation of new weights. By default 0.02."""
 
     lora: LoraKeys | None = None
+    adapter: str | None = None
+    """A PEFT LoRA folder or hub name, put on `pretrained`. Training continues it."""
+    merge_adapter: bool | None = None
+    """Merge `adapter` into the weights, and then train all of them, or a new `lora`."""
+    save_adapter_only: bool | None = None
+    """Checkpoints leave out the frozen weights, and name `pretrained` by its revision and checksum."""
 
     loss_chunk_size: PositiveInt | None = None
     """Tokens per chunk of the fused output layer and loss."""
@@ -145,6 +189,16 @@ class LanguageKeys(ModelKeys):
     """Texts that the model continues after each evaluation in training, for VisualDL. By default an empty one."""
     use_flash_attn: bool | None = None
     """The older form of `attn_implementation: flash`."""
+
+    @model_validator(mode="after")
+    def _check_adapter(self) -> LanguageKeys:
+        if self.merge_adapter and self.adapter is None:
+            raise ValueError("has merge_adapter, but no adapter to merge")
+        if self.pretrained is None and (self.adapter is not None or self.save_adapter_only):
+            raise ValueError("needs pretrained, the model under the adapter")
+        if self.save_adapter_only and self.lora is None and (self.adapter is None or self.merge_adapter):
+            raise ValueError("has save_adapter_only, but trains no adapter. Set lora")
+        return self
 
 
 class ViTKeys(Section):

@@ -334,7 +334,8 @@ def named(
         return checkpoint
     for change in architecture_changes(checkpoint, module.architecture()):
         notice(f"{change}. The weights of {checkpoint.path} were not trained for that.")
-    return Weights(checkpoint.weights("main", (trained or {}).get("main", ())), checkpoint.path)
+    saved = checkpoint.weights("main", (trained or {}).get("main", ()))
+    return Weights(module.with_base(checkpoint, saved, "main"), checkpoint.path)
 
 
 def _same_path(path: str | Path, *others: str | Path | None) -> bool:

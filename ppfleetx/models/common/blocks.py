@@ -231,7 +231,10 @@ class Block(nn.Layer):
         self.drop_path = DropPath(drop_path)
 
     def forward(self, hidden: paddle.Tensor, context: Context | None = None) -> paddle.Tensor:
-        return _run(self._compute, hidden, context or Context(), self._recompute == "full" and self.training)
+        recompute = self._recompute == "full" and self.training
+        if recompute and hidden.stop_gradient:  # A frozen block above frozen ones keeps no activations anyway.
+            recompute = any(weight.trainable for weight in self.parameters())
+        return _run(self._compute, hidden, context or Context(), recompute)
 
     def _compute(self, hidden: paddle.Tensor, context: Context) -> paddle.Tensor:
         normed = self.attention_norm(hidden)

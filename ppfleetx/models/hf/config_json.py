@@ -92,6 +92,10 @@ class PublishedConfig:
     def wrong(self, key: str, value: Any, wanted: str) -> NoReturn:
         raise CheckpointError(f"{self.path}: {key} must be {wanted}, not {json.dumps(value)}.")
 
+    def rest(self) -> dict[str, Any]:
+        """The keys that were not taken."""
+        return dict(self._left)
+
     def finish(self, *harmless: str) -> dict[str, Any]:
         """The keys that were not taken, to be written back with the model."""
         for key in ("quantization_config", "auto_map"):

@@ -1,9 +1,10 @@
-"""Writing a model as a folder that transformers loads."""
+"""Writing a model as a folder that transformers loads, or an adapter as one that PEFT does."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,10 @@ from ppfleetx.distributed.slices import Shape
 from ppfleetx.errors import CheckpointError, RunError, UserError
 from ppfleetx.fileio import staged_files
 from ppfleetx.models.common.spec import LanguageSpec
+from ppfleetx.models.hf import peft
+from ppfleetx.models.hf.adapters import open_model, peft_files
 from ppfleetx.models.hf.loading import with_tokenizer
-from ppfleetx.models.hf.pretrained import Pretrained, config_file
+from ppfleetx.models.hf.pretrained import config_file
 from ppfleetx.models.hf.weight_names import their_shapes, their_tensors
 
 _STORED = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
@@ -22,10 +25,8 @@ _STORED = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 
 def convert_to_hf(source: str, destination: str | os.PathLike[str], dtype: str = "auto") -> str:
     """Returns the type written. `auto` is the one that the model was published in if that loses nothing."""
-    folder = Path(destination).expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{destination} exists and is not an empty folder. Name another, or remove it.")
-    pretrained = Pretrained(source)
+    folder = _empty_folder(destination)
+    pretrained = open_model(source)
     spec, tokenizer = pretrained.spec, pretrained.tokenizer
     if isinstance(spec, LanguageSpec):
         spec = with_tokenizer(spec, tokenizer)
@@ -39,17 +40,41 @@ def convert_to_hf(source: str, destination: str | os.PathLike[str], dtype: str =
 
     files = {"config.json": config_file(spec, dtype=dtype, torch_dtype=dtype), **pretrained.side_files}
     files |= {} if tokenizer is None else tokenizer.files()
+    with _writing(folder, files, last="config.json") as staging:
+        _write_weights(staging / "model.safetensors", their_shapes(table), their_tensors(table, weights), dtype)
+    return dtype
+
+
+def convert_to_peft(source: str, destination: str | os.PathLike[str], dtype: str = "auto") -> str:
+    """A run's adapter alone. Returns the type written, which for `auto` is float32."""
+    folder, dtype = _empty_folder(destination), "float32" if dtype == "auto" else dtype
+    files, tensors = peft_files(source)
+    with _writing(folder, files, last=peft.CONFIG) as staging:
+        _write_weights(
+            staging / peft.WEIGHTS, {name: one.shape for name, one in tensors.items()}, tensors.items(), dtype
+        )
+    return dtype
+
+
+def _empty_folder(destination: str | os.PathLike[str]) -> Path:
+    folder = Path(destination).expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{destination} exists and is not an empty folder. Name another, or remove it.")
+    return folder
+
+
+@contextlib.contextmanager
+def _writing(folder: Path, files: Mapping[str, bytes], last: str) -> Iterator[Path]:
     staging = None
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with staged_files(folder, ".convert-", last="config.json") as staging:
+        with staged_files(folder, ".convert-", last=last) as staging:
             for name, content in files.items():
                 (staging / name).write_bytes(content)
-            _write_weights(staging / "model.safetensors", their_shapes(table), their_tensors(table, weights), dtype)
+            yield staging
     except OSError as error:
         kind = RunError if staging else UserError
         raise kind(f"{folder} cannot be written: {error.strerror}. Name another folder.") from None
-    return dtype
 
 
 def _write_weights(path: Path, shapes: dict[str, Shape], tensors: Iterable[tuple[str, np.ndarray]], dtype: str) -> None:

@@ -18,7 +18,7 @@ from ppfleetx.distributed.slices import Box, TensorSource
 from ppfleetx.errors import ConfigError
 from ppfleetx.models.common.causal_lm import CausalLM
 from ppfleetx.models.common.spec import LanguageSpec
-from ppfleetx.models.hf.pretrained import Pretrained
+from ppfleetx.models.hf.adapters import open_model
 from ppfleetx.ops.precision import HALF_TYPES
 
 L = TypeVar("L", bound=nn.Layer)
@@ -27,7 +27,7 @@ L = TypeVar("L", bound=nn.Layer)
 def load_language_model(source: str | os.PathLike[str], dtype: str = "float32") -> tuple[CausalLM, Tokenizer | None]:
     """From a run folder, a checkpoint, a Hugging Face folder or a hub name, in evaluation mode, to run in `dtype`."""
     ops.check_precision(dtype)
-    pretrained = Pretrained(source)
+    pretrained = open_model(source)
     spec, tokenizer = pretrained.spec, pretrained.tokenizer
     if not isinstance(spec, LanguageSpec):
         raise ConfigError(f"{source} is a {spec.name}, and not a language model.")

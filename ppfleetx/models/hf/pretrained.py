@@ -86,7 +86,9 @@ class Pretrained:
         if self._scoring and isinstance(self.spec, LanguageSpec):
             table |= linear("score", {"score": 1}, self.spec.hidden_size, bias=False)
         if self._checkpoint is not None:
-            saved = merged(self._checkpoint)
+            from ppfleetx.models.hf.base_model import whole_weights  # It opens another `Pretrained`.
+
+            saved = merged(self._checkpoint, whole_weights(self._checkpoint, self._checkpoint.weights(), self.spec))
             weights = Weights()
             for name in saved.shapes():
                 if ":" not in name:  # The others belong to the module, and not to its model.
@@ -129,6 +131,8 @@ class Pretrained:
                 f"{self.folder} was not written by a built-in module, so it does not describe its model. "
                 "Load it with that module's config and Engine.save_load.ckpt_dir."
             )
+        if (self.folder / "adapter_config.json").is_file():
+            return f"{self.source} is an adapter. Name it as Model.adapter, and its base as Model.pretrained."
         if is_fleetx_checkpoint(self.folder):
             return (
                 f"{self.source} is a PaddleFleetX checkpoint, which does not describe its model. "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +14,7 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from ppfleetx import device
+from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config import AttrDict, Config, axes
 from ppfleetx.config.schema.model import LanguageKeys, LoraKeys
 from ppfleetx.core.module.basic_module import BasicModule
@@ -22,6 +23,7 @@ from ppfleetx.data.formats.corpus import corpus_tokenizer
 from ppfleetx.data.loading.language_batch import CheckedBatch, read_batch
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ConfigError, DataError, UserError
@@ -32,6 +34,7 @@ from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, Context, E
 from ppfleetx.models.common.causal_lm import CausalLM
 from ppfleetx.models.common.spec import SIZE_KEYS, LanguageSpec, language_spec
 from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
+from ppfleetx.models.hf import adapters, base_model
 from ppfleetx.models.hf.loading import with_tokenizer
 from ppfleetx.models.hf.pretrained import config_file, find_pretrained, saved_model, spec_of, starting_weights
 from ppfleetx.models.hf.resizing import fit_language_weights, grow_vocabulary
@@ -55,11 +58,15 @@ class CausalLMModule(BasicModule):
     model: CausalLM
     tokenizer: Tokenizer | None
     _lora: LoraKeys | None = None
+    _loaded_record: dict[str, Any] | None = None
+    _inherits_dropout: ClassVar[bool] = True
+    _learns_added_tokens: ClassVar[bool] = True
     _last: tuple[Any, CheckedBatch, Context] | None = None
 
     def get_model(self) -> CausalLM:
         self._keys = keys = written((self.configs or {}).get("Model"))
-        self._pretrained = find_pretrained(self.configs or {}, described=bool(SIZE_KEYS & keys.keys()))
+        found = find_pretrained(self.configs or {}, described=bool(SIZE_KEYS & keys.keys()))
+        self._pretrained = adapters.with_adapter(found, self.configs or {})
         base = None if self._pretrained is None else spec_of(self._pretrained, LanguageSpec)
         self.tokenizer = self._find_tokenizer()
         if base is None and "vocab_size" not in keys:
@@ -68,7 +75,8 @@ class CausalLMModule(BasicModule):
                 keys = keys | {"vocab_size": self.tokenizer.vocab_size}
         spec = with_tokenizer(language_spec(keys, base, type(self)), self.tokenizer)
         model = CausalLM(spec, Execution.from_config(self.configs, spec.num_layers))
-        self._lora = LoraKeys.model_validate(written(keys["lora"])) if "lora" in keys else None
+        options = {"adapters_dropout": self._inherits_dropout, "added_tokens": self._learns_added_tokens}
+        self._lora = adapters.lora_settings(self.configs or {}, self._pretrained, spec, self.tokenizer, **options)
         if self._lora is not None:
             lora.add_adapters(model, self._lora)
         return model
@@ -201,7 +209,7 @@ class CausalLMModule(BasicModule):
 
     def parallel_plan(self) -> Plan:
         plan = self.model.parallel_plan()
-        return plan if self._lora is None else lora.adapted_plan(plan, self._lora)
+        return plan if self._lora is None else lora.adapted_plan(plan, self.model)
 
     # Weights and checkpoints
 
@@ -211,7 +219,24 @@ class CausalLMModule(BasicModule):
         weights = fit_language_weights(
             starting_weights(self._pretrained), spec_of(self._pretrained, LanguageSpec), self.model.spec
         )
-        return weights if self._lora is None else lora.under_adapters(weights, self.model)
+        if self._lora is None:
+            return weights
+        return adapters.with_factors(lora.under_adapters(weights, self.model), weights, self._pretrained, self._lora)
+
+    def base_record(self, frozen: Sequence[Held]) -> dict[str, Any] | None:
+        if not self._keys.get("save_adapter_only") or self._pretrained is None:
+            return None
+        base = getattr(self._pretrained, "base", self._pretrained)
+        if base.source != self._keys["pretrained"]:  # The run's own checkpoint stands in for it.
+            return self._loaded_record
+        return base_model.leave_out(base, self.model.spec, frozen, topology.current().world)
+
+    def with_base(self, checkpoint: Checkpoint, saved: TensorSource, learner: str) -> TensorSource:
+        self._loaded_record = checkpoint.meta(learner).get("base")
+        if self._loaded_record is None:
+            return saved
+        also, world = self._keys.get("pretrained"), topology.current().world
+        return base_model.whole_weights(checkpoint, saved, self.model.spec, learner, also, world)
 
     def foreign_weights(self, path: Path) -> TensorSource | None:
         if not is_fleetx_checkpoint(path):
@@ -225,7 +250,7 @@ class CausalLMModule(BasicModule):
         return weights
 
     def architecture(self) -> dict[str, Any]:
-        return self.model.spec.architecture() | {"lora": self._lora and self._lora.model_dump()}
+        return self.model.spec.architecture() | {"lora": self._lora and self._lora.architecture()}
 
     def plain_weights(self, weights: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
         return weights if self._lora is None else lora.merge_each(weights, self._lora)

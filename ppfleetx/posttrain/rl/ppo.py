@@ -24,6 +24,7 @@ from ppfleetx.posttrain.roles import build_role, check_reads_same_tokens, role_k
 
 class CriticModule(ScoringModule):
     clip_range: float
+    _learns_added_tokens = False
 
     def training_step(self, batch: Experience) -> Loss:
         values = batch.pick(self.scores(batch))
