@@ -152,7 +152,7 @@ class TensorFile:
         self._check(8, 8 + length)
         try:
             header = json.loads(file.read(length))
-            header.pop("__metadata__", None)
+            self.metadata = dict(header.pop("__metadata__", None) or {})
             tensors = {name: _parse_entry(entry, 8 + length) for name, entry in header.items()}
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise self._damaged("its header cannot be read") from None

@@ -22,6 +22,11 @@ _OLDER_PLACES = {
 }
 
 
+def is_weights_file(source: Any) -> bool:
+    """Whether `Model.pretrained` names weights alone, without a config or a tokenizer."""
+    return str(source).endswith((".pdparams", ".safetensors"))
+
+
 def move_fused_section(written: dict[str, Any]) -> None:
     """The vision recipes have a section for this one key."""
     if not isinstance(written.get("Fused"), dict) or list(written["Fused"]) != ["tensor_fusion"]:

@@ -169,13 +169,14 @@ class Resolver:
 
     def _fill_in_data(self) -> None:
         model, seed = self.config.Model, self.config.Global.seed
+        folder = None if fleetx.is_weights_file(model.get("pretrained")) else model.get("pretrained")
         for mode in [mode for mode in MODES if mode in self.config.Data]:
             derive_if_unset(self.config, f"Data.{mode}.sampler.batch_size", self.config.Global.local_batch_size)
             derive_if_unset(self.config, f"Data.{mode}.sampler.seed", seed)
             dataset = self.config.Data[mode].dataset
             if is_users_own(dataset["name"]):
                 continue
-            filled = {"mode": mode, "seed": seed, "tokenizer": model.get("tokenizer") or model.get("pretrained")}
+            filled = {"mode": mode, "seed": seed, "tokenizer": model.get("tokenizer") or folder}
             for name, value in filled.items():
                 key = f"Data.{mode}.dataset.{name}"
                 if name in dataset and value_at(self.written, key) is None:

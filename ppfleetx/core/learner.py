@@ -21,6 +21,7 @@ from ppfleetx.core import weights
 from ppfleetx.core.batch_norm import RunningStatistics
 from ppfleetx.core.hooks import ModuleHooks, check_module
 from ppfleetx.core.micro_batches import MicroBatches, total
+from ppfleetx.core.pretrained import first_names
 from ppfleetx.core.summary import Summary
 from ppfleetx.core.types import Hook, Number, Totals, Update
 from ppfleetx.data.loading.feed import GlobalBatch
@@ -80,6 +81,7 @@ class Learner:
         weights.cancel(module)
         with preserved_streams():
             self.state, self.pretrained = weights.describe(module, self._seed, optimizer, pretrained)
+            self._tied = {name: first for name, first in first_names(module).items() if name != first}
             self._statistics = RunningStatistics(module, self.state)
             rebind = None if optimizer is None else functools.partial(binding.rebind, optimizer, self.state)
             self.executor = parallelize(module, self.state, rebind, config)
@@ -200,6 +202,7 @@ class Learner:
             moments = state.local_state(self.optimizer, self.executor.optimized())
             meta = {"optimizer": type(self.optimizer).__name__, "precision": self.precision.state_dict()}
         meta |= {"base": self._base} if self._base else {}
+        meta |= {"tied": self._tied} if self._tied else {}  # For `convert`, which builds no module.
         saved = weights.primary_slices(self.executor, set(self._base["weights"]) if self._base else ())
         return LearnerState(saved, moments, meta, self.trained)
 

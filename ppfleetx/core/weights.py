@@ -21,6 +21,8 @@ from ppfleetx.errors import CheckpointError, ModuleError
 from ppfleetx.log import notice
 from ppfleetx.optims.binding import parameters_of
 
+_LISTED = 50
+
 
 def describe(module: ModuleHooks, seed: int, optimizer: Optimizer | None, pretrained: bool) -> tuple[ModelState, bool]:
     """The module's record, and whether it starts from pretrained weights."""
@@ -36,9 +38,9 @@ def describe(module: ModuleHooks, seed: int, optimizer: Optimizer | None, pretra
         _check_shapes(state.shapes, shapes, "Model.pretrained")
         meant = getattr(source, "left_out", ())
         if missing := [name for name in state.shapes if name not in shapes and name not in meant]:
-            notice(f"The pretrained weights lack {_some(missing)}, which start from their initialisers.")
+            notice(f"The pretrained weights lack {_some(missing, _LISTED)}, which start from their initialisers.")
         if unused := [name for name in shapes if name not in state.shapes]:
-            notice(f"The model has no place for the pretrained {_some(unused)}.")
+            notice(f"The model has no place for the pretrained {_some(unused, _LISTED)}.")
     return state, vars(module).get("_is_pretrained", source is not None)
 
 
@@ -111,9 +113,9 @@ def _check_shapes(wanted: Mapping[str, Shape], found: Mapping[str, Shape], origi
             )
 
 
-def _some(names: Collection[str]) -> str:
-    shown = ", ".join(list(names)[:4])
-    return shown if len(names) <= 4 else f"{shown} and {len(names) - 4} more"
+def _some(names: Collection[str], most: int = 4) -> str:
+    shown = ", ".join(list(names)[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
 def fill_on_first_use(module: ModuleHooks, seed: int) -> None:

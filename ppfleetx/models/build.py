@@ -34,6 +34,7 @@ def build_module(config: Mapping[str, Any]) -> BasicModule:
         raise ModuleError(
             f"Model.module: {name} gave a {type(module).__name__}. Derive it from ppfleetx.core.BasicModule."
         )
+    module.__dict__["_engines_pretrained"] = resolved.Model.get("pretrained")
     if module.lazy_init:
         fill_on_first_use(module, resolved.Global.seed)
     return module

@@ -33,7 +33,7 @@ class ModelKeys(Section):
     module: str | None = None
     """A built-in module, `package.module:Class` or `path/file.py:Class`."""
     pretrained: str | None = None
-    """A Hugging Face folder or hub name, or one of our checkpoints. Other keys override its config."""
+    """A Hugging Face folder, hub name or checkpoint, whose config other keys override. Or a file of weights alone."""
     attn_implementation: Attention | None = None
     """The attention kernel. By default `auto`, the fastest that fits."""
     use_recompute: bool | None = None

@@ -78,6 +78,7 @@ class EagerEngine(Run, BasicEngine):
             *([Profiling(config.Profiler)] if config.Profiler and config.Profiler.enable else []),
         ]
         pretrained = not self.persistence.replaces_pretrained
+        module.__dict__["_engines_pretrained"] = config.Model.get("pretrained")  # It may have been built without.
         with advising_on_memory(config, building=True):
             if mode == "train":
                 optimizer, schedule = construction.choose_optimizer(module, config, optimizer, lr)

@@ -10,8 +10,10 @@ from ppfleetx.config.modules import check_module_config
 from ppfleetx.core.callbacks.base import Run
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.core.learner import Learner
+from ppfleetx.core.pretrained import own_pretrained_weights
 from ppfleetx.core.types import Hook, Totals, Update
 from ppfleetx.data.loading.batches import GlobalBatch
+from ppfleetx.distributed.slices import TensorSource
 
 
 class BasicModule(ModuleHooks):
@@ -27,6 +29,10 @@ class BasicModule(ModuleHooks):
     def __init__(self, configs: Any = None) -> None:
         check_module_config(type(self), configs)  # A script may build a module that its config does not name.
         super().__init__(configs)
+
+    def pretrained_weights(self) -> TensorSource | None:
+        """Weights to start from, by structural name within `self.model`. By default those of `Model.pretrained`."""
+        return own_pretrained_weights(self)
 
     # A step of several models, or of several passes. All ranks call these together.
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 import math
-import mmap
-import pickle
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ppfleetx.distributed.slices import ArraySource, Box, TensorSource
+from ppfleetx.checkpoint.pdparams import StoredArrays, load_arrays
+from ppfleetx.checkpoint.pdparams import as_float32 as as_float32
+from ppfleetx.distributed.slices import Box, TensorSource
 from ppfleetx.errors import CheckpointError
 from ppfleetx.log import notice
 from ppfleetx.models.common.spec import LanguageSpec
@@ -48,6 +46,9 @@ _BLOCK = BlockNames(
 
 
 def is_fleetx_checkpoint(path: Path) -> bool:
+    """A folder that it saved, or one process's file."""
+    if path.is_file():
+        return path.suffix == ".pdparams" and _TOKENS in load_arrays(path)
     return (path / _FILE).is_file() or any(path.glob("mp_*_sharding_*_pp_*"))
 
 
@@ -83,9 +84,10 @@ def _weight_map(spec: LanguageSpec, rows: int) -> WeightMap:
 
 def _read_ranks(path: Path) -> list[dict[str, np.ndarray]]:
     """For each tensor-parallel rank, the arrays of all its stages. Every sharding rank saved the same weights."""
-    places = [match for folder in path.iterdir() if (match := _RANK_FOLDER.fullmatch(folder.name))]
+    places = [match for folder in path.glob("*") if (match := _RANK_FOLDER.fullmatch(folder.name))]
     if not places:
-        return [{_plain_name(name): array for name, array in load_arrays(path / _FILE).items()}]
+        whole = load_arrays(path if path.is_file() else path / _FILE)
+        return [{_plain_name(name): array for name, array in whole.items()}]
     mp_degree, pp_degree = (1 + max(int(place[axis]) for place in places) for axis in (1, 3))
     ranks: list[dict[str, np.ndarray]] = [{} for _ in range(mp_degree)]
     for mp, arrays in enumerate(ranks):
@@ -109,13 +111,8 @@ def _plain_name(name: str) -> str:
     return name
 
 
-class _Stored(ArraySource):
-    def read(self, name: str, box: Box) -> np.ndarray:
-        return as_float32(super().read(name, box))
-
-
 def _join_ranks(ranks: list[dict[str, np.ndarray]], path: Path) -> Weights:
-    stored = _Stored({f"{rank}/{name}": array for rank, arrays in enumerate(ranks) for name, array in arrays.items()})
+    stored = StoredArrays({f"{rank}/{name}": one for rank, arrays in enumerate(ranks) for name, one in arrays.items()})
     joined = Weights()
     shapes = [{name: array.shape for name, array in arrays.items()} for arrays in ranks]
     for rank in range(1, len(ranks)):
@@ -148,99 +145,3 @@ def _separate_qkv(source: Weights, head_dim: int) -> Weights:
 
             separate.define(name.replace("qkv_proj", f"{letter}_proj"), (*shape[:-1], shape[-1] // 3), read)
     return separate
-
-
-# Reading what `paddle.save` wrote, without running anything that the file names.
-
-# Paddle stores bfloat16 as 16-bit integers.
-_DTYPES = ("f2", "f4", "f8", "u2")
-_LARGE = 4096
-
-
-class _Dtype:
-    """Stands in for NumPy's, whose state could declare that raw bytes are pointers."""
-
-    def __init__(self, code: str, *_: Any) -> None:
-        if code not in _DTYPES:
-            raise pickle.UnpicklingError(f"it holds an array of type {code}, which is no weight")
-        self.code = code
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.code = (">" if state[1] == ">" else "<") + self.code[-2:]
-
-
-class _Array:
-    values: np.ndarray
-
-    def __init__(self, *_: Any) -> None: ...
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        shape, dtype, fortran, data = state[-4:]
-        self.values = np.frombuffer(data, dtype.code).reshape(shape, order="F" if fortran else "C")
-
-
-def _from_buffer(data: Any, dtype: _Dtype, shape: tuple[int, ...], order: str) -> _Array:
-    array = _Array()
-    array.__setstate__((shape, dtype, order == "F", data))
-    return array
-
-
-_ALLOWED: dict[str, Any] = {
-    "numpy.core.multiarray._reconstruct": _Array,
-    "numpy.core.numeric._frombuffer": _from_buffer,
-    "numpy.ndarray": _Array,
-    "numpy.dtype": _Dtype,
-    "collections.OrderedDict": collections.OrderedDict,
-    "builtins.tuple": tuple,
-    "__builtin__.tuple": tuple,
-    "_codecs.encode": lambda text, _: text.encode("latin-1"),
-}
-
-
-class _Mapped:
-    """A file whose long reads are views, so that a weight takes memory only where it is used."""
-
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.readline = self._map.readline
-
-    def read(self, size: int) -> Any:
-        if size < _LARGE:
-            return self._map.read(size)
-        start = self._map.tell()
-        self._map.seek(start + size)
-        return memoryview(self._map)[start : start + size]
-
-
-# The unpickler written in Python, because the one in C copies what it reads.
-class _ArraysOnly(pickle._Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        allowed = _ALLOWED.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
-        if allowed is None:
-            raise pickle.UnpicklingError(f"it calls for {module}.{name}, and only arrays are read")
-        # A new function each time, since a pickle can set attributes on whatever it is given.
-        return lambda *arguments: allowed(*arguments)
-
-
-def load_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of a saved state dict, in their stored type."""
-    try:
-        saved = _ArraysOnly(_Mapped(path)).load()
-        arrays = {}
-        for name, value in saved.items():
-            array = value[-1] if isinstance(value, tuple) else value  # A tensor is saved as its name and its values.
-            if isinstance(array, _Array):
-                arrays[str(name)] = array.values
-        for name, parts in saved.get("UnpackBigParamInfor@@", {}).items():
-            arrays[name] = np.concatenate([arrays.pop(part) for part in parts["slices"]]).reshape(parts["OriginShape"])
-    except Exception as error:  # A damaged pickle can raise anything.
-        reason = error if isinstance(error, pickle.UnpicklingError | OSError) else "it is damaged or cut short"
-        raise CheckpointError(f"{path} cannot be read as weights: {reason}.") from None
-    return arrays
-
-
-def as_float32(array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind == "u":
-        return (array.astype(np.uint32) << 16).view(np.float32)
-    return array.astype(np.float32)

@@ -1,4 +1,4 @@
-"""Writing a model as a folder that transformers loads, or an adapter as one that PEFT does."""
+"""Writing a model as a folder that transformers loads, an adapter as one that PEFT does, or a state dict for Paddle."""
 
 from __future__ import annotations
 
@@ -9,13 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
+from ppfleetx.checkpoint import is_checkpoint, open_checkpoint
+from ppfleetx.checkpoint.pdparams import write_arrays
 from ppfleetx.checkpoint.tensorfile import header_bytes
-from ppfleetx.distributed.slices import Shape
+from ppfleetx.distributed.slices import Box, Shape, TensorSource
 from ppfleetx.errors import CheckpointError, RunError, UserError
-from ppfleetx.fileio import staged_files
+from ppfleetx.fileio import atomic_write, staged_files
+from ppfleetx.log import notice
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.hf import peft
 from ppfleetx.models.hf.adapters import open_model, peft_files
+from ppfleetx.models.hf.base_model import whole_weights
 from ppfleetx.models.hf.loading import with_tokenizer
 from ppfleetx.models.hf.pretrained import config_file
 from ppfleetx.models.hf.weight_names import their_shapes, their_tensors
@@ -82,10 +86,62 @@ def _write_weights(path: Path, shapes: dict[str, Shape], tensors: Iterable[tuple
     with path.open("wb") as file:
         file.write(header_bytes({name: (_STORED[dtype], shape) for name, shape in shapes.items()}, format="pt"))
         for name, array in tensors:
-            narrowed = _narrow(array, dtype)
-            if dtype == "float16" and (np.isinf(narrowed) & np.isfinite(array)).any():
-                raise UserError(f"{name} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
-            file.write(narrowed.data)
+            file.write(_narrow_checked(name, array, dtype).data)
+
+
+def convert_to_pdparams(source: str, destination: str | os.PathLike[str], dtype: str = "auto") -> str:
+    """The state dict of `module.model`, for any module. Returns the type that its float32 tensors are written in."""
+    file = Path(destination).expanduser().resolve()
+    if file.exists():
+        raise UserError(f"{destination} exists. Name a new file, such as model.pdparams, or remove it.")
+    weights, names = _state_dict(source)
+    dtype = "float32" if dtype == "auto" else dtype
+
+    def arrays() -> Iterator[tuple[str, np.ndarray]]:
+        for name, saved in names.items():
+            array = weights.read(saved, Box.whole(weights.shapes()[saved]))
+            narrowed = _narrow_checked(name, array, dtype) if array.dtype == np.float32 else array
+            yield name, np.asarray(narrowed, order="C")
+
+    opened = None
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(file) as opened:
+            write_arrays(opened, arrays())
+    except OSError as error:
+        kind = RunError if opened else UserError
+        raise kind(f"{file} cannot be written: {error.strerror}. Name another place.") from None
+    return dtype
+
+
+def _state_dict(source: str) -> tuple[TensorSource, dict[str, str]]:
+    """The weights, and for each name in the state dict the one that they have it under."""
+    if is_checkpoint(source):
+        checkpoint = open_checkpoint(source)
+        weights, tied = checkpoint.weights(), checkpoint.meta().get("tied", {})
+        if "base" in checkpoint.meta():
+            weights = whole_weights(checkpoint, weights, open_model(str(checkpoint.path)).spec)
+    else:
+        pretrained = open_model(source)
+        is_tied = getattr(pretrained.spec, "tie_word_embeddings", False)
+        weights, tied = pretrained.weights(), {"head.weight": "embeddings.tokens.weight"} if is_tied else {}
+    saved = weights.shapes()
+    if part := next((name for name in saved if "@" in name), None):
+        raise CheckpointError(
+            f"{source} holds {part}, one rank's part of a weight, and does not say how the parts join. "
+            "Set that parameter's `split_axis` in the module."
+        )
+    if outside := [name for name in saved if ":" in name]:
+        notice(f"These lie outside module.model, and are left out: {', '.join(outside)}.")
+    names = {name: name for name in saved if ":" not in name}
+    return weights, names | {name: first for name, first in tied.items() if first in saved}
+
+
+def _narrow_checked(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+    narrowed = _narrow(array, dtype)
+    if dtype == "float16" and (np.isinf(narrowed) & np.isfinite(array)).any():
+        raise UserError(f"{name} has values beyond the range of float16. Use --dtype bfloat16 or float32.")
+    return narrowed
 
 
 def _narrow(array: np.ndarray, dtype: str) -> np.ndarray:

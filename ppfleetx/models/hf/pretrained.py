@@ -17,6 +17,7 @@ import numpy as np
 from ppfleetx.checkpoint import Checkpoint, is_checkpoint, open_checkpoint
 from ppfleetx.checkpoint.folder import find_checkpoints, looks_like_checkpoint
 from ppfleetx.checkpoint.tensorfile import TensorFile
+from ppfleetx.config.fleetx import is_weights_file
 from ppfleetx.config.modules import FAMILIES_VARIABLE
 from ppfleetx.config.naming import is_users_own
 from ppfleetx.data.download import locate
@@ -217,7 +218,7 @@ def find_pretrained(configs: Mapping[str, Any], *, described: bool) -> Pretraine
     if is_users_own(keys.get("name")):
         family_named(keys["name"])  # The model to be read may be of that family.
     source = keys.get("pretrained")
-    if source is None:
+    if source is None or is_weights_file(source):
         return None if described else saved_model(configs)
     try:
         return Pretrained(source)

@@ -16,8 +16,10 @@ from paddle.static import InputSpec
 from ppfleetx import device
 from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config import AttrDict, Config, axes
+from ppfleetx.config.fleetx import is_weights_file
 from ppfleetx.config.schema.model import LanguageKeys, LoraKeys
 from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.pretrained import weights_by_name
 from ppfleetx.core.types import Loss
 from ppfleetx.data.formats.corpus import corpus_tokenizer
 from ppfleetx.data.loading.language_batch import CheckedBatch, read_batch
@@ -214,7 +216,12 @@ class CausalLMModule(BasicModule):
     # Weights and checkpoints
 
     def pretrained_weights(self) -> TensorSource | None:
-        if self._pretrained is None or "pretrained" not in self._keys:
+        if is_weights_file(source := self._keys.get("pretrained")):
+            if "adapter" in self._keys:
+                raise ConfigError("Model.adapter needs a folder or hub name as Model.pretrained, not a weights file.")
+            named = weights_by_name(self, source)
+            return named if self._lora is None else lora.under_adapters(named, self.model)
+        if self._pretrained is None or source is None:
             return None
         weights = fit_language_weights(
             starting_weights(self._pretrained), spec_of(self._pretrained, LanguageSpec), self.model.spec
