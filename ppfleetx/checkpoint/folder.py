@@ -231,6 +231,8 @@ class Saved(NamedTuple):
     size: int
     metric: float | None
     pinned: bool
+    monitor: tuple[str, str] = ("loss", "min")
+    """The metric's name, and which values are better."""
 
 
 @dataclass
@@ -240,12 +242,15 @@ class Retention:
     keep_last: int | None = None
     keep_best: int | None = None
     max_total_gb: float | None = None
-    _known: dict[tuple[Path, int], tuple[int, float | None]] = field(default_factory=dict)
+    _known: dict[tuple[Path, int], Saved] = field(default_factory=dict)
 
     def choose(self, saved: Sequence[Saved]) -> list[Path]:
         """Those to remove, of numbered checkpoints that are given newest first."""
         scored = [one for one in saved if one.metric is not None]
-        best = sorted(scored, key=lambda one: one.metric or 0.0)[: self.keep_best or 0]
+        scored.sort(key=lambda one: (one.metric or 0.0) * (-1 if one.monitor[1] == "max" else 1))
+        # Values of different metrics cannot be compared, so a run that changes its metric keeps the best by each.
+        rivals = [[one for one in scored if one.monitor == monitor] for monitor in {one.monitor: 0 for one in scored}]
+        best = [one for group in rivals for one in group[: self.keep_best or 0]]
         recent = saved[: self.keep_last or (1 if self.keep_best else None)]
         kept = [one for one in saved if one.pinned or one in best or one in recent]
         if self.max_total_gb:
@@ -279,8 +284,10 @@ class Retention:
             if pinned or key not in self._known:
                 manifest = read_manifest(path)
                 size = (path / MANIFEST).stat().st_size + sum(file.size for file in manifest.files.values())
-                self._known[key] = size, manifest.metric
+                keys = manifest.config.get("Engine", {}).get("monitor") or {}
+                monitor = keys.get("metric", "loss"), keys.get("mode", "min")
+                self._known[key] = Saved(path, size, manifest.metric, False, monitor)
         except (OSError, CheckpointError) as error:
             notice(f"{path} is left alone, as it cannot be read: {error}")
             return None
-        return Saved(path, *self._known[key], pinned)
+        return self._known[key]._replace(pinned=pinned)

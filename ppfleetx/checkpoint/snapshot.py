@@ -53,7 +53,7 @@ class Snapshot:
     architecture: dict[str, Any] | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
     metric: float | None = None
-    """The evaluation loss, for `keep_best`."""
+    """The evaluation's value of `Engine.monitor.metric`, for `keep_best`."""
     label: str | None = None
     """A name `epoch_E_step_N` whose N is not `step`. It counts as a tag."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, get_type_hints
 
@@ -108,6 +109,7 @@ class Resolver:
         config = self.config
         fleetx.take_from_older_places(config, self.written)
         self._run_length()
+        self._monitor()
 
         ranks = 1 if one_process else launched_ranks() if world_size is None else world_size
         derive_degrees(config, ranks)
@@ -146,11 +148,17 @@ class Resolver:
             if mode in MODES:
                 if values is not None:
                     data[mode] = self._data_mode(as_mapping(values, f"Data.{mode}"), f"Data.{mode}")
+            elif mode == "EvalSets":
+                data[mode] = {
+                    _set_name(name): self._data_mode(as_mapping(part, f"Data.{mode}.{name}"), f"Data.{mode}.{name}")
+                    for name, part in as_mapping(values, f"Data.{mode}").items()
+                    if part is not None
+                }
             elif has_own_module(self.config) and not (isinstance(values, dict) and "dataset" in values):
                 data[mode] = values
                 self.unchecked.add(f"Data.{mode}")
             else:
-                raise unknown_key("Data", mode, list(MODES))
+                raise unknown_key("Data", mode, [*MODES, "EvalSets"])
 
     def _data_mode(self, values: dict[str, Any], key: str) -> dict[str, Any]:
         parts = ["dataset", "sampler", "loader"]
@@ -170,15 +178,17 @@ class Resolver:
     def _fill_in_data(self) -> None:
         model, seed = self.config.Model, self.config.Global.seed
         folder = None if fleetx.is_weights_file(model.get("pretrained")) else model.get("pretrained")
-        for mode in [mode for mode in MODES if mode in self.config.Data]:
-            derive_if_unset(self.config, f"Data.{mode}.sampler.batch_size", self.config.Global.local_batch_size)
-            derive_if_unset(self.config, f"Data.{mode}.sampler.seed", seed)
-            dataset = self.config.Data[mode].dataset
+        sections = {f"Data.{mode}": mode for mode in MODES if mode in self.config.Data}
+        sections |= {f"Data.EvalSets.{name}": "Eval" for name in self.config.Data.get("EvalSets", ())}
+        for section, mode in sections.items():
+            derive_if_unset(self.config, f"{section}.sampler.batch_size", self.config.Global.local_batch_size)
+            derive_if_unset(self.config, f"{section}.sampler.seed", seed)
+            dataset = value_at(self.config, f"{section}.dataset")
             if is_users_own(dataset["name"]):
                 continue
             filled = {"mode": mode, "seed": seed, "tokenizer": model.get("tokenizer") or folder}
             for name, value in filled.items():
-                key = f"Data.{mode}.dataset.{name}"
+                key = f"{section}.dataset.{name}"
                 if name in dataset and value_at(self.written, key) is None:
                     set_derived(self.config, key, value)
 
@@ -206,6 +216,12 @@ class Resolver:
         self.unchecked.update(f"Optimizer.lr.{key}" for key in extra)
         optimizer.lr = schedule.model_dump(exclude_none=True, exclude=set(extra)) | extra
 
+    def _monitor(self) -> None:
+        monitor = self.config.Engine.monitor
+        if monitor.mode is None and not monitor.metric.endswith(("loss", "perplexity")):
+            raise ConfigError(f"Set Engine.monitor.mode to max if a higher {monitor.metric} is better, or else to min.")
+        derive_if_unset(self.config, "Engine.monitor.mode", "min")
+
     def _run_length(self) -> None:
         engine = self.config.Engine
         derive_if_unset(self.config, "Engine.test_iters", 10 * engine.eval_iters)
@@ -218,6 +234,12 @@ class Resolver:
         is_length_written = value_at(self.written, "Engine.max_steps") is not None
         if is_cosine and is_length_written and engine.run_mode == lr["run_mode"] == "step":
             derive_if_unset(self.config, "Optimizer.lr.decay_steps", engine.max_steps)
+
+
+def _set_name(name: Any) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
+        raise ConfigError(f"Data.EvalSets has a set named {name!r}. Use text of letters, digits, - and _.")
+    return name
 
 
 def _is_misspelt_section(name: Any, values: Any) -> bool:

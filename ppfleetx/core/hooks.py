@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from paddle import nn
 
 from ppfleetx import paddle_private as private
 from ppfleetx.checkpoint import Checkpoint
+from ppfleetx.core.metrics import feeder
 from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
@@ -72,7 +74,10 @@ class ModuleHooks(nn.Layer):
         return None
 
     def configure_optimizers(self) -> Any:
-        """An optimizer, or an optimizer and its schedule. Used when none is passed or configured."""
+        """An optimizer, an optimizer and its schedule, or a dictionary of those. Used if none is passed or configured.
+
+        Several share one loss, unless `training_step` takes `optimizer`: then it gets each one's name in turn.
+        """
         return None
 
     def build_dataloader(self, mode: str) -> Any:
@@ -95,6 +100,8 @@ class ModuleHooks(nn.Layer):
         return self.loss_from_output(self(*_inputs_and_labels(batch)[0]), batch)
 
     def validation_step(self, batch: Any) -> Any:
+        if needs_optimizer_name(self):
+            raise ModuleError(f"{type(self).__name__} has a loss for each optimizer. Define validation_step too.")
         return self.training_step(batch)
 
     def test_step(self, batch: Any) -> Any:
@@ -125,10 +132,23 @@ class ModuleHooks(nn.Layer):
         loss_fn = getattr(self, "loss_fn", None)
         if loss_fn is None:
             raise ModuleError(f"{type(self).__name__} has no loss: define get_loss_fn, or training_step.")
-        return loss_fn(output, *_inputs_and_labels(batch)[1])
+        labels = _inputs_and_labels(batch)[1]
+        self.feed_metrics(output, *labels)
+        return loss_fn(output, *labels)
 
     def predict_from_output(self, output: Any, batch: Any) -> Any:
         return output
+
+    # Metrics over a whole evaluation set
+
+    def evaluation_metrics(self) -> Any:
+        """By name, `paddle.metric.Metric`s, or functions of the whole set's arrays."""
+        return {}
+
+    def feed_metrics(self, *arguments: Any, only: str | None = None) -> None:
+        """Give a micro-batch's outputs and labels to those metrics. In training, and for a filler, it does nothing."""
+        if (feed := feeder.get()) is not None:
+            feed(arguments, only)
 
     # Logging. The engine prints its own line; these are for more.
 
@@ -207,6 +227,15 @@ class ModuleHooks(nn.Layer):
         return nullcontext()
 
     def inference_end(self, outputs: Any) -> Any: ...
+
+
+def takes_turns(module: ModuleHooks) -> bool:
+    """Whether its optimizers each have a loss of their own."""
+    return "optimizer" in signature(module.training_step).parameters
+
+
+def needs_optimizer_name(module: ModuleHooks) -> bool:
+    return takes_turns(module) and signature(module.training_step).parameters["optimizer"].default is Parameter.empty
 
 
 def _inputs_and_labels(batch: Any) -> tuple[list[Any], list[Any]]:

@@ -15,6 +15,7 @@ import paddle
 
 from ppfleetx.checkpoint import Checkpoint, Snapshot, Store, check_resume, open_on_all_ranks
 from ppfleetx.config import Config, resolve
+from ppfleetx.core.across_ranks import gather_with_gradients, in_filler
 from ppfleetx.core.learner import Learner
 from ppfleetx.data.loading.batches import GlobalBatch, MicroBatch, count_samples, round_up, to_tensors
 from ppfleetx.data.loading.feed import Feed
@@ -22,7 +23,7 @@ from ppfleetx.distributed import startup, topology
 from ppfleetx.distributed.rng import derive_seed
 from ppfleetx.errors import ConfigError, DataError
 
-__all__ = ["batches", "gather", "load", "local_batch", "reduce", "save"]
+__all__ = ["batches", "gather", "gather_with_gradients", "is_filler", "load", "local_batch", "reduce", "save"]
 
 _REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
 
@@ -54,13 +55,18 @@ def local_batch(micro_batches: Sequence[Any], config: Mapping[str, Any] | None, 
     return GlobalBatch(mine, sum(map(sum, sizes)), 0, 0, False, {"samples": derive_seed("local", key), "epoch": 0})
 
 
+def is_filler() -> bool:
+    """Whether a hook is running a filler: a copy of other samples that keeps this rank in step, and must not count."""
+    return in_filler.get()
+
+
 def reduce(value: Any, how: Literal["sum", "mean", "max", "min"] = "mean") -> Any:
     """A number, array or tensor, or a dictionary of those, combined over the ranks that read different samples."""
     if how not in _REDUCTIONS:
         raise ConfigError(f"{how!r} is no reduction. Choose one of {', '.join(_REDUCTIONS)}.")
     if isinstance(value, Mapping):
         return {key: reduce(value[key], how) for key in _same_keys(value)}
-    combined = _REDUCTIONS[how](np.stack(topology.current().data.gather(_array(value))), axis=0)
+    combined = _REDUCTIONS[how](np.stack(_of_all_ranks(_array(value))), axis=0)
     if isinstance(value, paddle.Tensor):
         return paddle.to_tensor(combined)
     return combined if isinstance(value, np.ndarray) else combined.item()
@@ -71,9 +77,9 @@ def gather(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: gather(value[key]) for key in _same_keys(value)}
     if isinstance(value, paddle.Tensor | np.ndarray):
-        joined = np.concatenate(topology.current().data.gather(np.atleast_1d(_array(value))))
+        joined = np.concatenate(_of_all_ranks(np.atleast_1d(_array(value))))
         return paddle.to_tensor(joined) if isinstance(value, paddle.Tensor) else joined
-    parts = topology.current().data.gather(value if isinstance(value, list) else [value])
+    parts = _of_all_ranks(value if isinstance(value, list) else [value])
     return [item for part in parts for item in part]
 
 
@@ -126,6 +132,12 @@ def restore_learners(learners: Mapping[str, Learner], checkpoint: Checkpoint, st
         learner.load(checkpoint, name)
         if learner.optimizer is not None:
             learner.rate.load_state_dict(state["schedules"][name])
+
+
+def _of_all_ranks(value: Any) -> list[Any]:
+    """Without fillers' values, unless there are no others."""
+    parts = topology.current().data.gather((value, is_filler()))
+    return [part for part, filler in parts if not filler] or [part for part, _ in parts]
 
 
 def _array(value: Any) -> np.ndarray:

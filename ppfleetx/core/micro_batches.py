@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,9 @@ import paddle.distributed as dist
 from paddle import nn
 
 from ppfleetx import device
+from ppfleetx.core.across_ranks import in_filler
 from ppfleetx.core.hooks import ModuleHooks
+from ppfleetx.core.metrics import LOGGED_BY_ENGINE, Feeding, SetMetrics, feeder
 from ppfleetx.core.types import Hook, Loss, Number
 from ppfleetx.data.loading.feed import GlobalBatch
 from ppfleetx.data.loading.language_batch import last_check, lost_targets
@@ -41,17 +45,24 @@ class MicroBatches:
         nominal_weight: Number | None = None,
         step: Callable[[Any], Any] | None = None,
         is_last: bool = False,
+        optimizer: str | None = None,
+        metrics: SetMetrics | None = None,
     ) -> None:
         """`nominal_weight` is that of gradients that are there already. `step` takes the place of the hook."""
         self._step = step or getattr(module, hook)
+        if optimizer is not None and step is None:
+            self._step = functools.partial(getattr(module, hook), optimizer=optimizer)
         self._module, self._batch, self._hook, self._precision = module, batch, hook, precision
         self._micro_batches = batch.micro_batches
-        self._keys = (seed, hook, batch.position["samples"])
+        self._keys = (seed, hook if optimizer is None else f"{hook} {optimizer}", batch.position["samples"])
         self.count = len(batch.micro_batches)
         self.training = hook == "training_step"
         self.is_last = is_last and type(module).backward is ModuleHooks.backward
         self.predictions: list[tuple[int, Any]] = []
         """For `test_step`: each sample's index and output."""
+        self.feedings: list[tuple[int, list[Feeding]]] = []
+        """For the `metrics`, with each micro-batch's place in the global batch."""
+        self._metrics = metrics if metrics and topology.current().same_samples.rank == 0 else None
         self._sums: list[tuple[str, Any, Any]] = []
         self._measures = step is None  # The module knows nothing of another function's batches.
         self._tokens: list[Any] = []
@@ -120,12 +131,28 @@ class MicroBatches:
         if getattr(self._module.pretreating_batch, "__func__", None) is ModuleHooks.pretreating_batch:
             return batch
         seed_streams(*self._keys, self._micro_batches[index].index, "batch")
-        return self._module.pretreating_batch(batch)
+        with self._within(index):
+            return self._module.pretreating_batch(batch)
 
     def _call(self, index: int, unit: str, hook: Callable[..., Any], *arguments: Any) -> Any:
         seed_streams(*self._keys, self._micro_batches[index].index, "unit", unit)
-        with span("forward"), self._precision.forward(), bounds.deferred(self._id_checks):
+        with span("forward"), self._precision.forward(), bounds.deferred(self._id_checks), self._within(index):
             return hook(*arguments)
+
+    @contextlib.contextmanager
+    def _within(self, index: int) -> Iterator[None]:
+        micro, metrics = self._micro_batches[index], self._metrics
+
+        def feed(arguments: Sequence[Any], only: str | None) -> None:
+            if metrics is not None and micro.samples:
+                self.feedings.append((micro.index, metrics.compute(arguments, only)))
+
+        was_filler, fed = in_filler.set(not micro.samples), feeder.set(feed)
+        try:
+            yield
+        finally:
+            in_filler.reset(was_filler)
+            feeder.reset(fed)
 
     def _score(self, index: int, result: Any) -> paddle.Tensor | None:
         micro = self._micro_batches[index]
@@ -183,7 +210,7 @@ class MicroBatches:
         self._sums.append(("loss", loss.sum.detach(), _detached(loss.weight)))
         for name, metric in loss.metrics.items():
             value, weight = metric if isinstance(metric, tuple) else (metric, loss.weight)
-            if name in _ENGINES_FIGURES:
+            if name in LOGGED_BY_ENGINE:
                 raise ModuleError(f"The engine logs a figure of its own as {name!r}. Give that metric another name.")
             if not (_is_number(value) and _is_number(weight)):
                 raise ModuleError(f"The metric {name!r} must be one number, or a sum and a weight.")
@@ -233,12 +260,6 @@ def total(numbers: Sequence[Any]) -> Number:
         return here
     terms = [widened(number.detach()).astype("float64").reshape([]) for number in remote]
     return paddle.add_n([paddle.full([], here, "float64"), *terms])
-
-
-_ENGINES_FIGURES = {
-    *("kind", "step", "epoch", "loss", "grad_norm", "lr", "loss_scale", "samples", "skipped", "peak_memory", "seconds"),
-    *("step_time", "data_time", "tokens_per_s", "samples_per_s", "tflops_per_s", "mfu", "slowest_rank", "slowest_lag"),
-}
 
 
 def _is_number(value: Any) -> bool:

@@ -52,6 +52,18 @@ class Totals:
         self.tokens += other.tokens
         self.flops += other.flops
 
+    @staticmethod
+    def of_turns(turns: Mapping[str, Totals]) -> Totals:
+        """One batch's, by optimizer. The loss is the sum of theirs, and the samples count once."""
+        totals, first = Totals.of(turns.values()), next(iter(turns.values()))
+        totals.sums["loss"] = (
+            sum(turn.means().get("loss", 0.0) for turn in turns.values()) * first.weight,
+            first.weight,
+        )
+        totals.sums.update({f"{name}_loss": turn.sums["loss"] for name, turn in turns.items()})
+        totals.tokens, totals.flops = first.tokens, first.flops
+        return totals
+
     @property
     def weight(self) -> float:
         return self.sums.get("loss", (0.0, 0.0))[1]

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.optimizer import Optimizer
 
 from ppfleetx import device, ops
 from ppfleetx.core.hooks import ModuleHooks
@@ -19,12 +18,14 @@ from ppfleetx.distributed.rng import preserved_streams
 from ppfleetx.distributed.slices import LocalTensor, Shape, TensorSource
 from ppfleetx.errors import CheckpointError, ModuleError
 from ppfleetx.log import notice
-from ppfleetx.optims.binding import parameters_of
+from ppfleetx.optims.optimizer_set import OptimizerSet
 
 _LISTED = 50
 
 
-def describe(module: ModuleHooks, seed: int, optimizer: Optimizer | None, pretrained: bool) -> tuple[ModelState, bool]:
+def describe(
+    module: ModuleHooks, seed: int, optimizers: OptimizerSet | None, pretrained: bool
+) -> tuple[ModelState, bool]:
     """The module's record, and whether it starts from pretrained weights."""
     job = topology.current()
     if vars(module).get("_engine_layout") == "split":
@@ -32,7 +33,7 @@ def describe(module: ModuleHooks, seed: int, optimizer: Optimizer | None, pretra
     module._engine_layout = "split" if job.world.size > job.dp.size else "whole"
 
     source = module.pretrained_weights() if pretrained and "_is_pretrained" not in vars(module) else None
-    state = ModelState(module, seed, source, _loose_parameters(module, optimizer))
+    state = ModelState(module, seed, source, _loose_parameters(module, optimizers))
     if source is not None:
         shapes = source.shapes()
         _check_shapes(state.shapes, shapes, "Model.pretrained")
@@ -95,10 +96,10 @@ def as_arrays(joined: Iterator[tuple[str, Values]]) -> Iterator[tuple[str, np.nd
 _OTHER_MODEL = "It belongs to another model: use the Model settings that saved it, or another folder."
 
 
-def _loose_parameters(module: ModuleHooks, optimizer: Optimizer | None) -> list[paddle.Tensor]:
+def _loose_parameters(module: ModuleHooks, optimizers: OptimizerSet | None) -> list[paddle.Tensor]:
     """Parameters that the optimizer updates and no layer of the module owns, such as those in a closure."""
     owned = {id(parameter) for parameter in module.parameters()}
-    given = [] if optimizer is None else parameters_of(optimizer)
+    given = [] if optimizers is None else optimizers.parameters()
     loose = [parameter for parameter in given if id(parameter) not in owned]
     if len(loose) == len(given) > 0 and isinstance(module.model, paddle.nn.Layer) and owned:
         raise ModuleError("The optimizer was built for another model. Build it from this module's parameters.")

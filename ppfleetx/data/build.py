@@ -21,14 +21,17 @@ from ppfleetx.errors import ConfigError, FleetXError
 _COLLATORS = {"gpt_collate_fn": gpt_collate_fn, "default_collate_fn": default_collate_fn}
 
 
-def build_dataloader(config: Mapping[str, Any] | None, mode: str) -> Loader | None:
-    """The loader for `Train`, `Eval` or `Test`, or None if `config`, which is `Data`, has no such section."""
+def build_dataloader(config: Mapping[str, Any] | None, mode: str, name: str | None = None) -> Loader | None:
+    """The loader for `Train`, `Eval` or `Test`, or None if `config`, which is `Data`, has no such section.
+
+    With a `name`, the section is that one of `EvalSets`.
+    """
     if mode not in MODES:
         raise ConfigError(f"A loader's mode is one of {', '.join(MODES)}, not {mode!r}.")
-    section = (config or {}).get(mode)
+    section = (config or {}).get(mode) if name is None else ((config or {}).get("EvalSets") or {}).get(name)
     if not section:
         return None
-    key = f"Data.{mode}"
+    key = f"Data.{mode}" if name is None else f"Data.EvalSets.{name}"
     sampling = section.get("sampler") or {}
     # A dataset that draws random numbers as it is built must be the same on every rank, and after a resume.
     with PrivateGenerators("dataset", sampling.get("seed") or 0, mode).active():

@@ -15,7 +15,7 @@ import paddle.distributed as dist
 
 from ppfleetx import device
 from ppfleetx import paddle_private as private
-from ppfleetx.distributed import half_weights, topology
+from ppfleetx.distributed import half_weights, sharded_weight, topology
 from ppfleetx.distributed.half_weights import converted, share
 from ppfleetx.distributed.parameters import SHARDED, Entry, Held, ModelState
 from ppfleetx.distributed.slices import TensorSource
@@ -157,6 +157,12 @@ class ShardedBucket(Bucket):
     def load(self, source: TensorSource) -> None:
         raise NotImplementedError
 
+    def wait(self) -> None:
+        """For a gather that is under way."""
+
+    def adopt_writes(self) -> None:
+        raise NotImplementedError
+
     def point_weights_at(self, whole: paddle.Tensor) -> None:
         for entry, offset in self.offsets.items():
             share(entry.tensor, view(whole, offset, entry.slicing.local_shape))
@@ -276,7 +282,7 @@ class TransientBucket(ShardedBucket):
 
     def __init__(self, state: ModelState, entries: list[Entry], dtype: paddle.dtype, frozen: bool) -> None:
         super().__init__(entries, dtype)
-        self.frozen = frozen
+        self.frozen, self._is_whole = frozen, False
         self.master = paddle.zeros([self.stop - self.start], dtype if frozen else paddle.float32)
         self._cut(state)
         for entry in entries:
@@ -285,27 +291,57 @@ class TransientBucket(ShardedBucket):
             private.clear_data(entry.tensor)
             private.clear_data(entry.original)
             entry.filled = entry.tensor.is_transient = True
+            entry.tensor.structural_name = entry.name
+        self._kinds = {entry: type(entry.tensor) for entry in entries}
+        self._drop_values()
 
     def load(self, source: TensorSource) -> None:
+        self.adopt_writes()
         for entry, part in self.parts.items():
             self._write(entry, part.slicing.read(source, entry.name, _FLOAT32))
 
-    def gather(self) -> tuple[Any, paddle.Tensor]:
+    def gather(self, unrounded: bool = False) -> tuple[Any, paddle.Tensor]:
         """The task, and the tensor that it fills."""
-        whole, mine = paddle.empty([self.size], self.dtype), self.master
-        if mine.dtype != self.dtype:
+        self.adopt_writes()
+        whole, mine = paddle.empty([self.size], self.master.dtype if unrounded else self.dtype), self.master
+        if mine.dtype != whole.dtype:
             mine = self._share_of(whole)
             mine.copy_(converted(self.master, self.dtype), False)
         return dist.stream.all_gather(whole, mine, group=self._shards.group, sync_op=False), whole
 
-    def release(self) -> None:
-        if not self.is_half:
-            for entry in self.parts:
-                if not entry.trainable:  # Its layer may update it, as a running mean is.
-                    kept = self.part(self.master, entry)
-                    kept.copy_(view(entry.tensor.detach().flatten(), self.span(entry)[0], kept.shape), False)
-        for entry in self.entries:
+    def point_weights_at(self, whole: paddle.Tensor) -> None:
+        super().point_weights_at(whole)
+        self._is_whole = True
+        for entry, kind in self._kinds.items():
+            entry.tensor.__class__ = kind
+
+    def release(self, written: bool = False) -> None:
+        """A layer may update a weight that is not trained, as a running mean is."""
+        for entry in self.parts:
+            if not (self.is_half and self.frozen) and (written or not (self.is_half or entry.trainable)):
+                self._keep(entry)
+        self._drop_values()
+
+    def adopt_writes(self) -> None:
+        """`paddle.assign` gives a weight memory again."""
+        for entry in self.entries if not self._is_whole else ():
+            if private.has_memory(entry.tensor):
+                if entry in self.parts:
+                    self._keep(entry)
+                    self.parts[entry].tensor.unrounded = None
+                private.clear_data(entry.tensor)
+
+    def _keep(self, entry: Entry) -> None:
+        kept = self.part(self.master, entry)
+        values = converted(entry.tensor, kept.dtype).contiguous().flatten()
+        kept.copy_(view(values, self.span(entry)[0], kept.shape), False)
+
+    def _drop_values(self) -> None:
+        self._is_whole = False
+        for entry, kind in self._kinds.items():
             private.clear_data(entry.tensor)
+            if kind is private.Parameter:
+                entry.tensor.__class__ = sharded_weight.guarded_class()
 
     def _write(self, entry: Entry, values: np.ndarray) -> None:
         kept, exact = self.part(self.master, entry), device.to_tensor(values)

@@ -19,11 +19,13 @@ from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import ModuleError
 from ppfleetx.ops.precision import gradient_slots
 
+_MOST_BUCKETS_IN_FLIGHT = 3  # Or one large embedding would let many small buckets keep their memory.
+
 
 def gradient_of(entry: Entry) -> paddle.Tensor | None:
     gradient = private.grad(entry.tensor)
     if gradient is not None and gradient.is_selected_rows():
-        raise ModuleError(f"{entry.name} has a sparse gradient. Build its layer with sparse=False.")
+        raise ModuleError(f"{entry.name} has a sparse gradient. Use nn.Embedding, or pass sparse=False.")
     return gradient
 
 
@@ -92,7 +94,10 @@ class Reducer:
                 self._take(entry, gradient)
 
     def send(self, bucket: Bucket, blank: bool = False) -> None:
-        while self._in_flight and bucket.size + sum(other.size for other in self._in_flight) > self.most_in_flight:
+        while self._in_flight and (
+            len(self._in_flight) >= _MOST_BUCKETS_IN_FLIGHT
+            or bucket.size + sum(other.size for other in self._in_flight) > self.most_in_flight
+        ):
             self._in_flight.popleft().receive()
         with paddle.no_grad():
             bucket.send(blank)

@@ -175,13 +175,18 @@ class Executor:
 
     def step(self) -> None:
         """Apply the reduced gradients without reducing or clipping again, and share the new weights."""
-        for bucket in self._resident:
-            bucket.wait()
-            bucket.adopt_writes()
+        self.update_weights()
+        self.share_weights()
+
+    def update_weights(self) -> None:
+        self.settle()
         if private.parameter_list.of(self.optimizer):
             self.optimizer.step()
         for sharded in self._sharded:
             sharded.adopt_updates()
+
+    def share_weights(self) -> None:
+        """Give all that hold a weight the values in `optimized`."""
         for entry, stages in self._tied.items():
             holder = self._reducer.bucket_of[entry]
             if (values := holder.master if isinstance(holder, ShardedBucket) else entry.tensor) is not None:
@@ -203,10 +208,25 @@ class Executor:
 
     def weights(self) -> list[Held]:
         """This rank's parameters and persistent buffers, or slices of them. One that is trained comes as its master."""
-        for bucket in self._resident:
+        self.settle()
+        return list(self._parts(self._state.entries.values()).values())
+
+    def settle(self) -> None:
+        """Wait for gathers, and take into the masters what other code has written to the weights."""
+        for bucket in self._sharded:
             bucket.wait()
             bucket.adopt_writes()
-        return list(self._parts(self._state.entries.values()).values())
+
+    @contextlib.contextmanager
+    def unsharded(self, weights: Iterable[paddle.Tensor]) -> Iterator[None]:
+        """All ranks enter this. Meanwhile the weights have values, to read and to write."""
+        self.settle()
+        yield
+
+    @contextlib.contextmanager
+    def visited(self) -> Iterator[None]:
+        """Around another executor's `run`, whose loss may call this model. It makes no collective."""
+        yield
 
     def optimized(self) -> list[Held]:
         """The tensors that this rank's optimizer updates. It keys its state by their `tensor.name`."""
@@ -241,7 +261,7 @@ class Executor:
         loads, buckets = np.zeros(self._job.sharding.size), []
         for run in runs:
             owner = None
-            if not _is_elementwise(self.optimizer):
+            if not all(map(_is_elementwise, members(self.optimizer))):
                 owner = 0 if run[0] in self._tied else int(loads.argmin())
                 loads[owner] += sum(map(size_of, run))
             buckets.append(ResidentBucket(self._state, run, self._dtype_of(run[0]), owner))
@@ -293,9 +313,17 @@ class Executor:
         return {entry: part for entry, part in parts.items() if part is not None}
 
 
-def needs_whole_weights(optimizer: Any) -> bool:
-    """Whether an element's update depends on the rest of its weight, for instance through a norm."""
-    return any(kind.__name__ in ("Lamb", "LarsMomentumOptimizer", "Muon", "LBFGS") for kind in type(optimizer).__mro__)
+def members(optimizer: Any) -> list[Any]:
+    """Several optimizers come as one that has them `by_name`."""
+    return [] if optimizer is None else list(getattr(optimizer, "by_name", {"": optimizer}).values())
+
+
+def needs_whole_weights(optimizer: Any) -> str | None:
+    """The name of one whose update of an element depends on the rest of its weight, for instance through a norm."""
+    for kind in map(type, members(optimizer)):
+        if any(base.__name__ in ("Lamb", "LarsMomentumOptimizer", "Muon", "LBFGS") for base in kind.__mro__):
+            return kind.__name__
+    return None
 
 
 def _is_elementwise(optimizer: Any) -> bool:

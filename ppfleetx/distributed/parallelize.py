@@ -6,7 +6,7 @@ from typing import Any
 
 from ppfleetx.config import Config, axes
 from ppfleetx.distributed import placement, topology
-from ppfleetx.distributed.executor import Executor, MakeOptimizer, needs_whole_weights
+from ppfleetx.distributed.executor import Executor, MakeOptimizer, members, needs_whole_weights
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.errors import ModuleError
 
@@ -19,14 +19,14 @@ def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | 
 
         apply_plan(module.model, module.parallel_plan(), state, config, getattr(module, "half_weights", False))
     executor = _executor_class(job, axes.sharding_stage(config))(module, state, make_optimizer, config)
-    if axes.splits_weights(config) and needs_whole_weights(executor.optimizer):
+    if axes.splits_weights(config) and (name := needs_whole_weights(executor.optimizer)):
         raise ModuleError(
-            f"{type(executor.optimizer).__name__} looks at each weight as a whole, and tensor parallelism gives it "
+            f"{name} looks at each weight as a whole, and tensor parallelism gives it "
             "slices. Set Distributed.mp_degree to 1, or use another optimizer."
         )
     placement.move_module(module)  # Only now, when this rank has dropped what it need not hold.
-    if executor.optimizer is not None:
-        placement.move_optimizer(executor.optimizer, config.Distributed.sharding.sharding_offload)
+    for optimizer in members(executor.optimizer):
+        placement.move_optimizer(optimizer, config.Distributed.sharding.sharding_offload)
     state.release_source()
     return executor
 

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import paddle
+from paddle import nn
 
 from ppfleetx import device, log
+from ppfleetx import paddle_private as private
 from ppfleetx.errors import ConfigError
 from ppfleetx.ops import fusion, paddle_amp
 from ppfleetx.ops.cpu import amp
@@ -67,6 +69,7 @@ def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from paddle.distributed.fleet.recompute import recompute as fleet_recompute
 
     settings, variables = state.settings, contextvars.copy_context()
+    before = [(table, key, _copy(table[key])) for table, key in _running_state(getattr(function, "__self__", function))]
     inputs: list[paddle.Tensor] = []
     arguments = _take_tensors((args, kwargs), inputs)
     results: list[Any] = []
@@ -74,7 +77,8 @@ def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     def run(_anchor: paddle.Tensor, *tensors: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
         positional, named = _put_tensors(arguments, tensors)
         # Fleet restores the state of `paddle.amp`, which the caller may have changed inside `autocast`.
-        with autocast(*settings) if settings and device.is_cpu() else paddle_amp.attention_kernels():
+        precision = autocast(*settings) if settings and device.is_cpu() else paddle_amp.attention_kernels()
+        with precision, _standing_in(before if results else []):
             # Other micro-batches may have set the context variables since the first call.
             result = variables.copy().run(function, *positional, **named) if results else function(*positional, **named)
         outputs: list[paddle.Tensor] = []
@@ -91,6 +95,32 @@ def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     anchor.stop_gradient = False
     outputs = fleet_recompute(run, anchor, *inputs)
     return _put_tensors(results[0], outputs if isinstance(outputs, tuple | list) else [outputs])
+
+
+def _running_state(layer: Any) -> Iterator[tuple[dict[str, paddle.Tensor], str]]:
+    """Where the tensors are that a forward pass may change: buffers that are saved, and norms' running statistics."""
+    for part in layer.sublayers(include_self=True) if isinstance(layer, nn.Layer) else ():
+        buffers, weights = private.own_buffers.of(part), private.own_parameters.of(part)
+        unsaved = private.unsaved_buffer_names.of(part)
+        yield from ((buffers, key) for key, buffer in buffers.items() if buffer is not None and key not in unsaved)
+        if isinstance(part, private.BatchNorm | nn.BatchNorm):
+            yield from ((weights, name.name) for name in (private.running_mean, private.running_variance))
+        elif isinstance(part, nn.SpectralNorm):
+            yield from ((weights, key) for key in weights)
+
+
+def _copy(tensor: paddle.Tensor) -> paddle.Tensor:
+    return tensor.detach().clone()
+
+
+@contextlib.contextmanager
+def _standing_in(copies: list[tuple[dict[str, paddle.Tensor], str, paddle.Tensor]]) -> Iterator[None]:
+    """The second call starts from the state that the first found, and what it changes is dropped."""
+    with contextlib.ExitStack() as undo:
+        for table, key, copy in copies:
+            undo.callback(table.__setitem__, key, table[key])
+            table[key] = copy
+        yield
 
 
 class _Slot(int):

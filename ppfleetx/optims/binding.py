@@ -78,7 +78,7 @@ def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 def _apply_in_groups(optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
-    """A rank's parts of the weights come as a flat list, so sort their gradients into their groups at the last moment."""
+    """A rank's parts of the weights come as a flat list, so sort their gradients into groups only then."""
     apply = private.apply_optimize.of(optimizer)
     members = [{parameter.name for parameter in group["params"]} for group in groups]
 

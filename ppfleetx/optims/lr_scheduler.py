@@ -19,6 +19,7 @@ from ppfleetx.config import construct, load_named
 from ppfleetx.config.resolving import check_schedule
 from ppfleetx.config.schema import optimizer as keys
 from ppfleetx.errors import ConfigError
+from ppfleetx.log import notice
 
 Formula = Callable[[int], float]
 
@@ -180,9 +181,15 @@ class Rate:
         if self._per_epoch:
             self._advance()
 
-    def after_evaluation(self, loss: float) -> None:
+    def after_evaluation(self, value: float, mode: str = "min") -> None:
+        """`mode` says which values of the monitored metric are better."""
         if isinstance(self._schedule, ReduceOnPlateau):
-            self._schedule.step(loss)
+            if self._schedule.mode != mode:
+                notice(
+                    f"ReduceOnPlateau has mode={self._schedule.mode!r}, and is given Engine.monitor.metric, whose mode "
+                    f"is {mode}. Set Engine.monitor to the metric that it should follow."
+                )
+            self._schedule.step(value)
 
     def state_dict(self) -> dict[str, Any]:
         return self._saved if self._schedule is None else self._schedule.state_dict()
@@ -211,6 +218,39 @@ class Rate:
             self._saved = {"last_epoch": self._saved.get("last_epoch", 0) + 1}
         elif not isinstance(self._schedule, ReduceOnPlateau):
             self._schedule.step()
+
+
+class Rates:
+    """Several optimizers' rates, which advance together. The first is the one logged."""
+
+    def __init__(self, rates: Mapping[str, Rate]) -> None:
+        self._rates = rates
+
+    @property
+    def value(self) -> float:
+        return next(iter(self._rates.values())).value
+
+    def prepare(self, *lengths: int | None) -> None:
+        """They came with their schedules, so there is nothing to build."""
+
+    def after_update(self) -> None:
+        for rate in self._rates.values():
+            rate.after_update()
+
+    def after_epoch(self) -> None:
+        for rate in self._rates.values():
+            rate.after_epoch()
+
+    def after_evaluation(self, value: float, mode: str = "min") -> None:
+        for rate in self._rates.values():
+            rate.after_evaluation(value, mode)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: rate.state_dict() for name, rate in self._rates.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, rate in self._rates.items():
+            rate.load_state_dict(state[name])
 
 
 def use_rate(optimizer: Optimizer, rate: LRScheduler | float) -> None:

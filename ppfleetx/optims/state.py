@@ -15,6 +15,7 @@ from ppfleetx.distributed.gathering import on_host
 from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.slices import LocalTensor, Slicing, TensorSource
 from ppfleetx.errors import CheckpointError, ModuleError
+from ppfleetx.optims.average import UNAVERAGED
 
 _ONE_NUMBER_A_WEIGHT = ("beta1_pow_acc", "beta2_pow_acc")
 
@@ -45,7 +46,7 @@ def check_can_be_saved(optimizer: Optimizer, optimized: list[Held]) -> None:
 
 def load_state(optimizer: Optimizer, optimized: list[Held], source: TensorSource) -> None:
     shapes = source.shapes()
-    updated_before = {key.rpartition("/")[0] for key in shapes}
+    updated_before = {name for name, _, slot in (key.rpartition("/") for key in shapes) if slot != UNAVERAGED}
     for held in optimized:
         if held.name not in updated_before:
             continue

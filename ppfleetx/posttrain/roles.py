@@ -60,6 +60,8 @@ class PostTrainingModule(CausalLMModule):
             raise ConfigError(f"{type(self).__name__} has a loss of its own, and would not use get_loss_fn. Remove it.")
 
     def _start_sampling(self, engine: Run, settings: RolloutKeys, max_positions: int) -> None:
+        if engine.configs.Engine.ema_decay is not None:
+            raise ConfigError(f"{type(self).__name__} samples from the weights in training. Unset Engine.ema_decay.")
         self._collector = Collector(engine.learner, settings, max_positions)
         self._plots = RolloutPlots(settings.plot_every)
         engine.callbacks.append(self._plots)

@@ -13,12 +13,15 @@ import paddle
 from safetensors import SafetensorError
 
 from ppfleetx import device
-from ppfleetx.config import Config, dump, resolve
+from ppfleetx.config import Config, dump
+from ppfleetx.core.batch_norm import batch_norms
+from ppfleetx.core.hooks import is_built_in
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.failure import Failure, PeerError
 from ppfleetx.errors import RunError
 from ppfleetx.log import logger
 from ppfleetx.verification.comparison import Record
+from ppfleetx.verification.settings import in_one_process
 from ppfleetx.verification.trial import Trial
 
 
@@ -29,19 +32,20 @@ def verify(config: Config, steps: int, tolerance: float) -> None:
         record = Record(folder)
         config.Engine.save_load.output_dir = folder  # The run's checkpoints would take the place of Model.pretrained.
         try:
-            _take_steps(config, steps, record if world.rank == 0 else None)
+            keeps_micro_batch = _take_steps(config, steps, record if world.rank == 0 else None)
         except SafetensorError as error:
             raise RunError(f"Cannot keep the weights in {folder} ({error}). Set TMPDIR, or pass --shrink.") from None
         gc.collect()
         if not device.is_cpu():
             paddle.device.empty_cache()  # The single process shares the first rank's device.
         if world.rank == 0:
-            record.config.write_text(dump(resolve(config, one_process=True)), encoding="utf-8")
+            record.config.write_text(dump(in_one_process(config, keeps_micro_batch)), encoding="utf-8")
             _compare_with_one_process(record, steps, tolerance)
     world.gather(None)  # No rank ends well before the verdict is in.
 
 
-def _take_steps(config: Config, steps: int, record: Record | None) -> None:
+def _take_steps(config: Config, steps: int, record: Record | None) -> bool:
+    """Returns whether the module is known to treat each sample by itself."""
     trial = Trial(config)
     logger.info("%s", trial._describe())
     weights = trial.weights()
@@ -52,6 +56,7 @@ def _take_steps(config: Config, steps: int, record: Record | None) -> None:
         for step, outcome in zip(range(1, steps + 1), outcomes, strict=False):
             if record:
                 record.write(step, outcome)
+    return is_built_in(type(trial.module)) and not batch_norms(trial.module)
 
 
 def _compare_with_one_process(record: Record, steps: int, tolerance: float) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 
 from ppfleetx.config import Config, axes, resolve
+from ppfleetx.config.derived import is_derived
 from ppfleetx.config.modules import MODULES
 from ppfleetx.config.schema.model import ClassifierKeys
 from ppfleetx.errors import ConfigError
@@ -33,6 +34,14 @@ def for_comparison(config: Config, shrink: bool, world_size: int | None = None) 
         _shrink_model(config)
         _shrink_batch(config)
     return resolve(config, world_size=world_size)
+
+
+def in_one_process(config: Config, keeps_micro_batch: bool) -> Config:
+    """What `train` does without the layout. The layout's micro-batch saves memory, where it changes nothing."""
+    alone = resolve(config, one_process=True)
+    if is_derived(config, "Global.micro_batch_size") and not keeps_micro_batch:
+        alone["Global"]["micro_batch_size"] = None
+    return resolve(alone, one_process=True)
 
 
 def is_dropout_rate(name: object, value: object) -> bool:

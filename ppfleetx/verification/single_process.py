@@ -22,7 +22,10 @@ from ppfleetx.errors import ModuleError
 from ppfleetx.log import logger, notice, report
 from ppfleetx.verification.comparison import HEADER, Arrays, Comparison, Record
 
-_ADVICE = "Check the module's plan, and that nothing but dropout is random in its step."
+_ADVICE = (
+    "Check the module's plan, and that nothing but dropout is random in its step. "
+    "For batch normalisation, set Engine.sync_batch_norm."
+)
 
 
 def compare(record: Record, steps: int, tolerance: float) -> str | None:

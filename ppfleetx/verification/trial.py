@@ -12,13 +12,13 @@ from paddle import nn
 from ppfleetx import device
 from ppfleetx.config import Config
 from ppfleetx.core import EagerEngine
-from ppfleetx.core.learner import Gradients
 from ppfleetx.core.performance import advising_on_memory
 from ppfleetx.core.weights import each_whole
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.slices import LocalTensor
 from ppfleetx.errors import RunError
 from ppfleetx.models import build_module
+from ppfleetx.optims.optimizer_set import Gradients
 from ppfleetx.verification.comparison import Outcome
 from ppfleetx.verification.settings import is_dropout_rate
 
@@ -51,6 +51,7 @@ class Trial(EagerEngine):
             self.module.train()
             skips = 0
             for batch in feed.batches(feed.start, epochs=None):
+                self._gradients = {}
                 update = self.module.run_update(self.learner, batch)
                 # Layouts may overflow at different loss scales, and must stay on the same batch.
                 while update.skipped == "overflow":
@@ -64,7 +65,7 @@ class Trial(EagerEngine):
 
     def _reduce_and_keep(self) -> Gradients:
         gradients = self._reduce_gradients()
-        self._gradients = {
+        self._gradients |= {  # Optimizers that take turns each bring their own.
             held.name: LocalTensor(device.host_array(gradient).reshape(held.slicing.local_shape).copy(), held.slicing)
             for held, gradient in gradients
             if held.primary

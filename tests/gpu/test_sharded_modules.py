@@ -281,12 +281,13 @@ def without_gradients(model):
         yield model
 
 
-class Sparse(nn.Embedding):
+class Sparse(nn.Layer):
     def __init__(self):
-        super().__init__(2, WIDTH, sparse=True)
+        super().__init__()
+        self.weight = self.create_parameter([2, WIDTH])
 
     def forward(self, x):
-        return super().forward((x[:, 0] > 0).astype("int64"))
+        return F.embedding((x[:, 0] > 0).astype("int64"), self.weight, sparse=True)
 
 
 class Counting(nn.Layer):

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -122,7 +123,7 @@ class SaveLoadKeys(Section):
     keep_last: PositiveInt | None = None
     """How many of the newest checkpoints to keep. By default all."""
     keep_best: NonNegativeInt = 0
-    """How many checkpoints with the lowest evaluation loss to keep besides."""
+    """How many checkpoints with the best `Engine.monitor.metric` to keep besides."""
     max_total_gb: PositiveFloat | None = None
     """Older checkpoints are removed to stay under this size. The newest never is."""
     async_save: bool = True
@@ -131,6 +132,24 @@ class SaveLoadKeys(Section):
     """`auto` continues from the newest whole checkpoint in `output_dir`."""
     weights_only: bool = False
     """Take only the weights from `ckpt_dir`, and start a new run at step 0."""
+
+
+class MonitorKeys(Section):
+    """How evaluations are compared, for `keep_best`, `early_stopping` and `ReduceOnPlateau`."""
+
+    metric: str = "loss"
+    """Any number in an evaluation's line of metrics.jsonl, such as `accuracy` or `code/loss`."""
+    mode: Literal["min", "max"] = _DERIVED
+    """Which values are better. It is `min` for a loss or a perplexity, and must be written for any other metric."""
+
+
+class EarlyStoppingKeys(Section):
+    """Ending a run, with a checkpoint, when `monitor.metric` no longer improves."""
+
+    patience: PositiveInt | None = None
+    """Evaluations in a row without an improvement after which to stop. By default the run goes on."""
+    min_delta: NonNegativeFloat = 0.0
+    """The amount by which an improvement must beat the best so far."""
 
 
 class CallbackKeys(Section):
@@ -165,10 +184,16 @@ class EngineKeys(Section):
     """The run stops after this many non-finite updates in a row (in float16, at the lowest scale)."""
     time_limit: Duration | None = None
     """Save and stop after this long: seconds, or a time such as `90m`, `3h` or `01:30:00`."""
+    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep an exponential moving average of the weights with this decay, and evaluate, export and serve that."""
+    sync_batch_norm: bool = False
+    """Take batch normalisation's statistics over all data ranks."""
     callbacks: list[CallbackKeys] = Field(default_factory=list)
     """Your own callbacks: each a name, or a mapping of `name` and arguments."""
     mix_precision: PrecisionKeys = Field(default_factory=PrecisionKeys)
     save_load: SaveLoadKeys = Field(default_factory=SaveLoadKeys)
+    monitor: MonitorKeys = Field(default_factory=MonitorKeys)
+    early_stopping: EarlyStoppingKeys = Field(default_factory=EarlyStoppingKeys)
 
     @field_validator("callbacks", mode="before")
     @classmethod

@@ -100,8 +100,8 @@ class Persistence:
         if not self._has_state and self.store.has_checkpoints():
             notice(f"The module's own weights are used, not a checkpoint in {self.store.path}. For that, call load().")
 
-    def evaluated(self, loss: float) -> None:
-        self._evaluation = (self._engine.progress.step, loss)
+    def evaluated(self, metric: float) -> None:
+        self._evaluation = (self._engine.progress.step, metric)
         if self._settings.keep_best:  # Otherwise the best step might have no checkpoint to keep.
             self._engine.requests.save = True
 

@@ -19,6 +19,7 @@ from ppfleetx.config import axes, resolve
 from ppfleetx.config.derived import is_derived
 from ppfleetx.core.callbacks.base import Callback, Run
 from ppfleetx.core.callbacks.dashboard import Dashboard
+from ppfleetx.core.callbacks.monitor import EarlyStopping, monitored
 from ppfleetx.core.callbacks.periodic import LoggingWindow, Periodic, SkipGuard
 from ppfleetx.core.callbacks.profiling import Profiling
 from ppfleetx.core.callbacks.run_folder import RunFolder
@@ -62,7 +63,8 @@ class EagerEngine(Run, BasicEngine):
         check_module(module)
         super().__init__(config := resolve(configs), module, mode)
         self._has_max_steps = config.Engine.max_steps is not None and not is_derived(config, "Engine.max_steps")
-        self._validation: Feed | None = None
+        self._validation: dict[str, Feed] = {}
+        self._early_stopping = EarlyStopping(config.Engine.early_stopping, config.Engine.monitor)
         self._failure: Exception | None = None
         self._inference: InferenceEngine | None = None
         startup.start(config)
@@ -74,6 +76,7 @@ class EagerEngine(Run, BasicEngine):
             LoggingWindow(config),
             SkipGuard(config.Engine.max_nonfinite_steps),
             *construction.users_callbacks(config, callbacks),
+            *([self._early_stopping] if config.Engine.early_stopping.patience else []),
             Periodic(config.Engine),
             *([Profiling(config.Profiler)] if config.Profiler and config.Profiler.enable else []),
         ]
@@ -100,9 +103,9 @@ class EagerEngine(Run, BasicEngine):
         with contextlib.ExitStack() as stack:
             feed = self._open(stack, train_data_loader, "Train")
             if self.configs.Engine.eval_freq:
-                self._validation = self._open_if_any(stack, valid_data_loader, "Eval")
-                stack.callback(setattr, self, "_validation", None)
-                if self._validation is None:
+                self._validation = self._open_evaluation(stack, valid_data_loader)
+                stack.callback(setattr, self, "_validation", {})
+                if not self._validation:
                     notice("Engine.eval_freq is set, but there is no evaluation data. Add Data.Eval.")
             length = self._prepare_schedules(epoch, feed)
             with advising_on_memory(self.configs, building=True):
@@ -124,10 +127,10 @@ class EagerEngine(Run, BasicEngine):
         """Make `epoch` passes. Returns the last one's line of metrics.jsonl."""
         epoch = _checked_epoch(epoch, "evaluate", "valid_data_loader")
         with contextlib.ExitStack() as stack:
-            feed = self._open(stack, valid_data_loader, "Eval")
+            feeds = self._open_evaluation(stack, valid_data_loader) or {"": self._open(stack, None, "Eval")}
             stack.enter_context(self._running("evaluate"))
             for index in range(epoch or 1):
-                if (record := evaluation.evaluate(self, self.module, feed, index)) is None:
+                if (record := evaluation.evaluate(self, self.module, feeds, index)) is None:
                     raise Stopped(self.requests.signal)
         assert record is not None
         return record
@@ -168,7 +171,12 @@ class EagerEngine(Run, BasicEngine):
         with advising_on_memory(self.configs, building=True):
             self.persistence.before_using_weights()
         self._inference = None  # It would go on answering from the earlier export.
-        with self.learner.evaluating(), in_float32(self.module.parameters()), self.module.exporting():
+        with (
+            self.learner.averaged(),
+            self.learner.evaluating(),
+            in_float32(self.module.parameters()),
+            self.module.exporting(),
+        ):
             return export_model(self.module, self.configs)
 
     def inference(self, data: Any) -> Any:
@@ -178,10 +186,12 @@ class EagerEngine(Run, BasicEngine):
 
     def validate(self) -> bool:
         """Evaluate in the course of `fit`. False if it was cut short, by a signal or a failure that ends `fit`."""
-        if self._validation is None:
+        if not self._validation:
             return True
+        monitor = self.configs.Engine.monitor
         try:
             record = evaluation.evaluate(self, self.module, self._validation, self.progress.epoch)
+            value = math.nan if record is None else monitored(record, monitor)
         except Exception as error:
             if topology.current().world.size > 1 and not (isinstance(error, FleetXError) and error.on_all_ranks):
                 raise
@@ -189,9 +199,12 @@ class EagerEngine(Run, BasicEngine):
             self._failure, record = error, None
             self.requests.stop = True
         if record is not None:
-            self.learner.rate.after_evaluation(record["loss"])
-            self.persistence.evaluated(record["loss"])
-            with self.learner.evaluating():
+            for learner in self.learners.values():
+                if learner.optimizer is not None:
+                    learner.rate.after_evaluation(value, monitor.mode)
+            self.persistence.evaluated(value)
+            self._early_stopping.evaluated(self, value)
+            with self.learner.averaged(), self.learner.evaluating():
                 for tag, text in self.module.sample_texts().items():
                     self.log_text(tag, text)
         return record is not None
@@ -273,6 +286,15 @@ class EagerEngine(Run, BasicEngine):
         if feed is None:
             raise DataError(f"There is no data for this: add Data.{mode} to the config, or pass a loader.")
         return feed
+
+    def _open_evaluation(self, stack: contextlib.ExitStack, given: Any) -> dict[str, Feed]:
+        """By name; `Data.Eval`, or a single loader, has none."""
+        loaders = given if isinstance(given, Mapping) else {"": given}
+        if given is None:
+            sections = self.configs.Data.get("EvalSets") or {}
+            loaders = {"": None, **{name: build_dataloader(self.configs.Data, "Eval", name) for name in sections}}
+        feeds = {str(name): self._open_if_any(stack, loader, "Eval") for name, loader in loaders.items()}
+        return {name: feed for name, feed in feeds.items() if feed is not None}
 
     def _open_if_any(self, stack: contextlib.ExitStack, loader: Any, mode: str) -> Feed | None:
         if self.mode == "inference":

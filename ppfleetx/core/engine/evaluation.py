@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ppfleetx import ops
@@ -21,31 +21,48 @@ from ppfleetx.log import is_first_rank, logger
 Rows = list[tuple[int, Any]]
 
 
-def evaluate(engine: Run, module: BasicModule, feed: Feed, epoch: int) -> dict[str, Any] | None:
-    """The figures over the whole pass, or None if a signal cut it short."""
+def evaluate(engine: Run, module: BasicModule, feeds: Mapping[str, Feed], epoch: int) -> dict[str, Any] | None:
+    """One line for a pass over each set, or None if a signal cut it short.
 
+    A named set's metrics are `NAME/metric`. The first set's also stand under their plain names.
+    """
+    started, record = time.perf_counter(), {"kind": "eval", "step": engine.progress.step}
+    means: dict[str, float] = {}
+    with engine.learner.averaged():
+        for name, feed in feeds.items():
+            if (result := _evaluate_set(engine, module, feed, epoch, name)) is None:
+                return None
+            own_means, samples = result
+            metrics = {**own_means, **module.summarize(own_means), "samples": samples}
+            for prefix in dict.fromkeys([*([] if means else [""]), name and f"{name}/"]):
+                record |= {prefix + key: value for key, value in metrics.items()}
+                means |= {prefix + key: value for key, value in own_means.items()}
+    record["seconds"] = seconds = time.perf_counter() - started
+    engine.log(record)
+    engine.console.evaluated(record)
+    module.validation_epoch_end({"epoch": epoch, "eval_cost": seconds, **means})
+    return record
+
+
+def _evaluate_set(
+    engine: Run, module: BasicModule, feed: Feed, epoch: int, name: str
+) -> tuple[dict[str, float], int] | None:
     def log(log_dict: dict[str, Any], seconds: float) -> None:
         log_dict["eval_cost"] = seconds
         engine.console.evaluating(log_dict)
         module.validation_step_end(log_dict)
 
-    started = time.perf_counter()
     totals, samples = Totals(), 0
-    for batch_totals, batch_samples, _ in _run(engine, module, feed, "validation_step", epoch, log):
-        totals.include(batch_totals)
-        samples += batch_samples
+    with engine.learner.measuring() as metrics:
+        for batch_totals, batch_samples, _ in _run(engine, module, feed, "validation_step", epoch, log):
+            totals.include(batch_totals)
+            samples += batch_samples
     if engine.requests.signal:
         return None
     if not totals.weight:
-        raise DataError(f"No target counts in the {samples} evaluation samples. Check their labels and masks.")
-    means = totals.means()
-    seconds = time.perf_counter() - started
-    record = {"kind": "eval", "step": engine.progress.step, **means, **module.summarize(means)}
-    record.update(samples=samples, seconds=seconds)
-    engine.log(record)
-    engine.console.evaluated(record)
-    module.validation_epoch_end({"epoch": epoch, "eval_cost": seconds, **means})
-    return record
+        where = f" of {name}" if name else ""
+        raise DataError(f"No target counts in the {samples} evaluation samples{where}. Check their labels and masks.")
+    return {**totals.means(), **metrics.results(list(totals.sums))}, samples
 
 
 def predict(engine: Run, module: BasicModule, feed: Feed, epoch: int, collect: bool) -> list[dict[str, Any]]:
@@ -54,7 +71,7 @@ def predict(engine: Run, module: BasicModule, feed: Feed, epoch: int, collect: b
 
     path = engine.store.path / "predictions.jsonl"
     collected, count = [], 0
-    with replacing(path) if is_first_rank() else contextlib.nullcontext() as file:
+    with engine.learner.averaged(), replacing(path) if is_first_rank() else contextlib.nullcontext() as file:
         for _, _, predictions in _run(engine, module, feed, "test_step", epoch, log):
             rows = [{"index": index, **outputs} for index, outputs in predictions]
             count += len(rows)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import paddle
 from paddle import nn
@@ -75,6 +75,13 @@ class Stage3Executor(Executor):
             yield
             self._order.wait_for_others()
 
+    def unsharded(self, weights: Iterable[paddle.Tensor]) -> Any:
+        wanted = set(map(id, weights))
+        return self._hooks.holding(list({unit: 0 for entry, unit in self._units.items() if id(entry.tensor) in wanted}))
+
+    def visited(self) -> Any:
+        return self._hooks.visited()
+
     def clear_gradients(self) -> None:
         super().clear_gradients()
         self._needs.clear()
@@ -118,9 +125,9 @@ class Stage3Executor(Executor):
         return super()._path(), self._needs if self._replays else None
 
     def _shard(self, module: nn.Layer) -> list[ShardedBucket]:
-        if needs_whole_weights(self.optimizer):
+        if name := needs_whole_weights(self.optimizer):
             raise ModuleError(
-                f"{type(self.optimizer).__name__} looks at each weight as a whole, and sharding stage 3 gives it "
+                f"{name} looks at each weight as a whole, and sharding stage 3 gives it "
                 "slices. Set Distributed.sharding.sharding_stage to 2."
             )
         watchable, learning = _watchable_weights(module), set(self._learning)
@@ -153,11 +160,12 @@ def _watchable_weights(module: nn.Layer) -> set[int]:
     return registered - stashed
 
 
-def _refuse_state_dict(state_dict: Any) -> NoReturn:
-    raise ModuleError(
-        "At sharding stage 3 a rank holds only slices, so state_dict() would be empty of values. "
-        "Call engine.save(), or engine.learner.whole_weights(), on every rank."
-    )
+def _refuse_state_dict(state_dict: Mapping[str, paddle.Tensor]) -> None:
+    if any(hasattr(tensor, "is_transient") and not private.has_memory(tensor) for tensor in state_dict.values()):
+        raise ModuleError(
+            "At sharding stage 3 a rank holds only slices, so state_dict() would be empty of values. "
+            "Call engine.save(), or engine.learner.whole_weights(), on every rank."
+        )
 
 
 class GatherHooks:
@@ -171,6 +179,8 @@ class GatherHooks:
         """Either "forward" or "backward" while a micro-batch runs. At other times, reading a weight gathers nothing."""
         self._order, self._units = order_of(topology.current().sharding), units
         self._whole: set[Unit] = set()
+        self._held: set[Unit] = set()
+        self._is_visited = False
         self._after_weights: dict[int, list[Callable[[], None]]] = {}
         self._micro_batch = 0
         inner = {id(layer) for block in blocks for layer in block.sublayers()}
@@ -193,6 +203,37 @@ class GatherHooks:
         finally:
             self._reset()
 
+    @contextlib.contextmanager
+    def visited(self) -> Iterator[None]:
+        self._is_visited = True
+        try:
+            yield
+        finally:
+            self._is_visited = False
+            if self.phase is None:
+                self._reset()
+
+    @contextlib.contextmanager
+    def holding(self, units: list[Unit]) -> Iterator[None]:
+        """They are whole and unrounded meanwhile, and keep what is written to them."""
+        if self.phase is not None:
+            raise ModuleError("unsharded() is for use between updates. A step hook can read any weight without it.")
+        self._reset()
+        units = [unit for unit in units if unit not in self._held]
+        for bucket in (bucket for unit in units for bucket in unit.buckets):
+            task, whole = bucket.gather(unrounded=True)
+            task.wait()
+            bucket.point_weights_at(whole)
+        self._held.update(units)
+        try:
+            yield
+        finally:
+            self._held.difference_update(units)
+            for unit in units:
+                unit.users = 0
+                for bucket in unit.buckets:
+                    bucket.release(written=True)
+
     def after_backward(self, weight: paddle.Tensor) -> None:
         for leave in self._after_weights.get(id(weight), ()):
             leave()
@@ -209,7 +250,7 @@ class GatherHooks:
         for unit in units:
             unit.users += 1
         for unit in units:
-            if unit not in self._whole:
+            if unit not in self._whole and unit not in self._held:
                 self._release_idle()
                 self._whole.add(unit)
                 for bucket, whole in zip(unit.buckets, self._order.gather(unit), strict=True):
@@ -282,7 +323,7 @@ class GatherHooks:
             _on_arrival(output, enter)
 
     def _on_read(self, unit: Unit) -> None:
-        if self.phase is not None and not unit.users:
+        if (self.phase is not None or self._is_visited) and not unit.users:
             notice(
                 "Some weights are read outside the layers that own them, so sharding stage 3 keeps them whole "
                 "until the end of each micro-batch. To save that memory, read them only in their layer's forward."

@@ -53,7 +53,9 @@ class PPOModule(PolicyModule):
         settings = optimizer_settings(config)
         optimizer = create_optimizer(settings, module, rate or 0.0)
         schedule = None if rate else settings.lr
-        self._critic = Learner(module, config, optimizer, schedule=schedule, pretrained=continued is None)
+        self._critic = Learner(
+            module, config, optimizer, schedule=schedule, pretrained=continued is None, averaged=False
+        )
         if self.settings.rollout.offload_optimizer:
             self._critic.offload_optimizer("Model.rollout.offload_optimizer")
         engine.learners["critic"] = self._critic
