@@ -172,6 +172,11 @@ class EngineKeys(Section):
     """Passes over the data: one by default in epoch mode. In step mode, data repeats unless this is written."""
     logging_freq: PositiveInt = 1
     """Updates between log lines."""
+    report_to: Annotated[
+        list[Literal["tensorboard", "wandb", "mlflow"]],
+        BeforeValidator(lambda one: [one] if isinstance(one, str) else one),
+    ] = Field(default_factory=list)
+    """Any of `tensorboard`, `wandb` and `mlflow`, which then get the log too. Each needs the extra of its name."""
     eval_freq: CountOrOff = 0
     """Updates between evaluations, or epochs in epoch mode. 0 is never."""
     eval_iters: CountOrOff = 0

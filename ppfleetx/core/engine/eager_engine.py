@@ -23,6 +23,7 @@ from ppfleetx.core.callbacks.monitor import EarlyStopping, monitored
 from ppfleetx.core.callbacks.periodic import LoggingWindow, Periodic, SkipGuard
 from ppfleetx.core.callbacks.profiling import Profiling
 from ppfleetx.core.callbacks.run_folder import RunFolder
+from ppfleetx.core.callbacks.trackers import Trackers
 from ppfleetx.core.engine import construction, evaluation
 from ppfleetx.core.engine.basic_engine import BasicEngine
 from ppfleetx.core.engine.checkpointing import Persistence
@@ -73,6 +74,7 @@ class EagerEngine(Run, BasicEngine):
         self.callbacks = [
             RunFolder(self.store.path),
             Dashboard(self.store.path),
+            *([Trackers(config.Engine.report_to)] if config.Engine.report_to else []),
             LoggingWindow(config),
             SkipGuard(config.Engine.max_nonfinite_steps),
             *construction.users_callbacks(config, callbacks),
