@@ -37,34 +37,33 @@ class RowsKeys(Section):
     mode: Mode = Field("Train", description=_FILLED_IN)
 
 
-class JsonlDatasetKeys(Section):
+class ChatRowsKeys(RowsKeys):
+    chat: bool = Field(False, description="Give each row's `prompt` and `response` to the chat template, as turns.")
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        None, description="Variables for the chat template, such as `{enable_thinking: false}`. A row's own win."
+    )
+    tokenizer: str | None = Field(None, description=_TOKENIZER)
+
+
+class JsonlDatasetKeys(ChatRowsKeys):
     """Rows of text, prompts with responses, chats or token ids."""
 
     name: str = "JsonlDataset"
-    path: str | list[str] = Field(description="A JSON Lines file, or a list of them.")
     max_seq_len: int = Field(1024, ge=2, description="Longer rows are cut to this many tokens, and counted in the log.")
     packing: bool = Field(False, description="Join a micro-batch's rows into sequences of up to `max_seq_len`.")
-    tokenizer: str | None = Field(None, description=_TOKENIZER)
-    mode: Mode = Field("Train", description=_FILLED_IN)
 
 
-class PromptDatasetKeys(Section):
+class PromptDatasetKeys(ChatRowsKeys):
     """Prompts for a model to continue, for reinforcement learning."""
 
     name: str = "PromptDataset"
-    path: str | list[str] = Field(description="A JSON Lines file, or a list of them.")
-    chat: bool = Field(False, description="Give each row's `prompt` to the chat template, as a user's turn.")
-    tokenizer: str | None = Field(None, description=_TOKENIZER)
 
 
-class DistillDatasetKeys(Section):
+class DistillDatasetKeys(ChatRowsKeys):
     """Prompts for `DistillModule`. Each may have a response, and a privileged prompt for the teacher."""
 
     name: str = "DistillDataset"
-    path: str | list[str] = Field(description="A JSON Lines file, or a list of them.")
-    chat: bool = Field(False, description="Give each row's `prompt` and `response` to the chat template, as turns.")
     packing: bool = Field(False, description="Join a micro-batch's rows into sequences without padding.")
-    tokenizer: str | None = Field(None, description=_TOKENIZER)
 
 
 class GPTDatasetKeys(Section):

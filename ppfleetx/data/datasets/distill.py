@@ -9,13 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppfleetx.data.datasets.collate import pure
-from ppfleetx.data.datasets.prompts import Prompt, encode_prompt, prompt_form
-from ppfleetx.data.formats.jsonl import PathLike, as_paths, check_text, read_rows
-from ppfleetx.data.text.encoding import IGNORED, RowEncoder, check_messages
+from ppfleetx.data.datasets.prompts import PROMPT_FIELDS, PROMPT_FORMS, Prompt, encode_prompt, refuse_two_forms
+from ppfleetx.data.formats.jsonl import PathLike, check_text
+from ppfleetx.data.formats.rows import Row, Rows, Source, blamed_on
+from ppfleetx.data.text.chat import chat_of, instruction_of, template_variables
+from ppfleetx.data.text.encoding import IGNORED, RowEncoder, RowWarnings
+from ppfleetx.data.text.template import Warn
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import DataError, nearest
 
 _PRIVILEGED = ("teacher_prompt", "teacher_input_ids", "teacher_labels")
+_ANSWERS = {"prompt": ("response", "completion"), "instruction": ("output",)}
+_FIELDS = ("response", "completion", "output", "labels", *PROMPT_FIELDS, *_PRIVILEGED)
 
 
 class EncodedRow(NamedTuple):
@@ -49,16 +54,22 @@ class DistillDataset:
 
     def __init__(
         self,
-        path: PathLike | Sequence[PathLike],
+        path: Source,
         chat: bool = False,
         packing: bool = False,
         tokenizer: Tokenizer | PathLike | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **reading: Any,
     ) -> None:
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer.load_if_present(tokenizer)
-        self.packing, self._chat = packing, chat
-        self._encoder = RowEncoder(self._needed_tokenizer)
-        files = as_paths(path)
-        self.examples = [self._example(row, f"{file}, line {line}") for file in files for line, row in read_rows(file)]
+        self.packing, self._chat, self._variables = packing, chat, chat_template_kwargs
+        self._encoder = RowEncoder(self._needed_tokenizer, chat_template_kwargs=chat_template_kwargs)
+        self.examples, warnings = [], RowWarnings()
+        for row in Rows(path, PROMPT_FORMS, _FIELDS, **reading):
+            with blamed_on(row.place):
+                refuse_two_forms(row.fields, row.form, reading.get("columns"))
+                self.examples.append(self._example(row, warnings.about(row.place)))
+        warnings.report(len(self))
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -85,28 +96,38 @@ class DistillDataset:
                     f"{prompt.place}: the row needs {needed} positions, but the {side} has {max_positions}. Shorten it."
                 )
 
-    def _example(self, row: dict[str, Any], place: str) -> Example:
+    def _example(self, row: Row, warn: Warn) -> Example:
+        side = self._in_our_form(row)
+        student = self._read(side, row, warn)
+        privileged = _teachers_row(side)
+        if privileged is None:
+            return Example(student, student)
         try:
-            student = self._read(row, row, place)
-            privileged = _teachers_row(row)
-            if privileged is None:
-                return Example(student, student)
-            try:
-                teacher = self._read(privileged, row, place)
-            except DataError as error:
-                raise DataError(f"on the teacher's side, {error}") from None
-            _check_aligned(student, teacher)
+            teacher = self._read(privileged, row, warn)
         except DataError as error:
-            raise DataError(f"{place}: {error}") from None
+            raise DataError(f"on the teacher's side, {error}") from None
+        _check_aligned(student, teacher)
         return Example(student, teacher)
 
-    def _read(self, side: dict[str, Any], row: Mapping[str, Any], place: str) -> EncodedRow:
-        if prompt_form(side) == "prompt" and self._chat:
-            turns = [("user", "prompt")] + [("assistant", "response")] * (side.get("response") is not None)
-            messages = [{"role": role, "content": check_text(side[key], key)} for role, key in turns]
-            side = {"messages": messages, "tools": row.get("tools")}
+    def _in_our_form(self, row: Row) -> dict[str, Any]:
+        """With just one of `input_ids`, `messages`, and `prompt` as plain text."""
+        (name,), fields = row.form, row.fields
+        side = {key: value for key, value in fields.items() if key == name or (key,) not in PROMPT_FORMS}
+        if name == "input_ids":
+            return side
+        answer = [key for key in _ANSWERS.get(name, ()) if key in fields][:1]
+        is_text = not self._chat and not any(isinstance(fields[key], list) for key in (name, *answer))
+        if name == "instruction":
+            is_text &= not (self._needed_tokenizer().chat_template or fields.get("system") or fields.get("history"))
+        if not is_text or name not in _ANSWERS:
+            del side[name]
+            return side | {"messages": chat_of(fields, (name, *answer))}
+        prompt = fields["prompt"] if name == "prompt" else instruction_of(fields) + "\n"
+        return side | {"prompt": prompt, "response": fields[answer[0]] if answer else None}
+
+    def _read(self, side: dict[str, Any], row: Row, warn: Warn) -> EncodedRow:
         if "messages" in side:
-            messages = check_messages(side["messages"])
+            messages = side["messages"]
             answered = messages[-1]["role"] == "assistant"
             asked = {**side, "messages": messages[:-1] if answered else messages}
         else:
@@ -114,14 +135,15 @@ class DistillDataset:
             asked = side
         response = None
         if answered:
-            ((ids, labels),) = self._encoder.finish([self._encoder.check(side)])
+            ((ids, labels),) = self._encoder.finish([self._encoder.check(side, warn=warn)])
             assert labels is not None
             response = labels != IGNORED
             response[0] = False  # Nothing predicts the first token.
             if "input_ids" in side:
                 asked = {"input_ids": ids[: response.argmax() or max(len(ids) - 1, 1)].tolist()}
-        token_ids, chat = encode_prompt(asked, self.tokenizer)
-        prompt = Prompt(token_ids, row, place, chat)
+        variables = template_variables(row.fields, self._variables)
+        token_ids, chat = encode_prompt(asked, self.tokenizer, variables=variables, warn=warn)
+        prompt = Prompt(token_ids, row.fields, row.place, chat, variables)
         return EncodedRow(prompt, ids if answered else np.array(prompt.token_ids, np.int32), response)
 
     def _needed_tokenizer(self) -> Tokenizer:

@@ -1,52 +1,55 @@
-"""Rows of JSON Lines as samples for a language model."""
+"""Rows of text, chats or token ids as samples for a language model."""
 
 from __future__ import annotations
 
-import bisect
 import functools
 import hashlib
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from ppfleetx import log
 from ppfleetx.data.datasets.collate import Sample, gpt_collate_fn, pack, pure, shifted_sample
-from ppfleetx.data.formats.jsonl import PathLike, as_paths
+from ppfleetx.data.formats.jsonl import PathLike
 from ppfleetx.data.formats.row_cache import Summary, open_store
+from ppfleetx.data.formats.rows import Rows, Source
 from ppfleetx.data.loading.language_batch import LanguageBatch
-from ppfleetx.data.text.encoding import RowEncoder
+from ppfleetx.data.text.encoding import FORMS, OTHER_FIELDS, RowEncoder
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import DataError
 
 
 class JsonlDataset:
-    """Rows of `{"text"}`, `{"prompt", "response"}`, `{"messages"}` or `{"input_ids", "labels"}`.
+    """Rows of `{"text"}`, `{"prompt", "response"}`, `{"messages"}` or `{"input_ids", "labels"}`, in any format.
 
     Every row is checked at the start. A sample is `[tokens, position_ids, labels, loss_mask]`, with shifted labels.
+    `reading` is `columns`, `held_out` and the other keyword arguments of `Rows`.
     """
 
     def __init__(
         self,
-        path: PathLike | Sequence[PathLike],
+        path: Source,
         max_seq_len: int = 1024,
         packing: bool = False,
         tokenizer: Tokenizer | PathLike | None = None,
         mode: str = "Train",
+        chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **reading: Any,
     ) -> None:
-        self.paths = as_paths(path)
+        rows = Rows(path, FORMS, OTHER_FIELDS, mode=mode, **reading)
+        self.paths = rows.files
         self.max_seq_len = max_seq_len
         self.packing = packing and mode != "Test"
         if packing and not self.packing:
             log.notice("packing has no effect in Data.Test, since each row has its own prediction.")
         self._tokenizer_source = tokenizer
-        encoder = RowEncoder(self._needed_tokenizer)
+        encoder = RowEncoder(self._needed_tokenizer, chat, chat_template_kwargs)
         files = self.tokenizer.files().values() if self.tokenizer else ()
-        mark = hashlib.sha256(b"".join(files)).hexdigest()
-        self._stores = [open_store(one, max_seq_len, encoder, mark) for one in self.paths]
-        self._firsts = [0, *itertools.accumulate(store.summary.rows for store in self._stores)]
-        for one, store in zip(self.paths, self._stores, strict=True):
-            _report(one, store.summary, max_seq_len, mode)
+        self._store = open_store(rows, max_seq_len, encoder, hashlib.sha256(b"".join(files)).hexdigest())
+        self.summary = self._store.summary
+        _report(self.summary, max_seq_len, mode)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -56,32 +59,29 @@ class JsonlDataset:
         return Tokenizer.load_if_present(source)  # Rows of ids need none.
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self.summary.rows
 
     @pure
     def __getitem__(self, index: int) -> list[np.ndarray]:
-        index = range(len(self))[index]
-        file = bisect.bisect_right(self._firsts, index) - 1
-        return shifted_sample(*self._stores[file][index - self._firsts[file]])
+        return shifted_sample(*self._store[range(len(self))[index]])
 
     @pure
     def collate_fn(self, batch: Sequence[Sample]) -> LanguageBatch:
         return pack(batch, self.max_seq_len) if self.packing else gpt_collate_fn(batch)
 
     def check_fits(self, vocab_size: int, max_positions: int | None) -> None:
-        for path, store in zip(self.paths, self._stores, strict=True):
-            summary = store.summary
-            if summary.largest_id >= vocab_size:
-                raise DataError(
-                    f"{path}, line {summary.largest_id_line}: token {summary.largest_id} is beyond the model's "
-                    f"vocabulary of {vocab_size}. Use the model's own tokenizer, or raise Model.vocab_size."
-                )
-            if max_positions is not None and summary.longest > max_positions:
-                raise DataError(
-                    f"{path}, line {summary.longest_line}: the row has {summary.longest} tokens, but the model has "
-                    f"{max_positions} positions. Set max_seq_len to {max_positions} to cut such rows, "
-                    "or raise Model.max_position_embeddings."
-                )
+        summary = self.summary
+        if summary.largest_id >= vocab_size:
+            raise DataError(
+                f"{summary.largest_id_row}: token {summary.largest_id} is beyond the model's "
+                f"vocabulary of {vocab_size}. Use the model's own tokenizer, or raise Model.vocab_size."
+            )
+        if max_positions is not None and summary.longest > max_positions:
+            raise DataError(
+                f"{summary.longest_row}: the row has {summary.longest} tokens, but the model has "
+                f"{max_positions} positions. Set max_seq_len to {max_positions} to cut such rows, "
+                "or raise Model.max_position_embeddings."
+            )
 
     def _needed_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -90,14 +90,15 @@ class JsonlDataset:
         return self.tokenizer
 
 
-def _report(path: str, summary: Summary, max_seq_len: int, mode: str) -> None:
+def _report(summary: Summary, max_seq_len: int, mode: str) -> None:
     if summary.cut_rows:
         log.notice(
-            f"{path}: {summary.cut_rows:,} of {summary.rows:,} rows are cut to max_seq_len ({max_seq_len}), losing "
-            f"{summary.cut_tokens:,} tokens. The first is on line {summary.first_cut_line}."
+            f"{summary.cut_rows:,} of {summary.rows:,} rows are cut to max_seq_len ({max_seq_len}), losing "
+            f"{summary.cut_tokens:,} tokens. The first is {summary.first_cut_row}."
         )
     if summary.rows_without_target and mode != "Test":
         log.notice(
-            f"{path}: {summary.rows_without_target:,} of {summary.rows:,} rows have no token to learn within "
-            f"max_seq_len, and add nothing to the loss. The first is on line {summary.first_line_without_target}."
+            f"{summary.rows_without_target:,} of {summary.rows:,} rows have no token to learn within "
+            f"max_seq_len, and add nothing to the loss. The first is {summary.first_row_without_target}."
         )
+    summary.warnings.report(summary.rows)

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ppfleetx.data.datasets.collate import pure
-from ppfleetx.data.formats.jsonl import PathLike, as_paths, check_text, read_rows
-from ppfleetx.data.text.encoding import check_messages, integers, unpadded
+from ppfleetx.data.formats.jsonl import PathLike, check_text
+from ppfleetx.data.formats.rows import Form, Rows, Source, blamed_on
+from ppfleetx.data.text.chat import CHAT_FIELDS, chat_of, instruction_of, template_variables
+from ppfleetx.data.text.encoding import RowWarnings, integers, unpadded
+from ppfleetx.data.text.spans import render_prompt
+from ppfleetx.data.text.template import Warn, warn_once
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import DataError
 
 _FORMS = ("prompt", "messages", "input_ids")
+PROMPT_FORMS = tuple((name,) for name in (*_FORMS, "conversations", "instruction"))
+PROMPT_FIELDS = ("attention_mask", "follow_ups", *CHAT_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -24,24 +30,30 @@ class Prompt:
     """Its file and line."""
     messages: Sequence[Mapping[str, Any]] | None = None
     """The chat so far, if it is one."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """What the chat template was given beside it, such as `tools`."""
 
 
 class PromptDataset:
     """Rows of `{"prompt"}`, `{"messages"}` or `{"input_ids"}`. They are held in memory. A batch is a list of them."""
 
     def __init__(
-        self, path: PathLike | Sequence[PathLike], chat: bool = False, tokenizer: Tokenizer | PathLike | None = None
+        self,
+        path: Source,
+        chat: bool = False,
+        tokenizer: Tokenizer | PathLike | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **reading: Any,
     ) -> None:
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer.load_if_present(tokenizer)
-        self._prompts = []
-        for file in as_paths(path):
-            for line, row in read_rows(file):
-                place = f"{file}, line {line}"
-                try:
-                    ids, messages = encode_prompt(row, self.tokenizer, chat)
-                except DataError as error:
-                    raise DataError(f"{place}: {error}") from None
-                self._prompts.append(Prompt(ids, row, place, messages))
+        self._prompts, warnings = [], RowWarnings()
+        for place, form, row in Rows(path, PROMPT_FORMS, PROMPT_FIELDS, **reading):
+            with blamed_on(place):
+                refuse_two_forms(row, form, reading.get("columns"))
+                variables = template_variables(row, chat_template_kwargs)
+                ids, messages = encode_prompt(row, self.tokenizer, chat, form, variables, warnings.about(place))
+            self._prompts.append(Prompt(ids, row, place, messages, variables))
+        warnings.report(len(self))
 
     def __len__(self) -> int:
         return len(self._prompts)
@@ -75,27 +87,39 @@ def prompt_form(row: Mapping[str, Any]) -> str:
     return forms[0]
 
 
+def refuse_two_forms(row: Mapping[str, Any], form: Form, columns: Mapping[str, str] | None) -> None:
+    """Unless `columns` has chosen one."""
+    if form[0] in _FORMS and form[0] not in (columns or {}):
+        prompt_form(row)
+
+
 def encode_prompt(
-    row: Mapping[str, Any], tokenizer: Tokenizer | None, chat: bool = False
+    row: Mapping[str, Any],
+    tokenizer: Tokenizer | None,
+    chat: bool = False,
+    form: Form | None = None,
+    variables: Mapping[str, Any] | None = None,
+    warn: Warn = warn_once,
 ) -> tuple[tuple[int, ...], list[dict[str, Any]] | None]:
     """The ids, and the chat if it is one. With `chat`, a row's `prompt` is a user's turn."""
-    form, messages = prompt_form(row), None
-    if form == "input_ids":
+    name, messages = form[0] if form else prompt_form(row), None
+    if name == "input_ids":
         padded = integers(row["input_ids"], "input_ids")
         ids = padded[unpadded(row, len(padded))].tolist()
     elif tokenizer is None:
         raise DataError("a row of text needs a tokenizer. Set Model.tokenizer.")
-    elif form == "prompt" and not chat:
+    elif name == "prompt" and not chat and not isinstance(row["prompt"], list):
+        if variables and variables.keys() - {"tools"}:
+            warn("chat_template_kwargs has no effect, as a prompt is plain text without `chat: true`")
         ids = tokenizer.encode(check_text(row["prompt"], "prompt"))
+    elif name == "instruction" and not (chat or tokenizer.chat_template or row.get("system") or row.get("history")):
+        ids = tokenizer.encode(instruction_of(row) + "\n")
     else:
-        if form == "prompt":
-            messages = [{"role": "user", "content": check_text(row["prompt"], "prompt")}]
-        else:
-            messages = check_messages(row["messages"])
+        messages = chat_of(row, (name,))
         if messages[-1]["role"] == "assistant":
             raise DataError("the chat ends with the assistant's turn, which the model is to write. Remove it.")
-        text = tokenizer.render_chat(messages, True, tools=row.get("tools"))
-        ids = tokenizer.encode(check_text(text, form), special_tokens=False)
+        text = render_prompt(tokenizer, messages, warn, **template_variables(row, variables))
+        ids = tokenizer.encode(check_text(text, name), special_tokens=False)
     if not ids or min(ids) < 0:
         raise DataError("the prompt must have at least one token, and none below 0.")
     return tuple(ids), messages

@@ -1,4 +1,4 @@
-"""A JSON Lines file, checked and tokenized once into a file that any row can be read from.
+"""A dataset's rows, checked and tokenized once into a file that any row can be read from.
 
 The file holds each row's ids, and its labels where they differ; then each row's start, stop and length; then
 a JSON summary; then the summary's length.
@@ -14,7 +14,7 @@ import shutil
 import struct
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -23,13 +23,14 @@ from filelock import FileLock
 
 from ppfleetx import log
 from ppfleetx.data.formats.corpus import MappedArray
-from ppfleetx.data.formats.jsonl import read_rows
-from ppfleetx.data.text.encoding import IGNORED, Draft, Encoded, RowEncoder
-from ppfleetx.errors import DataError
+from ppfleetx.data.formats.rows import Rows, blamed_on
+from ppfleetx.data.text.encoding import IGNORED, Draft, Encoded, RowEncoder, RowWarnings
+from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.fileio import atomic_write
 
 CACHED_FROM_BYTES = 4 * 2**20
-_FORMAT = 1
+_DEFAULT_CACHE_GB = 20
+_FORMAT = 2
 _ROWS_AT_ONCE = 512
 _CHARACTERS_AT_ONCE = 2**19
 
@@ -37,19 +38,20 @@ _CHARACTERS_AT_ONCE = 2**19
 @dataclass
 class Summary:
     source: str = ""
-    """Changes whenever the JSON Lines file does."""
+    """Changes whenever one of the files does."""
     rows: int = 0
     words: int = 0
     """The int32 values before the index."""
     cut_rows: int = 0
     cut_tokens: int = 0
-    first_cut_line: int = 0
+    first_cut_row: str = ""
     rows_without_target: int = 0
-    first_line_without_target: int = 0
+    first_row_without_target: str = ""
     longest: int = 0
-    longest_line: int = 0
+    longest_row: str = ""
     largest_id: int = -1
-    largest_id_line: int = 0
+    largest_id_row: str = ""
+    warnings: RowWarnings = field(default_factory=RowWarnings)
 
 
 class RowStore:
@@ -57,7 +59,8 @@ class RowStore:
         file.seek(-8, os.SEEK_END)
         (size,) = struct.unpack("<I4x", file.read(8))
         file.seek(-8 - size, os.SEEK_END)
-        self.summary = Summary(**json.loads(file.read(size)))
+        saved = json.loads(file.read(size))
+        self.summary = Summary(**saved | {"warnings": RowWarnings(**saved.get("warnings", {}))})
         self._words = MappedArray(file, "<i4", 0, self.summary.words)
         self._index = MappedArray(file, "<i8", 4 * self.summary.words, 3 * self.summary.rows)
 
@@ -68,27 +71,33 @@ class RowStore:
         return words[:length], words[-length:]
 
 
-def open_store(path: str, max_seq_len: int, encoder: RowEncoder, tokenizer_mark: str) -> RowStore:
-    """A large file's store is kept in the cache, so that other ranks, and a resumed run, start at once."""
-    source = Path(path).expanduser()
-    if source.is_file() and (status := source.stat()).st_size >= CACHED_FROM_BYTES:
-        stamp = repr((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        name = hashlib.sha256(repr((_FORMAT, str(source.resolve()), max_seq_len, tokenizer_mark)).encode()).hexdigest()
-        try:
-            return _open_cached(cache_folder() / f"{name[:32]}.rows", stamp, path, max_seq_len, encoder)
-        except OSError as error:
-            log.notice(
-                f"{path} will be tokenized at every start, as {cache_folder()} cannot be written ({error.strerror}). "
-                "Set PPFLEETX_CACHE to another folder."
-            )
+def open_store(rows: Rows, max_seq_len: int, encoder: RowEncoder, tokenizer_mark: str) -> RowStore:
+    """The store of large files is kept in the cache, so that other ranks, and a resumed run, start at once."""
+    files = [Path(file).expanduser() for file in rows.files]
+    if files and all(map(Path.is_file, files)):
+        stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, files)]
+        if sum(size for size, _, _ in stamps) >= CACHED_FROM_BYTES:
+            real = [str(file.resolve()) for file in files]
+            name = _digest(_FORMAT, real, rows.settings, encoder.settings, max_seq_len, tokenizer_mark)
+            try:
+                return _open_cached(cache_folder() / f"{name}.rows", _digest(stamps), rows, max_seq_len, encoder)
+            except OSError as error:
+                log.notice(
+                    f"{rows.name} will be tokenized at every start, as {cache_folder()} cannot be written "
+                    f"({error.strerror}). Set PPFLEETX_CACHE to another folder."
+                )
     try:
         with tempfile.TemporaryFile() as file:
-            _write(file, "", path, max_seq_len, encoder)
+            _write(file, "", rows, max_seq_len, encoder)
             return RowStore(file)
     except OSError as error:
         raise DataError(
-            f"The tokens of {path} cannot be written to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
+            f"{rows.name}: its tokens cannot be written to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR."
         ) from None
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:32]
 
 
 def cache_folder() -> Path:
@@ -96,28 +105,58 @@ def cache_folder() -> Path:
     return Path(os.environ.get("PPFLEETX_CACHE") or default).expanduser() / "rows"
 
 
-def _open_cached(target: Path, stamp: str, path: str, max_seq_len: int, encoder: RowEncoder) -> RowStore:
+def _cache_limit() -> float:
+    text = os.environ.get("PPFLEETX_CACHE_GB") or str(_DEFAULT_CACHE_GB)
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    raise ConfigError(f"The environment variable PPFLEETX_CACHE_GB must be a number of gigabytes, not {text!r}.")
+
+
+def _open_cached(target: Path, stamp: str, rows: Rows, max_seq_len: int, encoder: RowEncoder) -> RowStore:
+    limit = _cache_limit()
     target.parent.mkdir(0o700, parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock"), preserve_lock_file=True):
         # Missing, damaged or out of date: each is mended by writing it again.
         with contextlib.suppress(OSError, ValueError, TypeError), open(target, "rb") as file:
             if (store := RowStore(file)).summary.source == stamp:
+                with contextlib.suppress(OSError):
+                    target.touch()
                 return store
-        log.logger.info("Tokenizing %s once, into %s", path, target)
+        log.logger.info("Tokenizing %s once, into %s", rows.name, target)
         for left_by_a_kill in target.parent.glob(f".{target.name}.*"):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
         with atomic_write(target) as draft:
-            _write(draft, stamp, path, max_seq_len, encoder)
-            return RowStore(draft)
+            _write(draft, stamp, rows, max_seq_len, encoder)
+            store = RowStore(draft)
+        _evict(target, limit)
+        return store
 
 
-def _write(file: IO[bytes], stamp: str, path: str, max_seq_len: int, encoder: RowEncoder) -> None:
+def _evict(newest: Path, limit: float) -> None:
+    """Removes the entries that were opened longest ago. A run that has one open keeps reading it."""
+    entries = []
+    for path in newest.parent.glob("*.rows"):
+        with contextlib.suppress(FileNotFoundError):  # Another run is at the same work.
+            entries.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
+    total = sum(size for _, size, _ in entries)
+    for _, size, path in sorted(entries):
+        if total > limit and path != newest:
+            path.unlink(missing_ok=True)
+            total -= size
+    for draft in newest.parent.glob(".*.rows.*"):
+        # If nobody holds its lock, its writer was killed.
+        with contextlib.suppress(OSError), FileLock(draft.with_name(f"{draft.name.split('.')[1]}.lock"), 0, preserve_lock_file=True):
+            shutil.rmtree(draft)
+
+
+def _write(file: IO[bytes], stamp: str, rows: Rows, max_seq_len: int, encoder: RowEncoder) -> None:
     summary = Summary(stamp)
     with tempfile.TemporaryFile() as index:
-        for line, (ids, labels) in _encoded_rows(path, encoder):
+        for place, (ids, labels) in _encoded_rows(rows, encoder, summary.warnings):
             if not len(ids):
-                raise DataError(f"{path}, line {line}: the row has no tokens. Remove it.")
-            _count(summary, line, ids, ids if labels is None else labels, max_seq_len)
+                raise DataError(f"{place}: the row has no tokens. Remove it.")
+            _count(summary, place, ids, ids if labels is None else labels, max_seq_len)
             parts = [part[:max_seq_len] for part in (ids, labels) if part is not None]
             start, summary.words = summary.words, summary.words + sum(map(len, parts))
             file.writelines(part.astype("<i4").tobytes() for part in parts)
@@ -129,32 +168,32 @@ def _write(file: IO[bytes], stamp: str, path: str, max_seq_len: int, encoder: Ro
     file.flush()
 
 
-def _count(summary: Summary, line: int, ids: np.ndarray, labels: np.ndarray, max_seq_len: int) -> None:
+def _count(summary: Summary, place: str, ids: np.ndarray, labels: np.ndarray, max_seq_len: int) -> None:
     summary.rows += 1
     if len(ids) > max_seq_len:
         summary.cut_rows += 1
         summary.cut_tokens += len(ids) - max_seq_len
-        summary.first_cut_line = summary.first_cut_line or line
+        summary.first_cut_row = summary.first_cut_row or place
     if (length := min(len(ids), max_seq_len)) > summary.longest:
-        summary.longest, summary.longest_line = length, line
+        summary.longest, summary.longest_row = length, place
     largest_label = int(labels[1:length].max(initial=IGNORED))
     if largest_label == IGNORED:
         summary.rows_without_target += 1
-        summary.first_line_without_target = summary.first_line_without_target or line
+        summary.first_row_without_target = summary.first_row_without_target or place
     if (largest := max(int(ids[:length].max()), largest_label)) > summary.largest_id:
-        summary.largest_id, summary.largest_id_line = largest, line
+        summary.largest_id, summary.largest_id_row = largest, place
 
 
-def _encoded_rows(path: str, encoder: RowEncoder) -> Iterator[tuple[int, Encoded]]:
-    drafts: dict[int, Draft] = {}
+def _encoded_rows(rows: Rows, encoder: RowEncoder, warnings: RowWarnings) -> Iterator[tuple[str, Encoded]]:
+    places: list[str] = []
+    drafts: list[Draft] = []
     characters = 0
-    for line, row in read_rows(path):
-        try:
-            drafts[line] = encoder.check(row)
-        except DataError as error:
-            raise DataError(f"{path}, line {line}: {error}") from None
-        characters += sum(map(len, drafts[line].texts))
+    for place, form, row in rows:
+        with blamed_on(place):
+            drafts.append(encoder.check(row, form, warnings.about(place)))
+        places.append(place)
+        characters += sum(map(len, drafts[-1].texts))
         if len(drafts) == _ROWS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
-            yield from zip(drafts, encoder.finish(list(drafts.values())), strict=True)
-            drafts, characters = {}, 0
-    yield from zip(drafts, encoder.finish(list(drafts.values())), strict=True)
+            yield from zip(places, encoder.finish(drafts), strict=True)
+            places, drafts, characters = [], [], 0
+    yield from zip(places, encoder.finish(drafts), strict=True)

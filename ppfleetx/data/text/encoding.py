@@ -1,71 +1,36 @@
-"""Turning rows of the four forms into token ids and labels, and finding the assistant's words in a chat."""
+"""Turning rows into token ids and labels."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from ppfleetx import log
 from ppfleetx.data.formats.jsonl import check_text, describe
+from ppfleetx.data.text.chat import CHAT_FIELDS, chat_of, instruction_of, template_variables
+from ppfleetx.data.text.chat import check_messages as check_messages
+from ppfleetx.data.text.spans import STAND_IN as STAND_IN
+from ppfleetx.data.text.spans import render_with_spans as render_with_spans
+from ppfleetx.data.text.template import Warn, warn_once
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import DataError, nearest
 
-Messages = Sequence[Mapping[str, Any]]
-# Private-use characters, which neither a template nor a turn begins or ends with.
-STAND_IN = "\U0010fffd\U0010fffc"
-
-
-def render_with_spans(tokenizer: Tokenizer, messages: Messages, **variables: Any) -> tuple[str, list[tuple[int, int]]]:
-    """The chat as text, and the range of characters that the model would generate in each assistant turn.
-
-    A range begins after the turn's header and includes the token that ends the turn.
-    """
-
-    def render(part: Messages, prompt: bool = False) -> str:
-        return tokenizer.render_chat(part, prompt, **variables)
-
-    text, spans = render(messages), []
-    prompts = "add_generation_prompt" in (tokenizer.chat_template or "")
-    for turn, message in enumerate(messages):
-        if message["role"] != "assistant":
-            continue
-        before, through = (render(messages[:turn], True), render(messages[: turn + 1])) if turn else ("", "")
-        if prompts and turn and text.startswith(through) and through.startswith(before):
-            closed = through.rstrip().endswith(tokenizer.added_tokens)
-            spans.append((len(before), len(through.rstrip() if closed else through)))
-        else:
-            # The template writes a turn differently once others follow it, or has no generation prompt.
-            changed = render([*messages[:turn], {**message, "content": STAND_IN}, *messages[turn + 1 :]])
-            if STAND_IN not in changed:
-                raise DataError(f"the chat template leaves out the content of message {turn + 1}.")
-            start, end = _difference(text, changed)
-            spans.append((start, _after_closing_token(tokenizer, text, end)))
-    return text, spans
-
-
-def _difference(text: str, changed: str) -> tuple[int, int]:
-    head, _, tail = changed.partition(STAND_IN)
-    start = _shared_length(text, head)
-    return start, len(text) - _shared_length(text[start:][::-1], tail[::-1])
-
-
-def _shared_length(one: str, other: str) -> int:
-    differences = (at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
-    return next(differences, min(len(one), len(other)))
-
-
-def _after_closing_token(tokenizer: Tokenizer, text: str, end: int) -> int:
-    rest = text[end:].lstrip()
-    closing = max((token for token in tokenizer.added_tokens if rest.startswith(token)), key=len, default="")
-    return len(text) - len(rest) + len(closing) if closing else end
-
-
 IGNORED = -100
-_FORMS = '{"text"}, {"prompt", "response"}, {"messages"} or {"input_ids", "labels"}'
-_FIELDS = ("text", "prompt", "response", "messages", "input_ids", "labels")
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+FORMS = (
+    ("input_ids",),
+    ("messages",),
+    ("prompt", "response"),
+    ("text",),
+    ("prompt", "completion"),
+    ("conversations",),
+    ("instruction", "output"),
+)
+"""Of the forms that a row has, the first counts."""
+OTHER_FIELDS = ("labels", "attention_mask", "completion_mask", "assistant_masks", *CHAT_FIELDS)
 _LARGEST_ID = 2**31 - 1
 
 Encoded = tuple[np.ndarray, np.ndarray | None]
@@ -82,28 +47,65 @@ class Draft:
     needs_offsets: bool = False
 
 
-class RowEncoder:
-    def __init__(self, get_tokenizer: Callable[[], Tokenizer]) -> None:
-        """`get_tokenizer` is not called for rows of ids."""
-        self._get_tokenizer = get_tokenizer
+@dataclass
+class RowWarnings:
+    """Counts what was said of a dataset's rows, so that each thing is logged once, with the first row."""
 
-    def check(self, row: dict[str, Any]) -> Draft:
-        """Raises a `DataError` that lacks only the file and the line."""
-        if "input_ids" in row:
-            encoded = _read_ids(row)
+    counts: dict[str, int] = field(default_factory=dict)
+    first: dict[str, str] = field(default_factory=dict)
+
+    def about(self, place: str) -> Warn:
+        said = set()
+
+        def warn(clause: str) -> None:
+            if clause not in said:
+                said.add(clause)
+                self.counts[clause] = self.counts.get(clause, 0) + 1
+                self.first.setdefault(clause, place)
+
+        return warn
+
+    def report(self, rows: int) -> None:
+        for clause, count in self.counts.items():
+            log.notice(f"In {count:,} of {rows:,} rows, {clause}. The first is {self.first[clause]}.")
+
+
+class RowEncoder:
+    def __init__(
+        self,
+        get_tokenizer: Callable[[], Tokenizer],
+        chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`get_tokenizer` is not called for rows of ids. With `chat`, a prompt and its response are turns."""
+        self._get_tokenizer, self._as_chat, self._variables = get_tokenizer, chat, chat_template_kwargs
+        self.settings = json.dumps([chat, chat_template_kwargs], default=repr)
+
+    def check(self, row: dict[str, Any], form: tuple[str, ...] | None = None, warn: Warn = warn_once) -> Draft:
+        """Raises a `DataError` that lacks only the row's place."""
+        form = form or next((form for form in FORMS if all(name in row for name in form)), None)
+        if form is None:
+            raise DataError(f"the row has the fields {describe(list(row))}, but needs text, a chat or ids.")
+        if form == ("input_ids",):
+            encoded = _read_ids(row, warn)
             return Draft((), lambda: encoded)
-        if "messages" in row:
-            return self._chat(row)
-        if "prompt" in row and "response" in row:
-            texts = [check_text(row["prompt"], "prompt"), check_text(row["response"], "response")]
-            self._get_tokenizer()
-            return Draft(texts, self._finish_response)
-        if "text" in row:
+        if form == ("text",):
             text = check_text(row["text"], "text")
             self._get_tokenizer()
             return Draft([text], self._finish_text)
-        hints = (f' Did you mean "{near}"?' for name in row if (near := nearest(name, _FIELDS)) not in (None, name))
-        raise DataError(f"the row has the fields {describe(list(row))}, but needs {_FORMS}.{next(hints, '')}")
+        if len(form) == 1 or self._as_chat or any(isinstance(row[name], list) for name in form):
+            return self._chat(row, form, warn)
+        prompt, response = (check_text(row[name], name) for name in form)
+        if form[0] == "instruction":
+            if self._get_tokenizer().chat_template or row.get("system") or row.get("history"):
+                return self._chat(row, form, warn)
+            prompt = instruction_of(row) + "\n"
+        if self._variables:
+            warn("chat_template_kwargs has no effect, as a prompt and a response are plain text without `chat: true`")
+        # The prompt is tokenized alone, as it will be when the model is asked.
+        if (tokenizer := self._get_tokenizer()).adds_space:
+            return Draft([prompt], lambda given: self._answered(given.ids, tokenizer.encode_after(prompt, response)))
+        return Draft([prompt, response], lambda given, answer: self._answered(given.ids, answer.ids))
 
     def finish(self, drafts: Sequence[Draft]) -> Iterator[Encoded]:
         encodings: Iterator[Any] = iter(())
@@ -115,49 +117,33 @@ class RowEncoder:
             yield draft.finish(*(next(encodings) for _ in draft.texts))
 
     def _finish_text(self, text: Any) -> Encoded:
-        return np.array(self._get_tokenizer().opening_ids + self._ended(text.ids), np.int32), None
+        return np.array(self._get_tokenizer().opened(self._ended(text.ids)), np.int32), None
 
-    def _finish_response(self, prompt: Any, response: Any) -> Encoded:
-        # The prompt is tokenized alone, as it will be when the model is asked.
-        given = self._get_tokenizer().opening_ids + prompt.ids
-        ids = np.array(given + self._ended(response.ids), np.int32)
+    def _answered(self, prompt: list[int], response: list[int]) -> Encoded:
+        given = self._get_tokenizer().opened(prompt)
+        ids = np.array(given + self._ended(response), np.int32)
         return ids, np.where(np.arange(len(ids)) < len(given), IGNORED, ids)
 
     def _ended(self, ids: list[int]) -> list[int]:
         eos_id = self._get_tokenizer().eos_id
         return ids if eos_id is None or ids[-1:] == [eos_id] else [*ids, eos_id]
 
-    def _chat(self, row: dict[str, Any]) -> Draft:
-        messages = check_messages(row["messages"])
-        text, spans = render_with_spans(self._get_tokenizer(), messages, tools=row.get("tools"))
+    def _chat(self, row: dict[str, Any], form: tuple[str, ...], warn: Warn) -> Draft:
+        messages, variables = chat_of(row, form), template_variables(row, self._variables)
+        text, spans = render_with_spans(self._get_tokenizer(), messages, warn, **variables)
 
         def finish(encoding: Any) -> Encoded:
             ids = np.array(encoding.ids, np.int32)
             starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
             generated = np.zeros(len(ids), bool)
             for start, end in spans:
-                generated |= (ends > start) & ((starts < end) | (ends <= end))
+                generated |= (ends > start) & ((starts < end) | (ends <= end)) & (start < end)
             return ids, np.where(generated, ids, IGNORED)
 
         return Draft([check_text(text, "messages")], finish, needs_offsets=True)
 
 
-def check_messages(messages: Any) -> list[dict[str, Any]]:
-    if not isinstance(messages, list) or not messages:
-        raise DataError(f'"messages" must be a list of {{"role", "content"}}, not {describe(messages)}.')
-    checked = []
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, dict) or "role" not in message or not message.keys() & {"content", "tool_calls"}:
-            raise DataError(f'message {number} needs "role" and "content", but is {describe(message)}.')
-        if message["role"] not in _ROLES:
-            raise DataError(f"message {number} has the role {describe(message['role'])}. Use {', '.join(_ROLES)}.")
-        content = message.get("content")
-        checked.append(message | {"content": "" if message.get("tool_calls") and content is None else content})
-        check_text(checked[-1]["content"], "content")
-    return checked
-
-
-def _read_ids(row: dict[str, Any]) -> Encoded:
+def _read_ids(row: dict[str, Any], warn: Warn) -> Encoded:
     ids = integers(row["input_ids"], "input_ids")
     if ids.min() < 0:
         raise DataError(f'"input_ids" holds {ids.min()}, but a token id cannot be negative.')
@@ -170,6 +156,8 @@ def _read_ids(row: dict[str, Any]) -> Encoded:
             raise DataError(f'"labels" holds {wrong[0]}. A label is a token id, or {IGNORED} to leave it out.')
     elif misspelt := nearest("labels", (name for name in row if isinstance(row[name], list)), cutoff=0.65):
         raise DataError(f'the row has "{misspelt}" but no "labels". Rename the field.')
+    elif unread := row.keys() & {"completion_mask", "assistant_masks"}:
+        warn(f'"{min(unread)}" is not read, so every token carries loss: give "labels", with {IGNORED} where it is 0')
     real = unpadded(row, len(ids))
     return ids[real], None if labels is None else labels[real]
 

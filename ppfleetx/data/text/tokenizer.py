@@ -7,33 +7,16 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
 import tokenizers
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ppfleetx.data.download import locate
-from ppfleetx.data.formats.jsonl import read_object
+from ppfleetx.data.text.template import ChatTemplate
+from ppfleetx.data.text.tokenizer_files import END_OF_TEXT, FILES, USUAL_ENDS, byte_level, read_file, read_folder
 from ppfleetx.errors import DataError
-from ppfleetx.fileio import read_text
-from ppfleetx.log import notice
 
-END_OF_TEXT = "<|endoftext|>"
-_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|im_end|>", "[SEP]")
-_HUB_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "config.json",
-    "vocab.json",
-    "merges.txt",
-)
 _stand_ins: dict[str, Tokenizer] = {}
 
 
@@ -47,8 +30,9 @@ class Tokenizer:
         self.backend = backend
         self._settings = {"tokenizer_class": "PreTrainedTokenizerFast", **(settings or {})}
         if self._special_id("eos_token") is None:
-            usual = (token for token in _USUAL_ENDS if backend.token_to_id(token) is not None)
+            usual = (token for token in USUAL_ENDS if backend.token_to_id(token) is not None)
             self._settings["eos_token"] = next(usual, None)
+        self.eos_token = self._special_text("eos_token")
         self.eos_id = self._special_id("eos_token")
         self.bos_id = self._special_id("bos_token")
         self.vocab_size: int = backend.get_vocab_size()
@@ -69,12 +53,12 @@ class Tokenizer:
         """Like `load`, but None for a model that comes without one."""
         path = Path(source).expanduser()
         if path.is_file():
-            return cls(_read_backend(path), _read_settings(path.parent) if path.name == "tokenizer.json" else {})
+            return cls(*read_file(path))
         if (stand_in := _stand_ins.get(os.fspath(source))) is not None:
             return stand_in
         if path.suffix == ".json":
             raise DataError(f"The tokenizer file {source} does not exist.")
-        return cls.find(locate(source, _HUB_FILES))
+        return cls.find(locate(source, FILES))
 
     @staticmethod
     def stand_in(source: str, tokenizer: Tokenizer) -> None:
@@ -86,24 +70,14 @@ class Tokenizer:
         """The tokenizer in a folder, or in a run folder's newest checkpoint."""
         top = Path(folder).expanduser()
         for place in (top, *_checkpoints_newest_first(top)):
-            if (place / "tokenizer.json").is_file():
-                backend = _read_backend(place / "tokenizer.json")
-            elif (place / "vocab.json").is_file() and (place / "merges.txt").is_file():
-                backend = _read_vocabulary_and_merges(place)
-            else:
-                continue
-            settings = _read_settings(place)
-            model_end = _read_json(place / "config.json").get("eos_token_id")
-            added = backend.get_added_tokens_decoder()
-            if not settings.get("eos_token") and isinstance(model_end, int) and model_end in added:
-                settings["eos_token"] = backend.id_to_token(model_end)
-            return cls(backend, settings)
+            if (found := read_folder(place)) is not None:
+                return cls(*found)
         return None
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Tokenizer:
         """A byte-level BPE, which can write any text."""
-        backend = _byte_level(tokenizers.models.BPE())
+        backend = byte_level(tokenizers.models.BPE())
         trainer = tokenizers.trainers.BpeTrainer(
             vocab_size=vocab_size,
             special_tokens=[END_OF_TEXT],
@@ -115,7 +89,33 @@ class Tokenizer:
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """`special_tokens` adds what the tokenizer puts around a text, such as BOS. A rendered chat has its own."""
-        return self.backend.encode(text, add_special_tokens=special_tokens).ids
+        ids = self.backend.encode(text, add_special_tokens=special_tokens).ids
+        opening = self.opening_ids if special_tokens else []
+        return ids[len(opening) :] if ids[: 2 * len(opening)] == 2 * opening else ids
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """The ids of `text` where it follows those of `before`. Alone, some tokenizers would put a space before it."""
+        if self._spaceless is None:
+            return self.encode(text, special_tokens=False)
+        head, joined = (self.encode(one, special_tokens=False) for one in (before, before + text))
+        if joined[: len(head)] == head:
+            return joined[len(head) :]
+        return self._spaceless.encode(text, add_special_tokens=False).ids
+
+    @functools.cached_property
+    def adds_space(self) -> bool:
+        return self._spaceless is not None
+
+    @functools.cached_property
+    def _spaceless(self) -> tokenizers.Tokenizer | None:
+        """A copy that puts no space before a text, if this one does."""
+        saved = json.loads(self.backend.to_str())
+        changed = {key: _without_prefix(saved[key]) for key in ("normalizer", "pre_tokenizer")}
+        return None if saved | changed == saved else tokenizers.Tokenizer.from_str(json.dumps(saved | changed))
+
+    def opened(self, ids: list[int]) -> list[int]:
+        """With `opening_ids` before them, unless the text was rendered with its own BOS."""
+        return ids if ids[: len(self.opening_ids)] == self.opening_ids else self.opening_ids + ids
 
     def decode(self, ids: Iterable[int], special_tokens: bool = False) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=not special_tokens)
@@ -131,28 +131,48 @@ class Tokenizer:
         """The tokens that are matched whole, such as the marks of a chat's turns."""
         return tuple(token.content for token in self.backend.get_added_tokens_decoder().values())
 
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """Those that `decode` leaves out, by id."""
+        return {index: one.content for index, one in self.backend.get_added_tokens_decoder().items() if one.special}
+
+    @functools.cached_property
+    def turn_marks(self) -> tuple[str, ...]:
+        """The added tokens that can end a turn. A tag such as `</tool_call>` ends only a part of one."""
+        added = self.backend.get_added_tokens_decoder().values()
+        return tuple(one.content for one in added if one.special or one.content.strip()[:2] not in ("", "</"))
+
     @property
     def chat_template(self) -> str | None:
+        return self._templates.get("default")
+
+    @functools.cached_property
+    def _templates(self) -> dict[str, str]:
         template = self._settings.get("chat_template")
         if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry.get("name") == "default"), None)
-        return template
+            return {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+        return template if isinstance(template, dict) else {"default": template} if template else {}
 
-    def render_chat(
-        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = False, **variables: Any
-    ) -> str:
-        if not self.chat_template:
+    @functools.cached_property
+    def _named_tokens(self) -> dict[str, str]:
+        extra = self._settings.get("extra_special_tokens")
+        names = {key: self._special_text(key) for key in self._settings if key.endswith("_token")}
+        return {key: text for key, text in (names | (extra if isinstance(extra, dict) else {})).items() if text}
+
+    def template(self, variables: Mapping[str, Any]) -> ChatTemplate:
+        """With `tools`, the one named tool_use if there is one."""
+        source = (variables.get("tools") is not None and self._templates.get("tool_use")) or self.chat_template
+        if not source or not isinstance(source, str):
             raise DataError(
                 "The tokenizer has no chat template, so it cannot write messages. "
                 "Use an instruction-tuned model's tokenizer, or put a chat_template.jinja beside tokenizer.json."
             )
-        names = {key: self._special_text(key) for key in self._settings if key.endswith("_token")}
-        variables = {"tools": None, **{key: text for key, text in names.items() if text}, **variables}
-        try:
-            template = _compile(self.chat_template)
-            return template.render(messages=messages, add_generation_prompt=add_generation_prompt, **variables)
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
-            raise DataError(f"The chat template failed on these messages: {error}") from error
+        return ChatTemplate(source, self._named_tokens, variables)
+
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = False, **variables: Any
+    ) -> str:
+        return self.template(variables).fit(messages, add_generation_prompt)[1]
 
     def agrees_with(self, other: Tokenizer) -> bool:
         """Whether each id that both know stands for the same token. One may have added tokens of its own."""
@@ -182,71 +202,11 @@ def _checkpoints_newest_first(folder: Path) -> list[Path]:
     return [folder / match[0] for match in sorted(filter(None, matches), key=lambda match: -int(match[1]))]
 
 
-def _read_backend(path: Path) -> tokenizers.Tokenizer:
-    text = read_text(path)
-    try:
-        return tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # The library raises no narrower class.
-        raise DataError(f"{path} is not a Hugging Face tokenizer.json: {error}") from None
-
-
-def _read_vocabulary_and_merges(folder: Path) -> tokenizers.Tokenizer:
-    try:
-        backend = _byte_level(tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
-    except Exception as error:
-        raise DataError(f"vocab.json and merges.txt in {folder} are not a BPE tokenizer: {error}") from None
-    added = _read_json(folder / "tokenizer_config.json").get("added_tokens_decoder", {})
-    backend.add_special_tokens([added[key]["content"] for key in sorted(added, key=int)])
-    backend.add_special_tokens([token for token in _USUAL_ENDS if backend.token_to_id(token) is not None])
-    return backend
-
-
-def _byte_level(model: tokenizers.models.BPE) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return backend
-
-
-def _read_settings(folder: Path) -> dict[str, Any]:
-    settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
-    if (folder / "chat_template.jinja").is_file():
-        settings["chat_template"] = read_text(folder / "chat_template.jinja")
-    return settings
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return read_object(path, DataError) if path.is_file() else {}
-
-
-class _GenerationTag(Extension):
-    """Some templates mark the assistant's text with `{% generation %}`. It renders as its content."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _now(form: str) -> str:
-    notice(
-        "The chat template writes the current date, so the same messages give other tokens on another day. "
-        "To repeat or resume a run exactly, replace strftime_now(...) in the template with a fixed date."
-    )
-    return datetime.now().strftime(form)
-
-
-@functools.lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    # Jinja's own filter escapes HTML.
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals.update(raise_exception=_refuse, strftime_now=_now)
-    return environment.from_string(source)
+def _without_prefix(step: Any) -> Any:
+    """A saved normalizer or pre-tokenizer, changed so that it puts nothing before a text."""
+    if isinstance(step, list):
+        return [_without_prefix(one) for one in step]
+    if not isinstance(step, dict):
+        return step
+    changes = {"prepend": "", "prepend_scheme": "never", "add_prefix_space": False}
+    return {key: changes.get(key, _without_prefix(value)) for key, value in step.items()}
