@@ -19,6 +19,7 @@ from ppfleetx.log import logger
 COMMANDS = {
     "init": "write a starter project",
     "preprocess": "tokenize text into a dataset",
+    "inspect": "show samples as the model will see them",
     "plan": "rank the layouts that fit some devices",
     "train": "train a model, or continue its run",
     "eval": "evaluate a model",

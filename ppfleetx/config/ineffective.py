@@ -143,6 +143,24 @@ def notice_shared_documents(data: AttrDict) -> None:
             )
 
 
+def notice_held_out(data: AttrDict) -> None:
+    """Each section has its own `held_out`, and they must agree for the rows to be held out and used."""
+    datasets = {mode: value_at(data, f"{mode}.dataset") or {} for mode in MODES}
+    training = datasets.pop("Train")
+    if "held_out" not in training:
+        return
+    keys = ("path", "subset", "split")
+    same = {mode: one for mode, one in datasets.items() if all(one.get(key) == training.get(key) for key in keys)}
+    for mode, dataset in same.items():
+        if dataset.get("held_out") != training["held_out"] or (training["held_out"] and dataset.get("mode") == "Train"):
+            log.notice(
+                f"Data.{mode} reads rows that Data.Train reads too, so they are not held out. "
+                "Give both the same held_out, and each its own mode."
+            )
+    if training["held_out"] and not same:
+        log.notice("Data.Train holds rows out that no section evaluates. Give Data.Eval the same dataset.")
+
+
 def _corpora(dataset: AttrDict) -> set[str]:
     names = [dataset.input_dir] if isinstance(dataset.input_dir, str) else dataset.input_dir
     return {os.path.normpath(os.path.expanduser(name)) for name in names}

@@ -22,7 +22,7 @@ from ppfleetx.config.derived import (
     set_derived,
     value_at,
 )
-from ppfleetx.config.ineffective import notice_idle_keys, notice_shared_documents
+from ppfleetx.config.ineffective import notice_held_out, notice_idle_keys, notice_shared_documents
 from ppfleetx.config.messages import as_mapping, check, schema_named, unknown_key, usual_place
 from ppfleetx.config.modules import check_named_module, first_schema, has_own_module
 from ppfleetx.config.naming import is_users_own
@@ -120,6 +120,7 @@ class Resolver:
         self.unchecked -= check_named_module(config)
         notice_idle_keys(config, self.written)
         notice_shared_documents(config.Data)
+        notice_held_out(config.Data)
         return _as_checked(config, ranks, copied(config))
 
     def _check(self, schema: type[BaseModel], values: Any, key: str, *, defaults: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rich.console import Console as RichConsole
@@ -36,11 +36,12 @@ class Console:
         if self._bar is not None:
             self._bar.advance(self._bar.task_ids[-1])
 
-    def training(self, record: Mapping[str, Any], log_dict: Mapping[str, Any]) -> None:
+    def training(self, record: Mapping[str, Any], log_dict: Mapping[str, Any], metrics: Iterable[str] = ()) -> None:
         unit = "tokens" if record["tokens_per_s"] else "samples"
         speed = record[f"{unit}_per_s"]
         if self._bar is not None:
             figures = f"loss {record['loss']:.4f}  {speed:,.0f} {unit}/s"
+            figures += f"  reward {record['reward']:.4g}" if "reward" in record else ""
             figures += f"  MFU {record['mfu']:.0%}" if "mfu" in record else ""
             self._bar.update(self._bar.task_ids[0], figures=figures)
             return
@@ -56,6 +57,8 @@ class Console:
             "learning rate": f"{record['lr']:.5e}",
             "found_inf": log_dict["found_inf"],
         }
+        # On-policy, GRPO's loss is 0, and only its metrics show how it is doing. Scripts search the line for `loss:`.
+        fields |= {name: f"{record[name]:.6g}" for name in metrics if name not in fields and "loss" not in name}
         _line("[train]", fields)
 
     def evaluating(self, log_dict: Mapping[str, Any]) -> None:

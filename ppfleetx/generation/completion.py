@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal
 
 from ppfleetx.generation.sampling import Sampler, Sampling, TokenScore
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
+_SURROGATES = 0xD800
+"""No decoded text holds these, so each can stand for a special token."""
 
 
 class TextStream:
@@ -18,9 +20,27 @@ class TextStream:
     decoded after a few of those. The cost does not grow with the length of the text.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        context: Sequence[int],
+        stop: Sequence[str],
+        special_tokens: Mapping[int, str] | None = None,
+    ) -> None:
         self._decode = decode
-        self._stop = stop
+        self._stop = list(stop)
+        # A special token reads as nothing. One that a stop string holds is matched as a character that is never shown.
+        named = (
+            {token: text for token, text in (special_tokens or {}).items() if any(text in one for one in stop)}
+            if stop
+            else {}
+        )
+        self._unseen = {token: chr(_SURROGATES + number) for number, token in enumerate(named)}
+        for one in stop if named else ():
+            for token in sorted(named, key=lambda token: -len(named[token])):
+                one = one.replace(named[token], self._unseen[token])
+            self._stop.append(one)
+        self._hidden = dict.fromkeys(map(ord, self._unseen.values()))
         self._context = list(context[-_CONTEXT_TOKENS:])
         # A character has at most four bytes. If the cut fell inside one, byte tokens after it would all read as broken.
         for count in range(_CONTEXT_TOKENS + 1, _CONTEXT_TOKENS + 4):
@@ -42,14 +62,17 @@ class TextStream:
             if text:  # A special token reads as nothing, and so is no context.
                 self._context = self._pending
             self._pending, self._taken = [], 0
-        return self._release(fresh)
+        return self._release(fresh + self._unseen.get(token, "")).translate(self._hidden)
+
+    def awaits(self, token: int) -> bool:
+        return token in self._unseen
 
     def finish(self) -> str:
         """What was held back."""
         if self.stopped:
             return ""
         released = self._release(self._pending_text()[self._taken :]) if self._pending else ""
-        return released + self._held
+        return (released + self._held).translate(self._hidden)
 
     def _pending_text(self) -> str:
         before, after = self._decode(self._context), self._decode(self._context + self._pending)
@@ -116,7 +139,8 @@ class Completion:
         ended = token in self._end_ids
         piece = ""
         if self._text is not None:
-            piece = "" if ended else self._text.add(token)
+            # An end token may complete a stop string.
+            piece = "" if ended and not self._text.awaits(token) else self._text.add(token)
             if ended or not self.remaining:
                 piece += self._text.finish()
             ended = ended or self._text.stopped

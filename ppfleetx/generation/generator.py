@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ppfleetx.data.text.chat import check_messages, template_variables
+from ppfleetx.data.text.spans import render_prompt
+from ppfleetx.data.text.template import warn_once
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.generation.batch import Batch
@@ -65,10 +69,19 @@ class Generator:
         self._require_tokenizer("give text")
         return (piece for piece in self.pieces(self.prepare(prompt, sampling)) if piece)
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The prompt that asks for the assistant's next turn, by the tokenizer's chat template."""
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> list[int]:
+        """The prompt that asks for the assistant's next turn. `variables`, such as `tools`, go to the chat template."""
         tokenizer = self._require_tokenizer("chat")
-        return tokenizer.encode(_valid(tokenizer.render_chat(messages, True)), special_tokens=False)
+        checked = check_messages([dict(one) if isinstance(one, Mapping) else one for one in messages], any_role=True)
+        text = render_prompt(tokenizer, checked, warn_once, **template_variables({}, variables))
+        return tokenizer.encode(_valid(text), special_tokens=False)
+
+    def for_chat(self, sampling: Sampling) -> Sampling:
+        """Also stops at the token that ends a turn, which a base model's config does not name."""
+        end = self._require_tokenizer("chat").turn_end_id
+        if end is None or end in self.eos_ids or end >= self.vocab_size or sampling.ignore_eos:
+            return sampling
+        return dataclasses.replace(sampling, stop_token_ids=(*sampling.stop_token_ids, end))
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The prompt's token ids, checked against the model."""
@@ -102,13 +115,14 @@ class Generator:
             self._require_tokenizer("look for a stop string")
         room = self.max_positions - len(ids) + 1  # The last new token is not run, so it needs no position.
         end_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_ids)}
+        tokenizer = self.tokenizer
         return Completion(
             ids,
             sampling,
             limit=room if sampling.max_new_tokens is None else min(room, sampling.max_new_tokens),
             end_ids=end_ids,
             sampler=Sampler(sampling, stream, ids, end_ids, self.vocab_size),
-            text=None if self.tokenizer is None else TextStream(self.tokenizer.decode, ids, sampling.stop),
+            text=tokenizer and TextStream(tokenizer.decode, ids, sampling.stop, tokenizer.special_tokens),
         )
 
     def new_batch(self) -> Batch:

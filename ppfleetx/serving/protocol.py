@@ -145,16 +145,7 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")  # Clients send our own answers back, with fields of their own.
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("may hold only parts of the type text")
-        return "\n".join(part["text"] for part in content)
+    content: str | list[Any] | None = None
 
 
 class ChatRequest(Request):
@@ -170,6 +161,7 @@ class ChatRequest(Request):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
+    chat_template_kwargs: dict[str, Any] = {}
 
     @model_validator(mode="after")
     def _settle(self) -> ChatRequest:
@@ -184,7 +176,7 @@ class ChatRequest(Request):
         for message in messages:
             if message["role"] == "developer":  # OpenAI's newer name, which chat templates do not know.
                 message["role"] = "system"
-        return [generator.encode(generator.chat_prompt(messages))]
+        return [generator.encode(generator.chat_prompt(messages, **self.chat_template_kwargs))]
 
     def top_logprobs_wanted(self) -> int | None:
         return self.top_logprobs if self.logprobs else None

@@ -127,6 +127,8 @@ class _Service:
         self._require_model(request.model)
         sampling = request.sampling(self._settings.max_logprobs)
         prompts = request.prompts(self._generator)
+        if isinstance(request, ChatRequest):
+            sampling = self._generator.for_chat(sampling)
         if (count := len(prompts) * request.n) > self._scheduler.capacity:
             raise ApiError(
                 400,

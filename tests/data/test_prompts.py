@@ -44,7 +44,8 @@ def test_padding_is_no_part_of_a_prompt(write_rows):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "a"}, "a row needs one of"),
+        ({"question": "a"}, 'the row has the fields "question", but needs'),
+        ({"prompt": "a", "input_ids": [1]}, "a row needs one of"),
         ({"prompt": "a"}, "a row of text needs a tokenizer"),
         ({"input_ids": [1, -1]}, "the prompt must have"),
         ({"input_ids": [1], "attention_mask": [1, 1]}, '"attention_mask" must be as long'),

@@ -20,7 +20,7 @@ _TRL = importlib.util.find_spec("trl")
 FOLDER = Path(_TRL.origin).parent / "chat_templates" if _TRL else Path("no trl")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 TOKEN = r"<[|｜][^<>\s'\"]+>|<[\w]+\|>|<(?:start|end)_of_\w+>|</?(?:think|tool_call|tool_response|s)>|\[/?[A-Z_]{4,}\]"
-ENDS = "<|im_end|> <|eot_id|> <|return|> <｜end▁of▁sentence｜> <|END_OF_TURN_TOKEN|>".split()
+ENDS = ["<|im_end|>", "<|eot_id|>", "<|return|>", "<｜end▁of▁sentence｜>", "<|END_OF_TURN_TOKEN|>"]
 
 
 def turn(role, content, **fields):
@@ -112,6 +112,7 @@ def test_ids_and_masks_are_those_of_transformers(name):
         assert not any(one["content"] in taught for one in chat["messages"] if one not in replies), title
         if tagged:
             assert mask == expected["assistant_masks"], title
-        elif twin and not name.startswith(OTHER_HEADER) and (marked := their_answer(twin[1], chat, True)):
-            if twin[0].decode(marked["input_ids"], True) == text:
+        elif twin and not name.startswith(OTHER_HEADER):
+            marked = their_answer(twin[1], chat, True)
+            if marked and twin[0].decode(marked["input_ids"], True) == text:
                 assert learned(tokenizer, ids, mask) == learned(twin[0], marked["input_ids"], marked["assistant_masks"])

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import io
+import json
 import sys
+from typing import Any
 
 from ppfleetx.cli.arguments import add_model_arguments, at_least, load_model
 from ppfleetx.errors import UserError
@@ -18,7 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT", help="raw text to continue")
     prompt.add_argument("--prompt-file", metavar="FILE", help="a text file to continue")
+    prompt.add_argument(
+        "--messages", metavar="FILE", help='a chat to answer, as JSON: a list, or {"messages", "tools"}'
+    )
     parser.add_argument("--chat", action="store_true", help="answer the prompt, through the model's chat template")
+    parser.add_argument(
+        "--chat-template-kwargs",
+        metavar="JSON",
+        help="the template's variables, such as '{\"enable_thinking\": false}'",
+    )
     parser.add_argument("--system", metavar="TEXT", help="the system message, with --chat")
     parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help="default 128")
     parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy; default 1")
@@ -30,9 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.system is not None and not args.chat:
-        raise UserError("--system needs --chat: without it the prompt is raw text.")
     text = args.prompt if args.prompt_file is None else read_text(args.prompt_file)
+    chat = _chat(args, text)
 
     from ppfleetx.generation import Sampling
 
@@ -48,9 +57,10 @@ def run(args: argparse.Namespace) -> None:
     generator = load_model(args)
     if generator.tokenizer is None:
         raise UserError(f"{args.model} has no tokenizer. Name the one that it was trained with in --tokenizer.")
-    system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    prompt = generator.chat_prompt([*system, {"role": "user", "content": text}]) if args.chat else text
-    completion = generator.prepare(prompt, sampling)
+    if chat is None:
+        completion = generator.prepare(text, sampling)
+    else:
+        completion = generator.prepare(generator.chat_prompt(chat[0], **chat[1]), generator.for_chat(sampling))
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack a character.
@@ -59,3 +69,31 @@ def run(args: argparse.Namespace) -> None:
     print(flush=True)
     if completion.finish_reason == "length" and len(completion.token_ids) < args.max_new_tokens:
         logger.warning("The model's context of %d tokens is full, so the text ends here.", generator.max_positions)
+
+
+def _chat(args: argparse.Namespace, text: str) -> tuple[list[Any], dict[str, Any]] | None:
+    """The messages and the template's variables, unless the prompt is raw text."""
+    if not args.chat and args.messages is None:
+        for flag, value in {"--system": args.system, "--chat-template-kwargs": args.chat_template_kwargs}.items():
+            if value is not None:
+                raise UserError(f"{flag} needs --chat: without it the prompt is raw text.")
+        return None
+
+    from ppfleetx.data.text.chat import check_messages, template_variables
+
+    variables = _json(args.chat_template_kwargs or "{}", "--chat-template-kwargs")
+    if not isinstance(variables, dict):
+        raise UserError("--chat-template-kwargs must be a JSON object, such as '{\"enable_thinking\": false}'.")
+    row = (
+        [{"role": "user", "content": text}] if args.messages is None else _json(read_text(args.messages), args.messages)
+    )
+    row = row if isinstance(row, dict) else {"messages": row}
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    return system + check_messages(row.get("messages"), any_role=True), template_variables(row) | variables
+
+
+def _json(text: str, source: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{source} is not valid JSON: {error}.") from None

@@ -1,4 +1,4 @@
-"""Tokenize text or JSON Lines into a corpus for GPTDataset."""
+"""Tokenize text, or a field of rows in JSON, CSV, Parquet or Arrow, into a corpus for GPTDataset."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SMALLEST_VOCAB_SIZE = 257
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, gzipped or not, or folders of them")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or hub datasets")
     parser.add_argument(
         "--output", required=True, metavar="PREFIX", help="writes PREFIX_ids.npy, PREFIX_idx.npz and PREFIX_tokenizer/"
     )
@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=("auto", "text", "jsonl"), default="auto", help="default: by a file's name and first line"
     )
-    parser.add_argument("--json-key", default="text", metavar="KEY", help="the field with the text (default: text)")
+    parser.add_argument("--json-key", default="text", metavar="KEY", help="the column with the text (default: text)")
+    parser.add_argument("--subset", help="which of a hub dataset's or a folder's subsets")
+    parser.add_argument("--split", help="which of its splits (default: a hub dataset's train, and all of a folder)")
     parser.add_argument(
         "--document",
         choices=("file", "paragraph", "line"),
@@ -48,7 +50,8 @@ def run(args: argparse.Namespace) -> None:
     from ppfleetx.data.text.tokenizer import Tokenizer
 
     prefix = Path(args.output).expanduser()
-    documents = Documents(find_files(args.inputs, prefix), args.format, args.json_key, args.document)
+    files = find_files(args.inputs, prefix, args.subset, args.split)
+    documents = Documents(files, args.format, args.json_key, args.document)
     tokenizer = None if args.tokenizer == _TRAIN else Tokenizer.load(args.tokenizer)
     check_output(prefix)
     if tokenizer is None:

@@ -119,7 +119,7 @@ class LoggingWindow(Callback):
             record["loss_scale"] = log_dict["loss_scale"] = self._last["loss_scale"]
         self._reset()
         engine.log(record)
-        engine.console.training(record, log_dict)
+        engine.console.training(record, log_dict, [name for name, mean in means.items() if mean is not None])
         engine.module.training_step_end(log_dict)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ppfleetx import log
-from ppfleetx.data.datasets.transforms import build_transforms
+from ppfleetx.data.datasets.transforms import build_transforms, normalization
 from ppfleetx.data.formats.jsonl import files_under, visible_entries
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.fileio import read_lines
@@ -30,6 +30,7 @@ class _Images:
         if not self.root.is_dir():
             raise DataError(f"The image folder {root} does not exist.")
         self._decode, *self._transforms = build_transforms(transform_ops)
+        self.normalization = normalization([self._decode, *self._transforms])
         # Flat buffers: a million Python strings would be copied into every worker as it touches them.
         self._names, self._name_ends = bytearray(), array("q", [0])
         self._decoded: dict[int, np.ndarray] = {}

@@ -15,7 +15,7 @@ from ppfleetx.config.naming import construct, load_named
 from ppfleetx.errors import ConfigError, FleetXError, InstallError
 
 try:
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image
 except ImportError:
     raise InstallError("Image datasets need Pillow: pip install pillow") from None
 
@@ -31,6 +31,16 @@ _FILTERS = {
     "lanczos": Image.Resampling.LANCZOS,
 }
 _CROP_ATTEMPTS = 10
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation. `ImageOps.exif_transpose` also writes the tags back, and fails on any that is odd."""
 
 
 class DecodeImage:
@@ -41,8 +51,8 @@ class DecodeImage:
 
     def __call__(self, content: bytes) -> np.ndarray:
         image: Image.Image = Image.open(io.BytesIO(content))
-        if "exif" in image.info:
-            image = ImageOps.exif_transpose(image)
+        image.load()  # A PNG's tags may follow its pixels, and a TIFF is turned as it is loaded.
+        turn = _turn_upright(image)
         # Pillow would clip wider pixels to 255. It opens a 16-bit PGM, and older releases a PNG, as 32 bits.
         if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -50,10 +60,20 @@ class DecodeImage:
             raise ValueError("its 32-bit pixels have no fixed range, and must be saved with 8 or 16 bits")
         if "transparency" in image.info:
             image = image.convert("RGBA")
+        if turn is not None:
+            image = image.transpose(turn)
         mode = "L" if self._grayscale else "RGB"
         pixels = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
         pixels = pixels if self._to_rgb else pixels[:, :, ::-1]
         return pixels.transpose(2, 0, 1) if self._channel_first else pixels
+
+
+def _turn_upright(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Pillow raises many kinds, and the pixels are whole.
+        log.notice("Some images have damaged EXIF tags. They are read as they are stored, without turning them.")
+        return None
 
 
 class _Resizing:
@@ -199,6 +219,20 @@ def build_transforms(operations: Sequence[Any] | None) -> list[Transform]:
     if any(isinstance(transform, DecodeImage) for transform in transforms[1:]):
         raise ConfigError("transform_ops: DecodeImage must come first.")
     return transforms if isinstance(transforms[0], DecodeImage) else [DecodeImage(), *transforms]
+
+
+def normalization(transforms: Sequence[Transform]) -> dict[str, Any] | None:
+    """What they do to a pixel's value, as keys of a preprocessor_config.json. None if those cannot say it."""
+    factor, offset = np.ones(1), np.zeros(1)
+    for transform in transforms:
+        if type(transform) not in _BUILT_IN.values() or (isinstance(transform, DecodeImage) and not transform._to_rgb):
+            return None
+        if isinstance(transform, NormalizeImage):
+            factor, offset = factor * transform._factor, offset * transform._factor + transform._offset
+    channels = 1 if getattr(transforms[0], "_grayscale", False) else 3
+    std = 1 / (255 * factor)
+    mean, std = ([float(f"{one:.6g}") for one in np.resize(values, channels)] for values in (offset * std, std))
+    return {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True, "image_mean": mean, "image_std": std}
 
 
 def _build(operation: Any, key: str) -> Transform:

@@ -146,7 +146,10 @@ def _evict(newest: Path, limit: float) -> None:
             total -= size
     for draft in newest.parent.glob(".*.rows.*"):
         # If nobody holds its lock, its writer was killed.
-        with contextlib.suppress(OSError), FileLock(draft.with_name(f"{draft.name.split('.')[1]}.lock"), 0, preserve_lock_file=True):
+        with (
+            contextlib.suppress(OSError),
+            FileLock(draft.with_name(f"{draft.name.split('.')[1]}.lock"), 0, preserve_lock_file=True),
+        ):
             shutil.rmtree(draft)
 
 

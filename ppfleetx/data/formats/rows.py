@@ -39,11 +39,16 @@ class Row(NamedTuple):
     """All of them. One of ours that is null, or an empty cell outside `form`, is absent. A CSV's cells are text."""
 
 
+class UnknownForm(DataError):
+    found = ""
+    """The row's place and its fields, for a command that has other advice than `columns`."""
+
+
 class Rows:
     """Iterates over a source's rows, a few at a time. A row with none of `forms` is an error.
 
-    `optional` names the dataset's other fields. The keyword arguments are the keys of `config.schema.data.RowsKeys`,
-    which a dataset passes on as they are.
+    `optional` names the dataset's other fields. With `keeps_empty`, a row whose form is all null or empty cells has ""
+    in them. The other keyword arguments are the keys of `config.schema.data.RowsKeys`, which a dataset passes on.
     """
 
     def __init__(
@@ -59,9 +64,12 @@ class Rows:
         split: str | None = None,
         held_out: float = 0.0,
         mode: str = "Train",
+        keeps_empty: bool = False,
     ) -> None:
+        self._keeps_empty = keeps_empty
         self._columns = dict(columns or {})
         self._known = list(dict.fromkeys(itertools.chain(*forms, optional)))
+        self._folded = {tables.fold(name): name for name in self._known}
         for name in self._columns:
             if name not in self._known:
                 raise ConfigError(
@@ -112,9 +120,7 @@ class Rows:
                 unseen -= {name for name in unseen if _spelt(name, fields) is not None}
             if not self._held_out or is_held != self._training:
                 kept += 1
-                with blamed_on(place):
-                    row = Row(place, *self._recognise(fields, is_table))
-                yield row
+                yield self._recognise(place, fields, is_table)
         if not total:
             raise DataError(f"{self.name} is empty: it has no rows.")
         for name in sorted(unseen):
@@ -140,28 +146,33 @@ class Rows:
             if empty:
                 raise DataError(f"{file} is empty: it has no rows.")
 
-    def _recognise(self, given: dict[str, Any], is_table: bool) -> tuple[Form, dict[str, Any]]:
+    def _recognise(self, place: str, given: dict[str, Any], is_table: bool) -> Row:
         fields = self._renamed(given, fold=False)
         if is_table or self._form_of(fields) is None:
             fields = self._renamed(given, fold=True)
         # A spreadsheet cannot tell an empty text from none. It is text only if the row would have no form without.
         blank = {name: fields.pop(name) for name in self._known if is_table and fields.get(name) == ""}
         form = self._form_of(fields) or self._form_of(fields | blank, needs_one_of=fields)
+        if form is None and self._keeps_empty:
+            form = self._form_of(fields | blank | given)
         if form is None:
-            raise DataError(self._unknown_form(given, fields))
+            raise self._unknown_form(place, given, fields)
         for name in self._known:
             if isinstance(value := fields.get(name), str):
                 if _HOLDS_JSON.fullmatch(name):
                     fields[name] = _from_json_text(value)
                 elif is_table and _CHAT_AS_TEXT.match(value) and _is_chat(parsed := _from_json_text(value)):
                     fields[name] = parsed
-        return form, dict.fromkeys(form, "") | fields
+        return Row(place, form, fields | {name: "" for name in form if name not in fields})
 
     def _renamed(self, given: dict[str, Any], fold: bool) -> dict[str, Any]:
         fields = dict(given)
-        for name in self._known:
-            if fold and name not in fields and (spelt := _spelt(name, fields)) is not None:
+        for spelt in given if fold else ():
+            name = self._folded.get(tables.fold(str(spelt)))
+            if name is not None and name not in fields:
                 fields[name] = fields.pop(spelt)
+        if not self._columns and None not in fields.values():
+            return fields
         for theirs in self._columns.values():
             if (ours := _spelt(theirs, self._known)) is not None:
                 fields.pop(ours, None)
@@ -172,7 +183,7 @@ class Rows:
         forms = (form for form in self._forms if all(name in fields for name in form))
         return next((form for form in forms if needs_one_of is None or needs_one_of.keys() & set(form)), None)
 
-    def _unknown_form(self, given: Mapping[str, Any], fields: Mapping[str, Any]) -> str:
+    def _unknown_form(self, place: str, given: Mapping[str, Any], fields: Mapping[str, Any]) -> UnknownForm:
         filled = [str(name) for name, value in given.items() if value is not None and value != ""]
         found = ", ".join(json.dumps(name, ensure_ascii=False) for name in filled[:20])
         needed = " or ".join("{" + ", ".join(map(json.dumps, form)) + "}" for form in self._forms)
@@ -191,10 +202,15 @@ class Rows:
 
         columns = self._columns | max(map(guess, self._forms), key=lambda guessed: guessed[0])[1]
         line = ", ".join(f"{ours}: {_as_yaml(theirs)}" for ours, theirs in columns.items())
-        return (
-            f"the row has {f'the fields {found}' if found else 'no values'}, but needs {needed}. "
-            f"Say which of its fields is which in the dataset's section, such as `columns: {{{line}}}`."
+        start = f"{place}: the row has {f'the fields {found}' if found else 'no values'}"
+        if empty := [name for name in self._known if given.get(self._columns.get(name, name), 0) in (None, "")]:
+            start += f" and an empty {json.dumps(empty[0])}"
+        error = UnknownForm(
+            f"{start}, but needs {needed}. "
+            f"Mend it, or say which of its fields is which in the dataset's section, such as `columns: {{{line}}}`."
         )
+        error.found = start
+        return error
 
 
 @contextlib.contextmanager

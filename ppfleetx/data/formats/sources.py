@@ -19,7 +19,7 @@ from ppfleetx.fileio import read_text
 
 DELIMITED = (".csv", ".tsv")
 ARROW = (".parquet", ".arrow", ".feather")
-_SUFFIXES = (".jsonl", ".json", ".ndjson", *DELIMITED, *ARROW)
+SUFFIXES = (".jsonl", ".json", ".ndjson", *DELIMITED, *ARROW)
 _ABOUT_THE_DATA = re.compile(
     r"(?i:(readme|licen[sc]e|notice|citation)(\.(md|txt|rst|cff))?)|(.*/)?dataset_(infos?|dict)\.json"
 )
@@ -61,7 +61,7 @@ def find_data_files(paths: Sequence[str], subset: str | None, split: str | None,
 
 def is_hub_name(name: str) -> bool:
     """A mistyped path is not sent to the hub, if its ending or its first folder shows that it is one."""
-    is_local = Path(name.partition("/")[0]).exists() or data_suffix(name) in (*_SUFFIXES, ".txt")
+    is_local = Path(name.partition("/")[0]).exists() or data_suffix(name) in (*SUFFIXES, ".txt")
     return bool(_HUB_NAME.fullmatch(name)) and not is_local
 
 
@@ -92,12 +92,12 @@ def _of_dataset(name: str, fetch: Fetch, subset: str | None, split: str | None, 
     if declared:
         found = files(declared[_choose_split(name, list(declared), split, mode, is_local)])
     else:
-        endings = [""] if is_local else [ending + packed for ending in _SUFFIXES for packed in ("", ".gz")]
+        endings = [""] if is_local else [ending + packed for ending in SUFFIXES for packed in ("", ".gz")]
         found = files([str(PurePath(within, f"*{ending}")) for ending in endings])
-    if others := [file for file in found if data_suffix(file) not in _SUFFIXES]:
+    if others := [file for file in found if data_suffix(file) not in SUFFIXES]:
         log.notice(f"{name}: left out {len(others)} files that are not JSON, CSV, Parquet or Arrow, as {others[0]}.")
-    if not (found := [file for file in found if data_suffix(file) in _SUFFIXES]):
-        raise DataError(f"{name} has no data files. Their names end in {', '.join(_SUFFIXES)}.")
+    if not (found := [file for file in found if data_suffix(file) in SUFFIXES]):
+        raise DataError(f"{name} has no data files. Their names end in {', '.join(SUFFIXES)}.")
     return [str(card.parent / file) for file in (found if declared else _by_name(name, found, split, mode, is_local))]
 
 

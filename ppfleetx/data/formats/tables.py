@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import itertools
 import json
 import mmap
@@ -25,6 +26,7 @@ _LINES_BEFORE_HEADER = 20
 _ROWS_AT_ONCE = 256
 
 
+@functools.lru_cache(maxsize=1024)
 def fold(name: str) -> str:
     """A column's name without the differences of `Input IDs ` from `input_ids`."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())

@@ -18,11 +18,15 @@ _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model
 _OURS_TO_SET = ("messages", "add_generation_prompt")
 
 
-def check_messages(messages: Any, field: str = "messages") -> list[dict[str, Any]]:
+def check_messages(messages: Any, field: str = "messages", any_role: bool = False) -> list[dict[str, Any]]:
     """As templates read them: with `role`, and without nulls."""
     if not isinstance(messages, list) or not messages:
         raise DataError(f'"{field}" must be a list of {{"role", "content"}}, not {describe(messages)}.')
-    return [_check_message(message, number) for number, message in enumerate(messages, 1)]
+    checked = [_check_message(message, number) for number, message in enumerate(messages, 1)]
+    for number, message in enumerate(checked, 1):
+        if message["role"] not in _ROLES and not any_role:  # In training, a misspelt assistant would get no loss.
+            raise DataError(f"message {number} has the role {describe(message['role'])}. Use {', '.join(_ROLES)}.")
+    return checked
 
 
 def _check_message(given: Any, number: int) -> dict[str, Any]:
@@ -33,9 +37,7 @@ def _check_message(given: Any, number: int) -> dict[str, Any]:
         message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
     if "role" not in message or not ("content" in message or message.get("tool_calls")):
         raise DataError(f'message {number} needs "role" and "content", but is {describe(given)}.')
-    if message["role"] not in _ROLES:
-        raise DataError(f"message {number} has the role {describe(message['role'])}. Use {', '.join(_ROLES)}.")
-    if isinstance(content := message.setdefault("content", ""), list):
+    if isinstance(content := message.get("content", ""), list):
         message["content"] = [_check_part(part, number) for part in content]
     else:
         check_text(content, "content")
@@ -52,7 +54,7 @@ def _check_message(given: Any, number: int) -> dict[str, Any]:
 
 def _check_part(part: Any, number: int) -> dict[str, Any]:
     if not isinstance(part, dict) or part.get("type", "text") != "text":
-        raise DataError(f'message {number} has the part {describe(part)}. Only {{"type": "text", "text"}} is read.')
+        raise DataError(f"message {number} has the part {describe(part)}, but may hold only parts of the type text.")
     return {"type": "text", "text": check_text(part.get("text"), "text")}
 
 
@@ -71,7 +73,9 @@ def chat_of(row: Mapping[str, Any], form: tuple[str, ...]) -> list[dict[str, Any
     if first == "messages":
         return check_messages(row[first])
     if first == "prompt":
-        messages = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in _turns(row, first, "user")]
+        messages = [
+            {**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in _turns(row, first, "user")
+        ]
         return messages + [turn for name in answer for turn in _turns(row, name, "assistant")]
     if first == "instruction":
         history = row.get("history") or []

@@ -1,9 +1,11 @@
-"""Reading text and JSON Lines files as documents, in pieces of bounded size, and tokenizing them into a corpus."""
+"""Reading text files and rows as documents, in pieces of bounded size, and tokenizing them into a corpus."""
 
 from __future__ import annotations
 
 import functools
+import glob
 import itertools
+import json
 import math
 import re
 import tempfile
@@ -13,8 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ppfleetx import log
+from ppfleetx.data.formats import sources
 from ppfleetx.data.formats.corpus import CorpusWriter
-from ppfleetx.data.formats.jsonl import check_text, describe, files_under, read_rows
+from ppfleetx.data.formats.jsonl import check_text, files_under
+from ppfleetx.data.formats.rows import Rows, UnknownForm, blamed_on
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import DataError, RunError
 from ppfleetx.fileio import Advance, read_blocks, read_lines, staged_files
@@ -22,7 +26,6 @@ from ppfleetx.fileio import Advance, read_blocks, read_lines, staged_files
 PIECE_CHARACTERS = 2**15
 _CONTEXT = 128
 _CUTS_TRIED = 16
-_JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 # Only the start counts, so that a broken first row or an array is reported, and not tokenized as text.
 _JSON_START = re.compile(r'\s*(\[\s*\{\s*|\{ *)"')
 # Only the ends of short, whole runs: inside a long run, the tokens depend on more text than is compared.
@@ -57,15 +60,16 @@ class Documents:
                     yield from pieces
 
     def _documents(self, path: Path, advance: Advance | None) -> Iterator[Iterable[str]]:
-        if self.format == "jsonl" or (self.format == "auto" and self._is_json_lines(path)):
-            for line, row in read_rows(path, advance):
-                try:
-                    if self.json_key not in row:
-                        fields = describe(list(row))
-                        raise DataError(f'the row has no "{self.json_key}", only {fields}. Name one with --json-key.')
-                    yield [check_text(row[self.json_key], self.json_key)]
-                except DataError as error:
-                    raise DataError(f"{path}, line {line}: {error}") from None
+        if self.format == "jsonl" or (self.format == "auto" and self._has_rows(path)):
+            try:
+                for place, _, row in Rows(path, [(self.json_key,)], keeps_empty=True).read(advance):
+                    with blamed_on(place):
+                        text = check_text(row[self.json_key], self.json_key)
+                    yield [text]
+            except UnknownForm as error:
+                raise DataError(
+                    f"{error.found}, but no {json.dumps(self.json_key)}. Name one with --json-key."
+                ) from None
         elif self.unit == "file":
             yield read_blocks(path, advance)
         elif self.unit == "line":
@@ -76,8 +80,8 @@ class Documents:
                 if has_text:
                     yield (line if number == 0 else f"\n{line}" for number, line in enumerate(paragraph))
 
-    def _is_json_lines(self, path: Path) -> bool:
-        if path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES):
+    def _has_rows(self, path: Path) -> bool:
+        if sources.data_suffix(path.name) in sources.SUFFIXES:
             return True
         if not path.is_file():
             raise DataError(
@@ -86,19 +90,27 @@ class Documents:
         return bool(_JSON_START.match(next(read_blocks(path), "")))
 
 
-def find_files(inputs: Sequence[str], output: Path) -> list[Path]:
-    """The named files, and those under the named folders by name, apart from hidden ones and the output."""
+def find_files(inputs: Sequence[str], output: Path, subset: str | None = None, split: str | None = None) -> list[Path]:
+    """The files that the inputs name or hold, apart from hidden ones, a folder's README, and the output."""
     ours = tuple(f"{output.resolve()}_{ending}" for ending in ("ids.npy", "idx.npz", "tokenizer/"))
     files = []
     for name in inputs:
         path = Path(name).expanduser()
-        if not path.exists():
-            raise DataError(f"{name} does not exist.")
-        if not path.is_dir():
+        if subset or split or sources.is_hub_name(name):
+            found = list(map(Path, sources.find_data_files([name], subset, split, "Train")))
+        elif path.is_dir():
+            names = list(files_under(path))
+            if about := [one for one in names if sources.is_about_the_data(one, path)]:
+                log.logger.info("Leaving out %s in %s. Name such a file to include it.", ", ".join(about[:5]), name)
+            found = [path / one for one in names if one not in about]
+        elif path.exists():
             files.append(path)
             continue
-        found = [file for file in map(path.joinpath, files_under(path)) if not str(file.resolve()).startswith(ours)]
-        if not found:
+        elif glob.has_magic(name):
+            found = list(map(Path, sources.matching_files(name)))
+        else:
+            raise DataError(f"{name} does not exist.")
+        if not (found := [file for file in found if not str(file.resolve()).startswith(ours)]):
             raise DataError(f"The folder {name} holds no files.")
         files += found
     return files
@@ -198,7 +210,7 @@ def _tokenize(
     ending = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     begins = True
     for ids, ends in _encode(pieces, tokenizer, threads):
-        writer.write((tokenizer.opening_ids if begins else []) + ids + (ending if ends and ids[-1:] != ending else []))
+        writer.write((tokenizer.opened(ids) if begins else ids) + (ending if ends and ids[-1:] != ending else []))
         if ends:
             writer.end_document()
         begins = ends

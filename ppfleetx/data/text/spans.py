@@ -8,7 +8,6 @@ numbered mark is put into each piece of each message, and texts are compared fro
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -45,6 +44,13 @@ def render_prompt(tokenizer: Tokenizer, messages: Messages, warn: Warn = warn_on
     chat = _Chat(tokenizer, messages, variables, True, warn)
     chat.check_nothing_is_lost([])
     return chat.whole.text
+
+
+def shared_length(one: str, other: str) -> int:
+    """Of the start that both have."""
+    if one.startswith(other):
+        return len(other)
+    return next((at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right), len(one))
 
 
 class _Piece(NamedTuple):
@@ -164,7 +170,7 @@ class _Chat:
         common = [(at, self.whole.marks[number]) for number, at in part.marks.items() if number in self.whole.marks]
         there, here = max(common, default=(0, 0))
         rest = part.text[there:]
-        length = len(os.path.commonprefix([self.whole.text[here : here + len(rest)], rest]))
+        length = shared_length(self.whole.text[here : here + len(rest)], rest)
         if length < len(rest) and (begun := _UNFINISHED.search(rest, max(length - 64, 0), length)):
             length = begun.start()  # `<think>` and `<tool_call>` share no token.
         return max(here + length, start), rest[length:]
@@ -177,7 +183,7 @@ class _Chat:
                 start, rest = self._follow(asking)
                 if not rest:
                     return start
-                header = asking.text[len(os.path.commonprefix([asking.text, self._render(earlier).text])) :]
+                header = asking.text[shared_length(asking.text, self._render(earlier).text) :]
                 if len(rest) < len(header):  # The prompt also opens the reasoning, which this turn has not.
                     return start
             elif turn:
@@ -207,7 +213,9 @@ class _Chat:
             return stripped
         # The last turn ends otherwise than the others do, or the next turn's header is what ends one.
         following = len(text) - len(text[end:].lstrip())
-        if closing := max((one for one in self._tokenizer.turn_marks if text.startswith(one, following)), key=len, default=""):
+        if closing := max(
+            (one for one in self._tokenizer.turn_marks if text.startswith(one, following)), key=len, default=""
+        ):
             return following + len(closing)
         if rest.strip() and not (self._places(turn) and not self._messages[turn].get("tool_calls")):
             raise self._unclear(turn)

@@ -174,6 +174,20 @@ class Tokenizer:
     ) -> str:
         return self.template(variables).fit(messages, add_generation_prompt)[1]
 
+    @functools.cached_property
+    def turn_end_id(self) -> int | None:
+        """The token with which the template ends an assistant's turn. A base model's `eos_token` is often another."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\U0010fffd"}]
+        try:
+            rest = self.template({}).render(turns).partition("\U0010fffd")[2].lstrip()
+        except DataError:
+            return None
+        ends = [mark for mark in self.turn_marks if rest.startswith(mark)]
+        return self.backend.token_to_id(max(ends, key=len)) if ends else None
+
+    def chats_like(self, other: Tokenizer) -> bool:
+        return (self._templates, self._named_tokens) == (other._templates, other._named_tokens)
+
     def agrees_with(self, other: Tokenizer) -> bool:
         """Whether each id that both know stands for the same token. One may have added tokens of its own."""
         ours, theirs = ({index: token for token, index in one.backend.get_vocab().items()} for one in (self, other))

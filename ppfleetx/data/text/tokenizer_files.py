@@ -30,7 +30,15 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_ROBERTA_TOKENS = {"bos": "<s>", "eos": "</s>", "cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
+_ROBERTA_TOKENS = {
+    "bos": "<s>",
+    "eos": "</s>",
+    "cls": "<s>",
+    "sep": "</s>",
+    "unk": "<unk>",
+    "pad": "<pad>",
+    "mask": "<mask>",
+}
 _CLASS_OF_MODEL = {
     **dict.fromkeys(("gpt2", "gpt_neo", "gptj", "opt"), "GPT2"),
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2"),
@@ -44,7 +52,11 @@ Loaded = tuple[tokenizers.Tokenizer, dict[str, Any]]
 
 def read_file(path: Path) -> Loaded:
     backend = _read_backend(path)
-    return _completed(backend, _read_settings(path.parent), path.parent) if path.name == "tokenizer.json" else (backend, {})
+    return (
+        _completed(backend, _read_settings(path.parent), path.parent)
+        if path.name == "tokenizer.json"
+        else (backend, {})
+    )
 
 
 def read_folder(folder: Path) -> Loaded | None:
@@ -120,7 +132,9 @@ def _completed(backend: tokenizers.Tokenizer, settings: dict[str, Any], folder: 
     try:
         extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
         named = [value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str | dict)]
-        specials = [_token(one, True) for one in (*named, *(extra.values() if isinstance(extra, dict) else extra)) if one]
+        specials = [
+            _token(one, True) for one in (*named, *(extra.values() if isinstance(extra, dict) else extra)) if one
+        ]
         names = {token.content for token in specials}
         listed = settings.get("added_tokens_decoder") or {
             index: text for text, index in _read_json(folder / "added_tokens.json").items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 from ppfleetx.checkpoint import is_checkpoint, open_checkpoint
 from ppfleetx.checkpoint.pdparams import write_arrays
 from ppfleetx.checkpoint.tensorfile import header_bytes
+from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed.slices import Box, Shape, TensorSource
 from ppfleetx.errors import CheckpointError, RunError, UserError
 from ppfleetx.fileio import atomic_write, staged_files
@@ -20,6 +22,7 @@ from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.hf import peft
 from ppfleetx.models.hf.adapters import open_model, peft_files
 from ppfleetx.models.hf.base_model import whole_weights
+from ppfleetx.models.hf.config_json import token_ids
 from ppfleetx.models.hf.loading import with_tokenizer
 from ppfleetx.models.hf.pretrained import config_file
 from ppfleetx.models.hf.weight_names import their_shapes, their_tensors
@@ -44,9 +47,27 @@ def convert_to_hf(source: str, destination: str | os.PathLike[str], dtype: str =
 
     files = {"config.json": config_file(spec, dtype=dtype, torch_dtype=dtype), **pretrained.side_files}
     files |= {} if tokenizer is None else tokenizer.files()
+    if isinstance(spec, LanguageSpec):
+        files |= _ending_as_trained(files, spec, tokenizer)
     with _writing(folder, files, last="config.json") as staging:
         _write_weights(staging / "model.safetensors", their_shapes(table), their_tensors(table, weights), dtype)
     return dtype
+
+
+def _ending_as_trained(files: Mapping[str, bytes], spec: LanguageSpec, tokenizer: Tokenizer | None) -> dict[str, bytes]:
+    """The configs that lack an end token. transformers stops only at theirs, and a base model's know no chat."""
+    ends = (*spec.eos_ids, None if tokenizer is None else tokenizer.turn_end_id)
+    ends = tuple(end for end in ends if end is not None and end < spec.vocab_size)
+    changed = {}
+    for name in files.keys() & {"config.json", "generation_config.json"}:
+        settings = json.loads(files[name])
+        known = token_ids(settings.get("eos_token_id"))
+        # With a generation_config.json, transformers does not read config.json's.
+        if set(ends) - set(known) and (name != "config.json" or "generation_config.json" not in files):
+            both = list(dict.fromkeys((*known, *ends)))
+            settings["eos_token_id"] = both[0] if len(both) == 1 else both
+            changed[name] = json.dumps(settings, indent=2, sort_keys=True).encode() + b"\n"
+    return changed
 
 
 def convert_to_peft(source: str, destination: str | os.PathLike[str], dtype: str = "auto") -> str:

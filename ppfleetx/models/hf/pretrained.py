@@ -23,6 +23,7 @@ from ppfleetx.config.naming import is_users_own
 from ppfleetx.data.download import locate
 from ppfleetx.data.formats.jsonl import read_object
 from ppfleetx.data.text.tokenizer import Tokenizer
+from ppfleetx.data.text.tokenizer_files import FILES as _TOKENIZER_FILES
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.slices import Box, TensorSource
 from ppfleetx.errors import CheckpointError, ConfigError, UserError
@@ -37,7 +38,6 @@ from ppfleetx.models.hf.weight_names import WeightMap, Weights, assemble, check_
 from ppfleetx.models.registry import Family, families, family_named
 
 _SIDE_FILES = ("generation_config.json", "preprocessor_config.json")
-_TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "chat_template.jinja", "vocab.json", "merges.txt")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
 

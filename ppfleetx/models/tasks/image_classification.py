@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,11 +19,14 @@ from ppfleetx.core.types import Loss
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ConfigError, DataError
+from ppfleetx.log import notice
 from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, Execution, block_products, written
 from ppfleetx.models.hf.pretrained import config_file, find_pretrained, saved_model, spec_of, starting_weights
 from ppfleetx.models.hf.resizing import fit_vit_weights
 from ppfleetx.models.vit.model import ViT, ViTSpec, vit_spec
 from ppfleetx.ops import bounds
+
+_PREPROCESSOR = "preprocessor_config.json"
 
 
 class GeneralClsModule(BasicModule):
@@ -34,6 +38,7 @@ class GeneralClsModule(BasicModule):
     static_graph = True
     half_weights = True
     model: ViT
+    _normalization: dict[str, Any] | None = None
 
     def get_model(self) -> ViT:
         self._keys = written((self.configs or {}).get("Model"))
@@ -58,6 +63,8 @@ class GeneralClsModule(BasicModule):
         raise ConfigError(f"The pretrained head has the problem_type {problem}, and is no softmax. Set {remedy}.")
 
     def check_dataset(self, dataset: Any) -> None:
+        if self._normalization is None:  # The training data comes first.
+            self._normalization = getattr(dataset, "normalization", None) or {}
         if hasattr(dataset, "check_fits"):
             dataset.check_fits(self.model.spec.class_num)
         if isinstance(getattr(dataset, "classes", None), list | tuple):
@@ -195,6 +202,11 @@ class GeneralClsModule(BasicModule):
         files = {"config.json": config_file(self.model.spec)}
         if self._pretrained is not None and spec_of(self._pretrained, ViTSpec).img_size == self.model.spec.img_size:
             files |= self._pretrained.side_files
+        if _PREPROCESSOR in files and self._normalization:
+            settings = json.loads(files[_PREPROCESSOR]) | self._normalization
+            files[_PREPROCESSOR] = json.dumps(settings, indent=2, sort_keys=True).encode()
+        elif _PREPROCESSOR in files:
+            notice(f"{_PREPROCESSOR} is saved as it was published. Edit it if your data's pixels are scaled otherwise.")
         return files
 
     def input_spec(self) -> list[InputSpec]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -157,11 +158,29 @@ class CausalLMModule(BasicModule):
         _, _, labels, mask = rows.tensors
         if (loss_fn := getattr(self, "loss_fn", None)) is None:
             with bounds.deferred(None):
-                return Loss(self.model.head(hidden, labels, mask), rows.weight)
+                total = self.model.head(hidden, labels, mask)
+            apart = self._has_own_loss() and not self.model.training
+            return Loss(total, rows.weight, {"cross_entropy": total} if apart else {})
         logits = self.model.head(hidden)
         if not rows.weight:  # A mean over no tokens would not be a number.
             return Loss(logits.sum() * 0, 0.0)
-        return loss_fn(logits, labels.clip(min=0), mask.clone())  # It may write to them.
+        own = loss_fn(logits, labels.clip(min=0), mask.clone())  # It may write to them.
+        if self.model.training:
+            return own
+        if isinstance(own, paddle.Tensor):
+            weight = self.loss_weight(batch)
+            own = Loss(own.astype("float32") * weight, weight)
+        if not isinstance(own := Loss(*own) if isinstance(own, tuple) and len(own) in (2, 3) else own, Loss):
+            return own
+        with bounds.deferred(None):
+            plain = {"cross_entropy": (self.model.head(hidden, labels, mask), rows.weight)}
+        return dataclasses.replace(own, metrics={**(own.metrics or {}), **plain})
+
+    def _has_own_loss(self) -> bool:
+        """Whether the user's code computes the loss, whose exponential then need not be the perplexity."""
+        hooks = (type(self).training_step, type(self).validation_step, type(self).loss_from_output)
+        is_overridden = any(not hook.__module__.startswith("ppfleetx.") for hook in hooks)
+        return is_overridden or getattr(self, "loss_fn", None) is not None
 
     def predict_from_output(self, output: Any, batch: Any) -> Any:
         """Each row's mean loss, and the weight of the tokens that it is taken over."""
@@ -206,7 +225,9 @@ class CausalLMModule(BasicModule):
         return {f"sample/{index}": texts[index] + completion.text for index, completion in enumerate(completions)}
 
     def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
-        loss = metrics.get("loss")
+        loss = metrics.get("cross_entropy", None if self._has_own_loss() else metrics.get("loss"))
+        if loss is None and "loss" in metrics:
+            notice("No perplexity is logged: the module has its own loss. Give its Loss the metric cross_entropy.")
         return {"perplexity": math.exp(loss)} if loss is not None and loss < 700 else {}
 
     def parallel_plan(self) -> Plan:

@@ -107,6 +107,8 @@ class Rewards:
             if theirs is not None and tokenizer is None:
                 raise ConfigError("Model.reward reads text, but the model has no tokenizer. Set Model.tokenizer.")
             self._reads_text = theirs is not None and not theirs.agrees_with(tokenizer)
+            has_template = theirs is not None and theirs.chat_template
+            self._reads_chats = has_template and (self._reads_text or not theirs.chats_like(tokenizer))
         else:
             for key in sorted(settings.model_fields_set & {"attn_implementation", "batch_size"}):
                 notice(f"Model.reward.{key} has no effect without Model.reward.pretrained.")
@@ -139,12 +141,12 @@ class Rewards:
 
     def _tokens(self, rollout: Rollout) -> list[int]:
         module, ids = self._learner.module, rollout.token_ids
-        if self._reads_text and rollout.prompt.messages is not None and module.tokenizer.chat_template:
+        if self._reads_chats and rollout.prompt.messages is not None:
             messages = list(rollout.prompt.messages)
             for index, turn in enumerate(rollout.turns):
                 messages.append({"role": "assistant", "content": turn})
                 messages += [{"role": "user", "content": reply} for reply in rollout.replies[index : index + 1]]
-            text = module.tokenizer.render_chat(messages, False, tools=rollout.row.get("tools"))
+            _, text = module.tokenizer.template(rollout.prompt.variables).fit(messages)
             ids = module.tokenizer.encode(text, special_tokens=False)
         elif self._reads_text:
             assert self._policy_tokenizer is not None

@@ -60,12 +60,13 @@ def reply_ids(rollout: Rollout, reply: str, tokenizer: Tokenizer | None) -> list
     if tokenizer is None:
         raise DataError("A scheduler's reply needs a tokenizer. Set Model.tokenizer.")
     if rollout.prompt.messages is None:
-        return tokenizer.encode(reply, special_tokens=False)
+        return tokenizer.encode_after("\n", reply)
     turns = [{"role": "assistant", "content": STAND_IN}, {"role": "user", "content": reply}]
-    _, found, rest = tokenizer.render_chat([*rollout.prompt.messages, *turns], True).partition(STAND_IN)
+    _, text = tokenizer.template(rollout.prompt.variables).fit([*rollout.prompt.messages, *turns], True)
+    _, found, rest = text.partition(STAND_IN)
     if not found:
         raise DataError("The chat template leaves out the assistant's turns, so it cannot hold several.")
-    ids = tokenizer.encode(rest, special_tokens=False)
+    ids = tokenizer.encode_after("\n", rest)
     has_closed_its_turn = not rollout.truncated and ids[:1] == rollout.token_ids[-1:]
     return ids[1:] if has_closed_its_turn else ids
 
