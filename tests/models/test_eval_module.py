@@ -82,7 +82,7 @@ def test_wikitext_is_rejoined_unless_that_is_turned_off(tmp_path):
         (" \n", {}, DataError, "too little text"),
         ("", {"cloze_eval": True}, DataError, "no rows"),
         ('{"text": "a b"}\n\n{"text": "one"}', {"cloze_eval": True}, DataError, "line 3: .*two words"),
-        ('[{"text": "a b"}]', {"cloze_eval": True}, DataError, "line 1: this is a JSON array"),
+        ('[{"text": "a b"}', {"cloze_eval": True}, DataError, "line 1: the array has no closing"),
         ('{"text": "a b", "text": "c d"}', {"cloze_eval": True}, DataError, "line 1: .*written twice"),
         ("a b", {"cloze_eval": True}, DataError, "line 1: not valid JSON"),
         (TEXT, {"max_seq_len": 65}, ConfigError, "64 positions"),

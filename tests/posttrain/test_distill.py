@@ -86,7 +86,7 @@ IDS = {"input_ids": [1, 2, 3], "labels": [-100, 2, 3], "teacher_input_ids": [9, 
         ({"prompt": "a", "response": "b", "teacher_promt": "c"}, 'Did you mean "teacher_prompt"'),
         ({"prompt": "a", "response": "b", "teacher_prompt": "c" * 70}, "72 positions, but the teacher has 64"),
         ({"prompt": "a"}, "no response"),
-        ({"text": "a"}, "a row needs one of"),
+        ({"text": "a"}, "but needs"),
     ],
 )
 def test_a_wrong_row_is_named(tmp_path, row, words):
