@@ -1,12 +1,13 @@
 import io
 import random
 import re
+import struct
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
 from ppfleetx.config import resolve
 from ppfleetx.data import GeneralClsDataset, ImageFolder, build_dataloader
@@ -180,3 +181,23 @@ def test_a_broken_image_or_an_unknown_class_is_named(tmp_path):
         ImageFolder(tmp_path)[0]
     with pytest.raises(DataError, match="has the folder cat"):
         ImageFolder(tmp_path, classes=["dog"])
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_image_is_turned_as_pillow_turns_it_wherever_its_tags_stand(orientation):
+    image = Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3) * 9)
+    (tags := Image.Exif())[0x0112] = orientation
+    (chunk := PngImagePlugin.PngInfo()).add_text("Raw profile type exif", f"\nexif\n0\n{tags.tobytes().hex()}")
+    for kind, options in [("PNG", {"pnginfo": chunk}), *((kind, {"exif": tags}) for kind in ("PNG", "JPEG", "TIFF"))]:
+        image.save(file := io.BytesIO(), kind, **options)
+        expected = np.asarray(ImageOps.exif_transpose(Image.open(file)))
+        assert expected.shape[0] == (2 if orientation < 5 else 3)
+        np.testing.assert_array_equal(transforms.DecodeImage()(file.getvalue()), expected)
+
+
+def test_a_tag_of_the_wrong_type_does_not_stop_the_run():
+    entries = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 4, b"72x\0")
+    Image.new("RGB", (3, 2)).save(
+        file := io.BytesIO(), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + entries + bytes(4), dpi=(1, 1)
+    )
+    assert transforms.DecodeImage()(file.getvalue()).shape == (3, 2, 3)

@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import re
 
 import numpy as np
@@ -8,6 +9,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ppfleetx import log
 from ppfleetx.config import resolve
 from ppfleetx.data import JsonlDataset, build_dataloader, gpt_collate_fn
 from ppfleetx.data.datasets.collate import next_token_sample, pack
@@ -200,6 +202,41 @@ def test_a_large_file_is_tokenized_once_until_it_or_the_settings_change(write_ro
     assert tokens(2) == first[:2] and tokens(used=Tokenizer.train(["a"], 257)) != first
     write_rows([{"text": "The lazy dog"}])
     assert tokenizer.decode(tokens()) == "The lazy dog"
+
+
+def test_the_cache_drops_what_was_opened_longest_ago(write_rows, monkeypatch):
+    monkeypatch.setattr(row_cache, "CACHED_FROM_BYTES", 0)
+    monkeypatch.setenv("PPFLEETX_CACHE_GB", "1e-5")  # Two entries.
+    paths = [write_rows([{"input_ids": [number] * 1000}], f"{number}.jsonl") for number in range(3)]
+    folder, entries, datasets = row_cache.cache_folder(), [], []
+    for number, path in enumerate(paths[:2]):
+        datasets.append(JsonlDataset(path))
+        entries += set(folder.glob("*.rows")) - set(entries)
+        os.utime(entries[-1], (number, number))
+    JsonlDataset(paths[0])
+    (left_by_a_kill := folder / ".other.rows.draft").mkdir()
+    JsonlDataset(paths[2])
+    assert [path.exists() for path in (*entries, left_by_a_kill)] == [True, False, False]
+    assert datasets[1][0][0].tolist() == [1] * 1000
+
+
+def test_each_side_of_a_held_out_split_has_its_own_rows_also_from_the_cache(write_rows, monkeypatch, notices):
+    monkeypatch.setattr(row_cache, "CACHED_FROM_BYTES", 0)
+    path = write_rows([{"ids": [number, 1], "assistant_masks": [0, 1]} for number in range(10)])
+    dataset = {"name": "JsonlDataset", "path": str(path), "columns": {"input_ids": "ids"}, "held_out": 0.2}
+
+    def resolved(**others):
+        sections = {mode: {"dataset": one} for mode, one in {"Train": dataset, **others}.items()}
+        return resolve({"Global": {"global_batch_size": 2}, "Data": sections})
+
+    for _ in range(2):
+        log._noticed.clear()
+        data = resolved(Eval=dataset).Data
+        train, held = ([row[0][0] for row in build_dataloader(data, mode).dataset] for mode in ("Train", "Eval"))
+        assert len(held) == 2 and sorted(train + held) == list(range(10))
+    assert len(notices) == 4 and all('"assistant_masks" is not read' in notice for notice in notices)
+    resolved(), resolved(Eval=dataset | {"held_out": 0.1})
+    assert "no section evaluates" in notices[-2] and "they are not held out" in notices[-1]
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(write_rows, monkeypatch, notices):

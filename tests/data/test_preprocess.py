@@ -6,6 +6,7 @@ import tarfile
 from unittest import mock
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -181,3 +182,14 @@ def test_bad_input_overwrites_nothing(preprocess, write_rows, tmp_path, capsys, 
 def test_wrong_arguments_are_one_message(preprocess, capsys, arguments, message):
     assert preprocess(*arguments) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_data_folder_gives_its_rows_in_any_format_and_not_its_readme(preprocess, tokenizer, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "README.md").write_text("About the data")
+    (folder / "a.csv").write_text("id;Text\n1;007\n2;\n", "utf-8-sig")
+    (folder / "b.json").write_text('[{"text": "fox"}]')
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["dog", None]}), folder / "c.parquet")
+    for source in (folder, f"{folder}/*"):
+        assert preprocess(source) == 0
+        assert [tokenizer.decode(ids) for ids in load(tmp_path / "out/corpus")] == ["007", "fox", "dog"]

@@ -79,3 +79,55 @@ def test_gpt2s_tokenizer_from_the_hub():
     except ConfigError as error:
         pytest.skip(str(error))
     assert (loaded.encode("Hello world"), loaded.eos_id, loaded.vocab_size) == ([15496, 995], 50256, 50257)
+
+
+SOURCE = "if x:\n(car).go 1234 e\u0301<|turn|> <mask></s>"
+LISTED = {"added_tokens_decoder": {"300": {"content": "<|turn|>", "special": True, "lstrip": True}}}
+
+
+def saved_as(folder, settings, merges):
+    """A tokenizer whose merges cross the places where classes split words differently."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet, specials = tokenizers.pre_tokenizers.ByteLevel.alphabet(), ["<|endoftext|>", "<s>", "</s>"]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, special_tokens=specials)
+    backend.train_from_iterator(
+        [":\n", ".go", "1234"] * 9 + ["The quick brown fox jumps over the lazy dog again"], trainer
+    )
+    assert backend.get_vocab_size() == 300
+    backend.model.save(str(folder)) if merges else backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def test_vocabulary_and_merges_split_text_as_their_class_does(tmp_path):
+    def tokens(name):
+        loaded = Tokenizer.load(saved_as(tmp_path, {"tokenizer_class": name}, merges=True))
+        return [loaded.decode([token], special_tokens=True) for token in loaded.encode("x:\n1234")]
+
+    assert tokens("GPT2Tokenizer") == ["x", ":", "\n", "1234"]
+    assert tokens("Qwen2TokenizerFast") == ["x", ":\n", *"1234"]
+    assert tokens("RobertaTokenizer") == ["<s>", "x", ":", "\n", "1234", "</s>"]
+    with pytest.raises(DataError, match="has a CLIPTokenizer without a tokenizer"):
+        tokens("CLIPTokenizer")
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_a_token_that_only_the_settings_list_is_matched_whole(tmp_path, merges):
+    assert Tokenizer.load(saved_as(tmp_path, LISTED, merges)).encode(" <|turn|>") == [300]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("more", [{}, {"add_prefix_space": True}, {"add_bos_token": True, "bos_token": "<s>"}])
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer", "RobertaTokenizer", "PreTrainedTokenizerFast"])
+def test_files_are_read_as_transformers_reads_them(tmp_path, name, more):
+    transformers = pytest.importorskip("transformers")
+    if name == "RobertaTokenizer" and "add_bos_token" in more:
+        more = {}
+    settings = {"tokenizer_class": name, "additional_special_tokens": ["<mask>"], **LISTED, **more}
+    if name == "RobertaTokenizer":
+        settings |= {"unk_token": "<s>", "pad_token": "<s>"}
+    saved_as(tmp_path, settings, merges=not name.startswith("PreTrained"))
+    assert Tokenizer.load(tmp_path).encode(SOURCE) == transformers.AutoTokenizer.from_pretrained(tmp_path).encode(
+        SOURCE
+    )

@@ -60,3 +60,15 @@ def test_the_work_for_a_token_does_not_grow():
     ids = BYTE_LEVEL.encode(ALPHABET * 100)
     pieces_of(decode, ids, ids)
     assert max(lengths) <= 12
+
+
+def test_a_stop_string_may_hold_a_special_token_which_is_never_shown():
+    def text(written, stop):
+        stream = TextStream(BYTE_LEVEL.decode, [], [stop], BYTE_LEVEL.special_tokens)
+        pieces = (stream.add(token) for token in BYTE_LEVEL.encode(written) if not stream.stopped)
+        return "".join(pieces) + stream.finish()
+
+    end = "<|endoftext|>"
+    assert text(f"ab{end}中", end) == "ab"
+    assert text(f"a{end}b{end}中a", f"{end}中") == "ab"
+    assert text(f"a{end}", f"{end}中") == text(f"a{end}", "text") == "a"

@@ -79,3 +79,34 @@ def test_transformers_runs_a_model_trained_from_scratch(tmp_path, name):
     wanted = theirs(torch.tensor(ids)).logits.detach().numpy()
     np.testing.assert_allclose(ours(paddle.to_tensor(ids)).numpy(), wanted, atol=2e-5)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("a b") == tokenizer.encode("a b")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"eos_token": "<|shut|>"}, {"chat_template": "{{ messages[-1].content }}<|shut|>"}]
+)
+def test_transformers_is_told_the_end_token_that_was_trained(tmp_path, settings):
+    tokenizer = Tokenizer.load(folder("llama"))
+    tokenizer.backend.add_special_tokens(["<|shut|>"])
+    for name, content in Tokenizer(tokenizer.backend, settings).files().items():
+        (tmp_path / name).write_bytes(content)
+    end = tokenizer.backend.token_to_id("<|shut|>")
+    train(recipe(tmp_path / "run", "llama", steps=1, tokenizer=tmp_path, vocab_size=end + 1))
+    assert convert(tmp_path / "run", tmp_path / "out") == 0
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [256, end]
+
+
+def test_transformers_is_told_the_normalization_that_was_trained(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    model = edited(tmp_path, "vit")
+    (model / "preprocessor_config.json").write_text('{"image_mean": [0.5, 0.5, 0.5], "do_resize": true}')
+    (tmp_path / "images/a").mkdir(parents=True)
+    image.new("RGB", sample("vit")["inputs"].shape[2:]).save(tmp_path / "images/a/1.png")
+    steps = [{"NormalizeImage": {"scale": 0.01, "mean": [0.1, 0.2, 0.3], "std": 0.5}}, "ToCHWImage"]
+    data = {"Train": {"dataset": {"name": "ImageFolder", "root": str(tmp_path / "images"), "transform_ops": steps}}}
+    train(recipe(tmp_path / "run", "vit", steps=1, pretrained=model, sections={"Data": data}))
+    assert convert(tmp_path / "run", tmp_path / "out") == 0
+    saved = json.loads((tmp_path / "out/preprocessor_config.json").read_text())
+    pixels = np.array([[0], [200]])
+    fed = (pixels * saved["rescale_factor"] - saved["image_mean"]) / saved["image_std"]
+    np.testing.assert_allclose(fed, (pixels * 0.01 - [0.1, 0.2, 0.3]) / 0.5, atol=1e-4)
+    assert saved["do_resize"]

@@ -176,6 +176,20 @@ def test_a_subclass_may_bring_its_own_loss(tmp_path):
     assert_figures([record], {key: [2 * values[0]] for key, values in expected("gpt2")["sgd"].items()})
 
 
+class Penalized(CausalLMModule):
+    def loss_from_output(self, output, batch):
+        loss = super().loss_from_output(output, batch)
+        return type(loss)(2 * loss.sum, loss.weight, loss.metrics)
+
+
+@pytest.mark.parametrize("module", ["DoubledLoss", "Penalized"])
+def test_perplexity_does_not_follow_a_loss_of_ones_own(tmp_path, module):
+    config = recipe(tmp_path, module=f"{__file__}:{module}")
+    result = engine_for(config, "eval").evaluate(valid_data_loader=build_dataloader(resolve(config).Data, "Train"))
+    plain = expected("gpt2")["sgd"]["loss"][0]
+    assert (result["loss"], math.log(result["perplexity"])) == pytest.approx((2 * plain, plain), rel=1e-5)
+
+
 def test_predictions_are_each_rows_loss(gpt):
     ids, logits = sample("gpt2")["inputs"], sample("gpt2")["logits"][0, :-1].astype(np.float64)
     losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), ids[0, 1:]]

@@ -116,3 +116,23 @@ def test_a_loss_function_that_would_go_unused_is_refused(tmp_path):
     module.loss_fn = paddle.nn.CrossEntropyLoss()
     with pytest.raises(ConfigError, match="would not use get_loss_fn"):
         EagerEngine(config, module)
+
+
+def test_a_reward_model_reads_a_chat_through_its_own_template_and_the_log_line_shows_the_reward(tmp_path, capsys):
+    folder = shutil.copytree(FIXTURES / "llama" / "model", tmp_path / "reward")
+    settings, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    weights["score.weight"] = weights.pop("lm_head.weight")[7:8]
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(settings | {"architectures": ["LlamaForSequenceClassification"]}))
+    (folder / "chat_template.jinja").write_text("{{ mood }}{% for m in messages %}[{{ m.content }}]{% endfor %}=")
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "a", "chat_template_kwargs": {"mood": "!"}}))
+    overrides = {"Model__reward": {"pretrained": str(folder)}, "Global__global_batch_size": 1, "Engine__max_steps": 1}
+    overrides["Data"] = {
+        "Train": {"dataset": {"name": "PromptDataset", "path": f"{tmp_path}/prompts.jsonl", "chat": True}}
+    }
+    config = rl_config(tmp_path / "run", Model__pretrained=str(FIXTURES / "llama" / "model"), **overrides)
+    EagerEngine(config, build_module(config), callbacks=[keep := Keep()]).fit()
+    llama, tokenizer = load_language_model(FIXTURES / "llama" / "model")
+    texts = (f"![a][{rollout.completion}]=" for rollout in keep.rollouts)
+    expected = np.mean([llama(paddle.to_tensor([tokenizer.encode(text)]))[0, -1, 7].item() for text in texts])
+    assert float(capsys.readouterr().out.partition(" reward: ")[2].split(",")[0]) == pytest.approx(expected, abs=1e-4)

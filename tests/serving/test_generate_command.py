@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from ppfleetx.cli.main import main
@@ -38,6 +40,7 @@ def test_a_full_context_is_reported_beside_the_text(notices):
         ([LLAMA], "--prompt"),
         ([LLAMA, "--prompt", "a", "--system", "s"], "needs --chat"),
         ([LLAMA, "--prompt", "a", "--top-p", "2"], "top_p"),
+        ([LLAMA, "--prompt", "a", "--chat", "--chat-template-kwargs", "a=b"], "not valid JSON"),
         ([LLAMA, "--prompt", "a", "--max-new-tokens", "-1"], "--max-new-tokens"),
         ([LLAMA, "--prompt", "a", "--device", "abacus"], "Set --device"),
         ([WITHOUT_TOKENIZER, "--prompt", "a"], "--tokenizer"),
@@ -48,3 +51,21 @@ def test_bad_input_exits_with_2(capsys, arguments, words):
     assert main(["generate", *arguments]) == 2
     printed = capsys.readouterr()
     assert (printed.out, words in printed.err) == ("", True)
+
+
+def test_a_chat_from_a_file_reaches_the_template_with_its_variables_and_stops_with_its_turn(tmp_path, monkeypatch):
+    _, tokenizer = fixture_model("llama")
+    tokenizer.backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "#"}')
+    end = tokenizer.decode([256], special_tokens=True)
+    turns = "{% for m in messages %}{{ m.content + end }}{% endfor %}".replace("+ end", f"+ '{end}'")
+    (tmp_path / "chat_template.jinja").write_text("{{ enable_thinking }}{{ tools[0].name if tools }}" + turns)
+    chat = {"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}], "tools": [{"name": "t"}]}
+    (tmp_path / "chat.json").write_text(json.dumps(chat))
+    asked = []
+    monkeypatch.setattr(Generator, "pieces", lambda _, completion: asked.append(completion) or ())
+    flags = ["--messages", str(tmp_path / "chat.json"), "--chat-template-kwargs", '{"enable_thinking": false}']
+    assert main(["generate", WITHOUT_TOKENIZER, "--tokenizer", str(tmp_path), *flags]) == 0
+    assert tokenizer.decode(asked[0].prompt_ids, special_tokens=True) == f"Falsethi{end}"
+    asked[0].advance(256, None)
+    assert asked[0].finish_reason == "stop"

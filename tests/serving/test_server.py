@@ -297,3 +297,17 @@ def test_a_busy_port_or_an_empty_key_is_reported_before_loading(capsys):
     assert "already in use" in capsys.readouterr().err
     assert main(["serve", "no/such/model", "--api-key", ""]) == 2
     assert "key is empty" in capsys.readouterr().err
+
+
+def test_a_chats_parts_nulls_and_variables_reach_the_template(local):
+    template = "{{ enable_thinking }}{% for m in messages %}|{{ m.content }}{{ m.tool_calls | length }}{% endfor %}"
+    tokenizer = type(local.tokenizer)(local.tokenizer.backend, {"chat_template": template})
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "a"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    extra = {"chat_template_kwargs": {"enable_thinking": False}, "return_token_ids": True}
+    with serving(Generator(fixture_model("llama")[0], tokenizer), max_queue=2) as client:
+        reply = client.chat.completions.create(model="tiny", messages=messages, max_tokens=1, extra_body=extra)
+    assert tokenizer.decode(reply.choices[0].prompt_token_ids) == "False|a0|1"

@@ -113,8 +113,11 @@ def _read_vocabulary_and_merges(folder: Path) -> Loaded:
     if kind == "Roberta":
         settings = {f"{name}_token": text for name, text in _ROBERTA_TOKENS.items()} | settings
     _completed(backend, settings, folder)
-    added = {token.content for token in backend.get_added_tokens_decoder().values()}
-    backend.add_special_tokens([one for one in USUAL_ENDS if one not in added and backend.token_to_id(one) is not None])
+    # The classes' default for each token that is not named, or what `Tokenizer` will take as the end.
+    usual = USUAL_ENDS[: 1 if settings.get("eos_token") else None]
+    end = next((one for one in usual if backend.token_to_id(one) is not None), None)
+    if end and kind != "Roberta" and backend.token_to_id(end) not in backend.get_added_tokens_decoder():
+        backend.add_special_tokens([end])
 
     def with_id(key: str) -> tuple[str, int]:
         text = _token(settings.get(key) or END_OF_TEXT, True).content
