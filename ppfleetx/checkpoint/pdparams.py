@@ -41,6 +41,18 @@ def load_arrays(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
+def whole_state_dict(path: Path, telltale: str) -> dict[str, np.ndarray] | None:
+    """That of a .pdparams file, or of a PaddleFleetX checkpoint of an unsplit model, if it has the name `telltale`."""
+    ranks = sorted(path.glob("mp_*_sharding_*_pp_*"))
+    if any(not rank.match("mp_00_sharding_*_pp_00") for rank in ranks):
+        raise CheckpointError(
+            f"{path} is split by tensor or pipeline parallelism. Such a checkpoint is read only for GPT."
+        )
+    file = path if path.is_file() else [*ranks, path][0] / "model.pdparams"
+    arrays = load_arrays(file) if file.suffix == ".pdparams" and file.is_file() else {}
+    return arrays if telltale in arrays else None
+
+
 def as_float32(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "u":  # Paddle stores bfloat16 as 16-bit integers.
         return (array.astype(np.uint32) << 16).view(np.float32)

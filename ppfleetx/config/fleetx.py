@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from collections.abc import Mapping
+from typing import Any, get_args
 
 from ppfleetx import log
 from ppfleetx.config.axes import data_ranks
 from ppfleetx.config.degrees import ranks_in_words
 from ppfleetx.config.derived import set_derived, value_at
 from ppfleetx.config.messages import as_mapping
-from ppfleetx.config.modules import has_own_module
+from ppfleetx.config.modules import MODULES, has_own_module
 from ppfleetx.config.schema import Config
+from ppfleetx.config.schema.data import MODES, GlueTask
 from ppfleetx.errors import ConfigError
 
+GPT2 = "openai-community/gpt2"
 _SAMPLER_BATCH = "Data.Train.sampler.batch_size"
+_PADDING = ("ErnieDataset", "ErnieSeqClsDataset", "MaskedLMDataset", "TextClassificationDataset", "GlueDataset")
 _OLDER_PLACES = {
     "Engine.mix_precision.enable": ("Engine.mix_precision", "use_pure_fp16"),
     "Distributed.virtual_pp_degree": ("Model", "virtual_pp_degree"),
@@ -27,7 +32,117 @@ def is_weights_file(source: Any) -> bool:
     return str(source).endswith((".pdparams", ".safetensors"))
 
 
-def move_fused_section(written: dict[str, Any]) -> None:
+def has_binary_head(config: Mapping[str, Any]) -> bool:
+    written = value_at(config, "Model.binary_head")
+    return bool(value_at(config, "Global.binary_head") if written is None else written)
+
+
+def translate(written: dict[str, Any]) -> None:
+    """Rewrite the names and forms of its recipes that we have others for. What is malformed is left to the schemas."""
+    _move_fused_section(written)
+    model = written["Model"] if isinstance(written.get("Model"), dict) else {}
+    name = model.get("module")
+    if isinstance(name, str) and name not in MODULES and (plain := name.removesuffix("Auto")) in MODULES:
+        log.notice(f"Model.module: {name} runs as {plain}. The layout is that of Distributed; nothing is searched for.")
+        name = model["module"] = plain
+        for key in ("loss", "metric"):  # One for both modes.
+            if isinstance(model.get(key), dict) and "name" in model[key]:
+                model[key] = {"train": model[key], "eval": dict(model[key])}
+    if isinstance(name, str) and name in MODULES:
+        _refuse_compression(written)
+        if written.pop("Tuning", None) is not None:
+            log.notice("Tuning has no effect: `ppfleetx plan` ranks layouts and recomputation without running them.")
+    for mode in MODES:
+        if isinstance(section := value_at(written, f"Data.{mode}"), dict):
+            _translate_loader(section, f"Data.{mode}")
+            if isinstance(section.get("dataset"), dict):
+                _translate_dataset(section["dataset"], f"Data.{mode}.dataset", model)
+
+
+def _refuse_compression(written: dict[str, Any]) -> None:
+    parts = {f"Compress.{name}": part for name, part in as_mapping(written.get("Compress"), "Compress").items()}
+    for key, part in {**parts, "Quantization": written.get("Quantization")}.items():
+        if part and not (isinstance(part, dict) and part.get("enable") is False):
+            raise ConfigError(
+                f"{key}: compression (quantization and pruning) is not implemented. Remove the section, or set its "
+                "enable to false, to run the uncompressed model."
+            )
+    for name in ("Compress", "Quantization"):
+        written.pop(name, None)
+
+
+def _translate_loader(section: dict[str, Any], key: str) -> None:
+    if section.pop("sample_split", None) is not None:
+        log.notice(f"{key}.sample_split has no effect: the module knows a batch's inputs from its labels.")
+    if "collate_fn" in section:
+        section["loader"] = {"collate_fn": section.pop("collate_fn"), **as_mapping(section.get("loader"), key)}
+    name = value_at(section, "loader.collate_fn.name") or value_at(section, "loader.collate_fn")
+    if name in ("ErnieCollateData", "DataCollatorWithPadding") and value_at(section, "dataset.name") in _PADDING:
+        log.notice(f"{key}.loader.collate_fn has no effect: in place of {name}, the dataset pads its own batches.")
+        del section["loader"]["collate_fn"]
+
+
+def _translate_dataset(dataset: dict[str, Any], key: str, model: Mapping[str, Any]) -> None:
+    def rename(older: str, name: str) -> None:
+        if (value := dataset.pop(older, None)) is not None and dataset.get(name) is None:
+            dataset[name] = value
+        elif value not in (None, dataset.get(name)):
+            log.notice(f"{key}.{older} has no effect, because {key}.{name} is set.")
+
+    name = dataset.get("name")
+    if name in get_args(GlueTask):
+        dataset.update(name="GlueDataset", task=name)
+        rename("max_length", "max_seq_len")
+    elif name == "ErnieDataset":
+        rename("max_seq_length", "max_seq_len")
+    elif name == "ErnieSeqClsDataset":
+        dataset["name"] = "TextClassificationDataset"
+        if dataset.get("path") is None and _is_paddlenlp_name(dataset.get("dataset_type")):
+            log.notice(
+                f"{key}.dataset_type: nothing is fetched from PaddleNLP. Name a folder of train.tsv and dev.tsv."
+            )
+        rename("dataset_type", "path")
+    if name in ("ErnieDataset", "ErnieSeqClsDataset") and dataset.get("tokenizer_type") is not None:
+        is_absent = _is_paddlenlp_name(dataset["tokenizer_type"])
+        if model.get("tokenizer") or (
+            is_absent and model.get("pretrained") and not is_weights_file(model["pretrained"])
+        ):
+            log.notice(f"{key}.tokenizer_type has no effect: the model's tokenizer is used.")
+            del dataset["tokenizer_type"]
+        elif is_absent and dataset.get("tokenizer") is None:
+            log.notice(f"{key}.tokenizer_type: nothing is fetched from PaddleNLP. Name a folder with its vocab.txt.")
+        rename("tokenizer_type", "tokenizer")
+
+
+def _is_paddlenlp_name(name: Any) -> bool:
+    return isinstance(name, str) and "/" not in name and not os.path.exists(name)
+
+
+def weights_at(prefix: str) -> str:
+    """The recipes name a .pdparams file without its ending. A folder or a hub name stays as it is."""
+    path = os.path.expanduser(prefix)
+    is_missing = prefix.startswith((".", "/", "~")) and not os.path.exists(path) and not is_weights_file(prefix)
+    return f"{prefix}.pdparams" if is_missing or os.path.isfile(f"{path}.pdparams") else prefix
+
+
+def name_pretrained_files(config: Config) -> None:
+    model = config.Model
+    if model.get("module") == "GeneralClsModule" and (prefix := value_at(model, "model.pretrained.prefix_path")):
+        if model.get("pretrained") is None:
+            set_derived(config, "Model.pretrained", weights_at(prefix))
+        else:
+            log.notice("Model.model.pretrained.prefix_path has no effect, because Model.pretrained is set.")
+    elif model.get("module") == "GPTFinetuneModule":
+        if model.get("pretrained"):
+            model.pretrained = weights_at(model.pretrained)
+        if model.get("tokenizer") is None and is_weights_file(model.get("pretrained") or ".pdparams"):
+            names = [value_at(config, f"Data.{mode}.dataset.tokenizer") for mode in MODES]
+            if not any(names):
+                log.notice(f"Model.tokenizer is not set, so it is {GPT2}, as in PaddleFleetX.")
+                set_derived(config, "Model.tokenizer", GPT2)
+
+
+def _move_fused_section(written: dict[str, Any]) -> None:
     """The vision recipes have a section for this one key."""
     if not isinstance(written.get("Fused"), dict) or list(written["Fused"]) != ["tensor_fusion"]:
         return

@@ -20,6 +20,7 @@ from ppfleetx.config.schema.engine import EarlyStoppingKeys, PrecisionKeys, Prof
 from ppfleetx.config.schema.optimizer import ViTScheduleKeys
 from ppfleetx.config.schema.serving import GenerationKeys, OfflineEvalKeys
 
+_CORPORA = ("GPTDataset", "ErnieDataset")
 Idle = Iterator[tuple[str, str]]
 """Keys, each with the end of the sentence "KEY has no effect"."""
 
@@ -98,6 +99,11 @@ def _module(config: Config, module: str) -> Idle:
     if model.get("use_flash_attn") and model.get("attn_implementation") not in (None, "flash", "flash_attention_2"):
         yield "Model.use_flash_attn", "while Model.attn_implementation is set"
 
+    if config.Global.binary_head is not None and module not in ("MaskedLMModule", "ErnieModule"):
+        yield "Global.binary_head", f"on {module}: only masked-language pretraining has that head"
+    elif config.Global.binary_head is not None and model.get("binary_head") not in (None, config.Global.binary_head):
+        yield "Global.binary_head", "while Model.binary_head is set"
+
     if module != "GPTGenerationModule":
         if _changed(config, "Generation", GenerationKeys):
             yield "Generation", f"on {module}: only GPTGenerationModule reads it"
@@ -119,17 +125,17 @@ def _module(config: Config, module: str) -> Idle:
 
 def _data(config: Config) -> Idle:
     training = config.Data.get("Train")
-    if training is None or training.dataset.name != "GPTDataset" or training.dataset.mode != "Train":
+    if training is None or (name := training.dataset.name) not in _CORPORA or training.dataset.mode != "Train":
         return
     if config.Engine.num_train_epochs is not None and config.Engine.run_mode == "step":
-        yield "Engine.num_train_epochs", "in step mode, where GPTDataset repeats until Engine.max_steps"
+        yield "Engine.num_train_epochs", f"in step mode, where {name} repeats until Engine.max_steps"
     if not is_derived(config, "Data.Train.sampler.seed") and training.sampler.seed != training.dataset.seed:
-        yield "Data.Train.sampler.seed", "on GPTDataset, which is shuffled by Data.Train.dataset.seed"
+        yield "Data.Train.sampler.seed", f"on {name}, which is shuffled by Data.Train.dataset.seed"
 
 
 def notice_shared_documents(data: AttrDict) -> None:
     """Each section has its own `split`, and one that is changed alone lets the evaluation see training text."""
-    datasets = {mode: data[mode].dataset for mode in MODES if value_at(data, f"{mode}.dataset.name") == "GPTDataset"}
+    datasets = {mode: data[mode].dataset for mode in MODES if value_at(data, f"{mode}.dataset.name") in _CORPORA}
     training = datasets.pop("Train", None)
     if training is None:
         return

@@ -22,6 +22,7 @@ from ppfleetx.config.ineffective import notice_idle_in_module
 from ppfleetx.config.messages import as_mapping, check, inner_schema, schema_named, unknown_key
 from ppfleetx.config.naming import OWN_CODE_HINT, is_users_own, load_named
 from ppfleetx.config.schema import Config
+from ppfleetx.config.schema.encoders import MaskedLMKeys, SequenceClassificationKeys
 from ppfleetx.config.schema.model import ClassifierKeys, LanguageKeys, ModelKeys, OwnModelKeys
 from ppfleetx.config.schema.posttrain import DistillKeys, GRPOKeys, PPOKeys
 from ppfleetx.errors import ConfigError, nearest, suggestion
@@ -41,12 +42,20 @@ MODULES = {
     "GPTGenerationModule": BuiltIn("models.tasks.text_generation", LanguageKeys),
     "GPTEvalModule": BuiltIn("models.tasks.offline_eval", LanguageKeys),
     "GeneralClsModule": BuiltIn("models.tasks.image_classification", ClassifierKeys),
+    "MaskedLMModule": BuiltIn("models.tasks.masked_lm", MaskedLMKeys),
+    "ErnieModule": BuiltIn("models.tasks.masked_lm", MaskedLMKeys),
+    "SequenceClassificationModule": BuiltIn("models.tasks.sequence_classification", SequenceClassificationKeys),
+    "ErnieSeqClsModule": BuiltIn("models.tasks.sequence_classification", SequenceClassificationKeys),
+    "GPTFinetuneModule": BuiltIn("models.tasks.sequence_classification", SequenceClassificationKeys),
     "DistillModule": BuiltIn("posttrain.distill", DistillKeys),
     "GRPOModule": BuiltIn("posttrain.rl", GRPOKeys),
     "PPOModule": BuiltIn("posttrain.rl", PPOKeys),
 }
 # Places under ppfleetx.models. A family that adds `Model` keys has them as `Keys` in its folder's __init__.py.
 FAMILIES = {
+    "BERT": "bert.model:BERT",
+    "ERNIE": "bert.model:ERNIE",
+    "Ernie": "bert.model:ERNIE",
     "GPT": "gpt.model:GPT",
     "GPT-cn": "gpt.model:GPT",
     "Llama": "llama.model:Llama",
@@ -61,9 +70,9 @@ FAMILIES_VARIABLE = "PPFLEETX_FAMILIES"
 
 _OWN_MODULE = "Write it as a module of your own, and name it as path/file.py:Class."
 REFUSED_MODULES: dict[str, str] = {
-    "ErnieModule": f"ERNIE is not implemented. {_OWN_MODULE}",
-    "ErnieSeqClsModule": f"ERNIE is not implemented. {_OWN_MODULE}",
-    "GPTFinetuneModule": "Its GLUE tasks are not implemented. To fine-tune on text, use GPTModule with JsonlDataset.",
+    "ImagenModule": f"Imagen is not implemented. {_OWN_MODULE}",
+    "MOCOModule": f"MoCo is not implemented. {_OWN_MODULE}",
+    "MOCOClsModule": f"MoCo is not implemented. {_OWN_MODULE}",
     "MoEModule": f"Mixtures of experts are not implemented. {_OWN_MODULE}",
 }
 

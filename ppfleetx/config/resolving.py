@@ -92,7 +92,7 @@ class Resolver:
         """The keys that were passed on as they are, because the user's own code defines them."""
 
     def resolve(self, world_size: int | None, one_process: bool) -> Config:
-        fleetx.move_fused_section(self.written)
+        fleetx.translate(self.written)
         if one_process:
             _drop_layout(self.written)
         forget_derived(self.written)
@@ -108,6 +108,7 @@ class Resolver:
         self._optimizer()
         config = self.config
         fleetx.take_from_older_places(config, self.written)
+        fleetx.name_pretrained_files(config)
         self._run_length()
         self._monitor()
 
@@ -188,6 +189,7 @@ class Resolver:
             if is_users_own(dataset["name"]):
                 continue
             filled = {"mode": mode, "seed": seed, "tokenizer": model.get("tokenizer") or folder}
+            filled["binary_head"] = fleetx.has_binary_head(self.config)
             for name, value in filled.items():
                 key = f"{section}.dataset.{name}"
                 if name in dataset and value_at(self.written, key) is None:

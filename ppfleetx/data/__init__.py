@@ -7,12 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ppfleetx.data.build import build_dataloader as build_dataloader
+    from ppfleetx.data.datasets.cifar import CIFAR10 as CIFAR10
+    from ppfleetx.data.datasets.classification import GlueDataset as GlueDataset
+    from ppfleetx.data.datasets.classification import TextClassificationDataset as TextClassificationDataset
     from ppfleetx.data.datasets.collate import gpt_collate_fn as gpt_collate_fn
     from ppfleetx.data.datasets.distill import DistillDataset as DistillDataset
     from ppfleetx.data.datasets.gpt import GPTDataset as GPTDataset
     from ppfleetx.data.datasets.images import GeneralClsDataset as GeneralClsDataset
     from ppfleetx.data.datasets.images import ImageFolder as ImageFolder
     from ppfleetx.data.datasets.jsonl import JsonlDataset as JsonlDataset
+    from ppfleetx.data.datasets.masked import ErnieDataset as ErnieDataset
+    from ppfleetx.data.datasets.masked import MaskedLMDataset as MaskedLMDataset
     from ppfleetx.data.datasets.prompts import PromptDataset as PromptDataset
     from ppfleetx.data.loading.language_batch import LanguageBatch as LanguageBatch
     from ppfleetx.data.loading.loader import Loader as Loader
@@ -28,6 +33,11 @@ _HOMES = {
     "ImageFolder": "datasets.images",
     "JsonlDataset": "datasets.jsonl",
     "LanguageBatch": "loading.language_batch",
+    "CIFAR10": "datasets.cifar",
+    "GlueDataset": "datasets.classification",
+    "TextClassificationDataset": "datasets.classification",
+    "ErnieDataset": "datasets.masked",
+    "MaskedLMDataset": "datasets.masked",
     "Loader": "loading.loader",
     "PromptDataset": "datasets.prompts",
     "Tokenizer": "text.tokenizer",

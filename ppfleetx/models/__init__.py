@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from ppfleetx.models.tasks.image_classification import GeneralClsModule as GeneralClsModule
     from ppfleetx.models.tasks.language_modeling import CausalLMModule as CausalLMModule
     from ppfleetx.models.tasks.language_modeling import GPTModule as GPTModule
+    from ppfleetx.models.tasks.masked_lm import MaskedLMModule as MaskedLMModule
+    from ppfleetx.models.tasks.sequence_classification import (
+        SequenceClassificationModule as SequenceClassificationModule,
+    )
 
 _FILES = {
     "Llama": "llama.model",
@@ -20,6 +24,8 @@ _FILES = {
     "GPTModule": "tasks.language_modeling",
     "GeneralClsModule": "tasks.image_classification",
     "LanguageSpec": "common.spec",
+    "MaskedLMModule": "tasks.masked_lm",
+    "SequenceClassificationModule": "tasks.sequence_classification",
     "build_module": "build",
     "register_family": "registry",
 }

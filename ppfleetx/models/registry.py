@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -62,6 +63,14 @@ class Family(ABC):
     @abstractmethod
     def weight_map(self) -> WeightMap:
         """Their tensors for each of our weights."""
+
+    def current_name(self, stored: str) -> str:
+        """Transformers' name for a tensor that its older releases stored under this one."""
+        return stored
+
+    def as_stored(self, names: Collection[str]) -> Family:
+        """The spec with any further parts that a file with these tensors holds."""
+        return self
 
     def why_unconvertible(self) -> str | None:
         """The end of a sentence about a model that transformers has no class for."""

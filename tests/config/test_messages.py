@@ -41,7 +41,7 @@ JSONL = "Data:\n  Train:\n    dataset:\n      name: JsonlDataset\n"
         ("Profiler:\n  scheduler: [5, 1]", 2, "a later step"),
         ("Model:\n  module: GPTModul", 2, "Did you mean GPTModule?"),
         ("Model:\n  modul: GPTModule", 2, "Did you mean module?"),
-        ("Model:\n  module: ErnieModule\nGlobal: {binary_head: true}", 2, "ErnieModule is not available"),
+        ("Model:\n  module: MOCOModule\nGlobal: {queue: true}", 2, "MOCOModule is not available"),
         ("Model:\n  module: GPTModule\n  hiden_size: 8", 3, "Did you mean hidden_size?"),
         ("Data:\n  train:\n    dataset: {name: JsonlDataset}", 2, "Did you mean Train?"),
         ("Data:\n  Train:\n    datset: {}", 3, "Did you mean dataset?"),

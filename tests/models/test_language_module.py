@@ -246,7 +246,7 @@ def test_data_from_another_tokenizer_is_refused(gpt):
         ({"use_recompute": True, "no_recompute_layers": [2]}, "layers are 0 to 1"),
         ({"pretrained": folder("llama"), "name": "GPT"}, "is a Llama"),
         ({"pretrained": folder("vit")}, "GeneralClsModule"),
-        ({"module": "ErnieModule"}, "ERNIE"),
+        ({"module": "ImagenModule"}, "Imagen"),
     ],
 )
 def test_a_model_that_cannot_be_is_refused(tmp_path, keys, message):

@@ -66,7 +66,7 @@ def test_the_oldest_spelling_of_scaling_and_an_unused_window(tmp_path):
     ("fixture", "changes"),
     [
         ("gpt2", {"model_type": "mistral"}),
-        ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}),
+        ("gpt2", {"architectures": ["GPT2ForTokenClassification"]}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
         ("gpt2", {"scale_attn_weights": False}),
         ("gpt2", {"add_cross_attention": True}),

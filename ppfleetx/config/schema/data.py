@@ -104,6 +104,85 @@ class GPTDatasetKeys(Section):
         return self
 
 
+_MASKED = "The share of the tokens that are predicted."
+_NGRAMS = "The most words in one masked span. A span of n words has the odds 1/n."
+
+
+class MaskedLMDatasetKeys(RowsKeys):
+    """Rows of text or token ids for masked-language pretraining."""
+
+    name: str = "MaskedLMDataset"
+    max_seq_len: int = Field(512, ge=3, description="Longer rows are cut to this many tokens, and counted in the log.")
+    masked_lm_prob: float = Field(0.15, gt=0, le=1, description=_MASKED)
+    whole_words: bool = Field(False, description="Mask all pieces of a word together. Otherwise each counts as a word.")
+    max_ngrams: int = Field(1, ge=1, le=512, description=_NGRAMS)
+    tokenizer: str | None = Field(None, description=_TOKENIZER)
+    seed: int = Field(1024, description="Seeds the masks. By default `Global.seed`.")
+
+
+class ErnieDatasetKeys(Section):
+    """Pieces of a tokenized corpus's documents, with whole words masked."""
+
+    without_effect: ClassVar[dict[str, str]] = {
+        "num_samples": "the data repeats for as long as the run needs it",
+        "share_folder": "no index is written",
+    }
+
+    name: str = "ErnieDataset"
+    input_dir: str = Field(description="A corpus, as its folder or its prefix.")
+    split: list[NonNegativeFloat] = Field(
+        [949.0, 50.0, 1.0], min_length=1, max_length=3, description="Shares of documents for Train, Eval and Test."
+    )
+    max_seq_len: int = Field(512, ge=16, description="The most tokens in a sample.")
+    masked_lm_prob: float = Field(0.15, gt=0, le=1, description=_MASKED)
+    short_seq_prob: float = Field(0.1, ge=0, le=1, description="The share of samples that get a random, lower limit.")
+    max_ngrams: int = Field(3, ge=1, le=512, description=_NGRAMS)
+    favor_longer_ngram: bool = Field(False, description="Give the longest span the odds of the shortest, and so on.")
+    binary_head: bool = Field(False, description="Make pairs for `Model.binary_head`. By default as that key says.")
+    tokenizer: str | None = Field(None, description="The corpus's tokenizer, if it has none beside it.")
+    mode: Mode = Field("Train", description=_FILLED_IN)
+    seed: int = Field(1024, description="Seeds the order and the masks. By default `Global.seed`.")
+
+    @field_validator("split")
+    @classmethod
+    def _check_shares(cls, split: list[float]) -> list[float]:
+        if not any(split):
+            raise ValueError("must have a share above 0")
+        return split
+
+
+class TextClassificationDatasetKeys(RowsKeys):
+    """Rows of a text, or a pair of texts, with a class or a score."""
+
+    name: str = "TextClassificationDataset"
+    max_seq_len: int = Field(512, ge=1, description="Longer rows are cut to this, a pair from its longer text.")
+    tokenizer: str | None = Field(None, description=_TOKENIZER)
+
+
+GlueTask = Literal["CoLA", "SST2", "MRPC", "QQP", "STSB", "MNLI", "QNLI", "RTE", "WNLI"]
+
+
+class GlueDatasetKeys(Section):
+    """One of GLUE's tasks, from its unpacked folder."""
+
+    name: str = "GlueDataset"
+    task: GlueTask = Field(description="It is also accepted as the dataset's `name`.")
+    root: str = Field(description="The task's folder.")
+    split: str | None = Field(None, description="A file's name without `.tsv`. By default `train`, `dev` or `test`.")
+    max_seq_len: int = Field(128, ge=1, description="Longer rows are cut to this, a pair from its longer text.")
+    tokenizer: str | None = Field(None, description=_TOKENIZER)
+    mode: Mode = Field("Train", description=_FILLED_IN)
+
+
+class CIFAR10Keys(Section):
+    """CIFAR-10's Python release."""
+
+    name: str = "CIFAR10"
+    root: str = Field(description="The folder cifar-10-batches-py.")
+    mode: Literal["train", "test"] | Mode = Field("Train", description="By default `train` in Train, else `test`.")
+    transform_ops: Transforms = None
+
+
 class GeneralClsDatasetKeys(Section):
     """Images listed in a text file with their labels."""
 
@@ -165,6 +244,11 @@ DATASETS: dict[str, type[BaseModel]] = {
     "PromptDataset": PromptDatasetKeys,
     "DistillDataset": DistillDatasetKeys,
     "GPTDataset": GPTDatasetKeys,
+    "MaskedLMDataset": MaskedLMDatasetKeys,
+    "ErnieDataset": ErnieDatasetKeys,
+    "TextClassificationDataset": TextClassificationDatasetKeys,
+    "GlueDataset": GlueDatasetKeys,
+    "CIFAR10": CIFAR10Keys,
     "GeneralClsDataset": GeneralClsDatasetKeys,
     "ImageFolder": ImageFolderKeys,
 }

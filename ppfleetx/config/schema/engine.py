@@ -66,6 +66,8 @@ class GlobalKeys(Section):
     """One rank's peak rate in this precision, for MFU. By default a known GPU's, or one measured on a CPU."""
     flags: dict[str, Any] = Field(default_factory=dict)
     """Paddle's `FLAGS_*` settings."""
+    binary_head: bool | None = None
+    """The older place of `Model.binary_head`."""
 
     @field_validator("device")
     @classmethod
@@ -79,13 +81,16 @@ class GlobalKeys(Section):
 class PrecisionKeys(Section):
     """Mixed precision. Weights and gradient sums stay in float32."""
 
-    without_effect: ClassVar[dict[str, str]] = {"use_main_grad": "gradients are always summed in float32"}
+    without_effect: ClassVar[dict[str, str]] = {
+        "use_main_grad": "gradients are always summed in float32",
+        "use_fp16_guard": "the two lists decide which operators run in half precision",
+    }
 
     enable: bool = False
     """Whether to compute in `dtype`."""
     dtype: Literal["float16", "bfloat16"] = "float16"
     """The half-precision type. Only float16 needs loss scaling."""
-    level: Literal["O1", "O2"] = "O2"
+    level: Annotated[Literal["O1", "O2"], BeforeValidator(lambda level: str(level).upper())] = "O2"
     """O1 casts the operators on the white list; O2 casts all but those on the black list."""
     scale_loss: PositiveFloat = 32768.0
     """The first loss scale."""

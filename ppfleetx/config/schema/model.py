@@ -201,6 +201,15 @@ class LanguageKeys(ModelKeys):
         return self
 
 
+class ViTWeightsKeys(Section):
+    """The older form of `Model.pretrained`."""
+
+    prefix_path: str
+    """A .pdparams file without that ending."""
+    finetune: bool | None = None
+    """Leave out the pretrained head. The new classifier starts at zero."""
+
+
 class ViTKeys(Section):
     """The sizes of a vision transformer."""
 
@@ -253,6 +262,7 @@ class ViTKeys(Section):
     """Dropout on attention weights."""
     drop_path_rate: Probability | None = None
     """The chance that a sample skips a branch of the last block. It rises from 0 at the first."""
+    pretrained: ViTWeightsKeys | None = None
 
 
 class ClassLossKeys(Section):

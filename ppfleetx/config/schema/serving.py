@@ -16,6 +16,7 @@ class GenerationKeys(Section):
         "use_cache": "decoding always uses a cache",
         "use_topp_sampling": "top_p needs no operator of its own",
         "inference": "the same decoding serves a model and its export",
+        "early_finish": "a text always ends at its end-of-text token",
         "bos_token_id": "a prompt is continued as it is",
         "pad_token_id": "short results are padded with the end-of-text token",
         "eos_token_id": "the end-of-text token comes from the model and its tokenizer",

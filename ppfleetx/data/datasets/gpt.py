@@ -130,15 +130,15 @@ class _Windows:
 
 
 def _token_bounds(corpus: Corpus, split: Sequence[float]) -> list[int]:
-    documents = _cut(corpus.documents, split)
+    documents = cut_by_shares(corpus.documents, split)
     bounds = corpus.token_offsets(documents)
     if any(split[which] and documents[which] == documents[which + 1] for which in (0, 1)):
         log.notice(f"{corpus.path} has too few documents ({corpus.documents}) to split by, so it is split by tokens.")
-        return _cut(len(corpus.tokens), split)
+        return cut_by_shares(len(corpus.tokens), split)
     return bounds
 
 
-def _cut(count: int, split: Sequence[float]) -> list[int]:
+def cut_by_shares(count: int, split: Sequence[float]) -> list[int]:
     """Four bounds for three ranges. The first range absorbs the rounding, as in PaddleFleetX."""
     ends = list(itertools.accumulate(round(share / sum(split) * count) for share in split))
     return [0, *(max(end + count - ends[-1], 0) for end in ends)]

@@ -84,6 +84,16 @@ class Corpus:
             )
         return offsets
 
+    def sentences_and_documents(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each starts, and where the last ends. Only an ERNIE corpus has several sentences in a document."""
+        self.token_offsets([])
+        with _reading(self._index), np.load(self._index) as index:
+            sentences = np.append(0, np.cumsum(index["lens"], dtype=np.int64))
+            firsts = index["docs"] if "docs" in index else np.arange(len(sentences))
+            if firsts.dtype.kind not in "iu" or (np.diff(firsts, prepend=0, append=self.documents) < 0).any():
+                raise ValueError("its `docs` do not count its sentences")
+        return sentences, sentences[firsts]
+
 
 class CorpusWriter:
     """Writes both files as the tokens come."""

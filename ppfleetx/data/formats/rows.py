@@ -95,7 +95,7 @@ class Rows:
             raise DataError('Give the rows of one split, such as dataset["train"], with no `split` or `subset`.')
         else:
             self._given, self.name = path, "The data"
-        if (header or quoted is not None) and not any(data_suffix(file) in DELIMITED for file in self.files):
+        if (header or quoted is not None) and not any(map(self._is_delimited, self.files)):
             raise ConfigError(f"header and quoted are for .csv and .tsv files, and {self.name} has none. Remove them.")
 
     @property
@@ -134,7 +134,7 @@ class Rows:
             yield from ((f"row {number}", row, False) for number, row in enumerate(_given_rows(self._given), 1))
         for file in self.files:
             suffix, empty = data_suffix(file), True
-            is_table = suffix in DELIMITED and not _holds_json(file)
+            is_table = self._is_delimited(file) and not _holds_json(file)
             if is_table:
                 wanted = [*self._known, *self._columns.values()]
                 rows = tables.read_delimited(file, wanted, self._header, self._quoted, advance)
@@ -145,6 +145,10 @@ class Rows:
                 yield f"{file}, {'row' if suffix in ARROW else 'line'} {number}", row, is_table
             if empty:
                 raise DataError(f"{file} is empty: it has no rows.")
+
+    def _is_delimited(self, file: str) -> bool:
+        """Corpora such as MRPC name their tables .txt. `quoted` says that such a file is one."""
+        return data_suffix(file) in DELIMITED or (data_suffix(file) == ".txt" and self._quoted is not None)
 
     def _recognise(self, place: str, given: dict[str, Any], is_table: bool) -> Row:
         fields = self._renamed(given, fold=False)

@@ -46,7 +46,7 @@ def read_delimited(
     head = [(number, line) for number, line in seen if line.strip()]
     if not head:
         return
-    is_tsv = data_suffix(path) == ".tsv"
+    is_tsv = data_suffix(path) != ".csv"
     first, delimiter = _find_header(path, head, {fold(name) for name in wanted}, header, is_tsv)
     if quoted is None:
         quoted = delimiter != "\t" or not Path(path).expanduser().is_file() or _is_quoted(path, first)

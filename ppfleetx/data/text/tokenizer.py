@@ -43,7 +43,7 @@ class Tokenizer:
         tokenizer = cls.load_if_present(source)
         if tokenizer is None:
             raise DataError(
-                f"{source} has no tokenizer: neither tokenizer.json, nor vocab.json with merges.txt. "
+                f"{source} has no tokenizer: neither tokenizer.json, nor vocab.json with merges.txt, nor vocab.txt. "
                 "Name another, as Model.tokenizer in a config."
             )
         return tokenizer

@@ -25,6 +25,7 @@ FILES = (
     "config.json",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
 )
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _QWEN2_WORDS = (
@@ -39,6 +40,7 @@ _ROBERTA_TOKENS = {
     "pad": "<pad>",
     "mask": "<mask>",
 }
+_BERT_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
 _CLASS_OF_MODEL = {
     **dict.fromkeys(("gpt2", "gpt_neo", "gptj", "opt"), "GPT2"),
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2"),
@@ -65,8 +67,13 @@ def read_folder(folder: Path) -> Loaded | None:
         backend, settings = read_file(folder / "tokenizer.json")
     elif has_merges:
         backend, settings = _read_vocabulary_and_merges(folder)
+    elif (folder / "vocab.txt").is_file():
+        backend, settings = _read_word_pieces(folder)
     else:
         return None
+    if isinstance(backend.normalizer, normalizers.BertNormalizer) and "tokenizer_class" not in settings:
+        # Transformers takes the class from the model, and a plain one would neither pad nor give token types.
+        settings = {"tokenizer_class": "BertTokenizer", "do_lower_case": backend.normalizer.lowercase} | settings
     model_end = _read_json(folder / "config.json").get("eos_token_id")
     if not settings.get("eos_token") and isinstance(model_end, int) and model_end in backend.get_added_tokens_decoder():
         settings["eos_token"] = backend.id_to_token(model_end)
@@ -86,6 +93,29 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises no narrower class.
         raise DataError(f"{path} is not a Hugging Face tokenizer.json: {error}") from None
+
+
+def _read_word_pieces(folder: Path) -> Loaded:
+    """BERT's and ERNIE's vocab.txt."""
+    settings = _BERT_TOKENS | _read_settings(folder)
+    named = settings.pop("tokenizer_class", None) or "BertTokenizer"
+    vocabulary = {piece: index for index, piece in enumerate(read_text(folder / "vocab.txt").rstrip("\n").split("\n"))}
+    unknown, first, last = (_token(settings[f"{name}_token"], True).content for name in ("unk", "cls", "sep"))
+    is_berts = str(named).removesuffix("Fast") in ("BertTokenizer", "ErnieTokenizer", "DistilBertTokenizer")
+    if not (is_berts and settings.get("do_basic_tokenize", True) and {unknown, first, last} <= vocabulary.keys()):
+        raise DataError(
+            f"{folder} has no tokenizer.json, and its vocab.txt is not that of a BertTokenizer with {unknown}, {first} "
+            f"and {last}. Load it in transformers, and call save_pretrained."
+        )
+    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=unknown))
+    backend.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), tokenizers.decoders.WordPiece()
+    backend.post_processor = processors.BertProcessing((last, vocabulary[last]), (first, vocabulary[first]))
+    return _completed(backend, settings, folder)
 
 
 def _read_vocabulary_and_merges(folder: Path) -> Loaded:

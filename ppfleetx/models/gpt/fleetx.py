@@ -15,6 +15,7 @@ from ppfleetx.errors import CheckpointError
 from ppfleetx.log import notice
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.gpt.model import GPT
+from ppfleetx.models.hf.resizing import grow_vocabulary
 from ppfleetx.models.hf.weight_names import (
     BlockNames,
     Piece,
@@ -53,7 +54,7 @@ def is_fleetx_checkpoint(path: Path) -> bool:
 
 
 def fleetx_weights(path: Path, spec: LanguageSpec) -> TensorSource:
-    """Under our names. The token table has the rows that the checkpoint has, or fewer if the rest are its padding."""
+    """Under our names. The token table may differ from the checkpoint's by its padding."""
     if not isinstance(spec, GPT) or not spec.tie_word_embeddings:
         raise CheckpointError(f"{path} is a PaddleFleetX checkpoint, which fits only a GPT with tied embeddings.")
     ranks = _read_ranks(path)
@@ -63,9 +64,13 @@ def fleetx_weights(path: Path, spec: LanguageSpec) -> TensorSource:
     if abs(rows - spec.vocab_size) >= 128 * len(ranks):
         rows = spec.vocab_size
     table = _weight_map(spec, rows)
+    if score := stored.shapes().get("score.weight"):  # Of a classifier.
+        table["score.weight"] = [Piece("score.weight", score)]
     check_shapes(stored.shapes(), their_shapes(table), str(path), "the Model section")
     weights = assemble(table, stored)
-    if rows > spec.vocab_size:
+    if rows < spec.vocab_size:
+        grow_vocabulary(weights, "embeddings.tokens.weight", stored, _TOKENS, spec.vocab_size)
+    elif rows > spec.vocab_size:
         notice(f"{path}: tokens {spec.vocab_size} to {rows - 1} lie beyond Model.vocab_size, and are left out.")
         weights.take("embeddings.tokens.weight", stored, _TOKENS, (spec.vocab_size, spec.hidden_size))
     return weights

@@ -26,7 +26,8 @@ _DESCRIPTIVE = frozenset(
     """
     architectures model_type dtype torch_dtype transformers_version transformers.js_config use_cache return_dict
     bos_token_id eos_token_id pad_token_id sep_token_id unk_token_id decoder_start_token_id tokenizer_class
-    id2label label2id num_labels task_specific_params finetuning_task prefix output_attentions output_hidden_states
+    id2label label2id num_labels problem_type task_specific_params finetuning_task prefix output_attentions
+    output_hidden_states
     output_past output_scores torchscript use_bfloat16 tf_legacy_loss gradient_checkpointing is_decoder
     chunk_size_feed_forward attn_implementation unsloth_version unsloth_fixed max_length min_length do_sample
     early_stopping num_beams num_beam_groups diversity_penalty temperature top_k top_p typical_p repetition_penalty
@@ -79,6 +80,16 @@ class PublishedConfig:
     def activation(self, key: str, default: str) -> str:
         value = self.take(key, default)
         return ACTIVATIONS[value] if value in list(ACTIVATIONS) else self.refuse(key, value, ", ".join(ACTIVATIONS))
+
+    def classes(self) -> int:
+        """A classifier's outputs. Their names stay among the keys that are written back."""
+        labels = self.peek("id2label") or {}
+        if not isinstance(labels, dict) or set(labels) != set(map(str, range(len(labels)))):
+            self.wrong("id2label", labels, "a name for each class, counted from 0")
+        count = self.count("num_labels", len(labels) or 2)
+        if len(labels) != count:
+            self._left["id2label"] = {str(index): f"LABEL_{index}" for index in range(count)}
+        return count
 
     def only(self, key: str, *allowed: Any) -> None:
         """An option that we implement at these values alone."""

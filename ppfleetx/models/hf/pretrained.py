@@ -30,6 +30,7 @@ from ppfleetx.errors import CheckpointError, ConfigError, UserError
 from ppfleetx.fileio import read_text
 from ppfleetx.log import notice
 from ppfleetx.models.common.blocks import written
+from ppfleetx.models.common.classifier import ClassifierSpec, classifier_name
 from ppfleetx.models.common.lora import merged
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.gpt.fleetx import is_fleetx_checkpoint
@@ -44,8 +45,8 @@ _HEAD = "lm_head.weight"
 
 def config_file(spec: Family, **changes: Any) -> bytes:
     """The model's config.json, from which both `Pretrained` and transformers get it back."""
-    config = spec.carried | spec.write_config() | changes
-    config |= {"model_type": spec.model_type, "architectures": [spec.architectures[0]]}
+    names = {"model_type": spec.model_type, "architectures": [spec.architectures[0]]}
+    config = spec.carried | names | spec.write_config() | changes
     if isinstance(spec, LanguageSpec):
         # Where these are missing, transformers takes ids from the vocabulary of the architecture's first model.
         ends = list(spec.eos_ids)
@@ -70,7 +71,7 @@ class Pretrained:
         self.side_files = {
             name: read_text(path).encode() for name in _SIDE_FILES if (path := self.folder / name).is_file()
         }
-        self.spec: Family = _family_of(config, scoring).from_config(config)
+        self.spec: Family = _read_spec(config, scoring)
         if "generation_config.json" in self.side_files and isinstance(self.spec, LanguageSpec):
             ends = token_ids(read_object(self.folder / "generation_config.json", CheckpointError).get("eos_token_id"))
             self.spec = dataclasses.replace(self.spec, eos_ids=tuple(dict.fromkeys(self.spec.eos_ids + ends)))
@@ -97,19 +98,23 @@ class Pretrained:
             check_shapes(weights.shapes(), our_shapes(table), str(self.folder), "its config.json")
             return weights
         stored = self._stored_tensors(table)
+        table |= self.spec.as_stored(stored.shapes()).weight_map()
         check_shapes(stored.shapes(), their_shapes(table), self.source, "its config.json")
         return assemble(table, stored)
 
     def _stored_tensors(self, table: WeightMap) -> Weights:
-        wanted = their_shapes(table)
+        files = _weight_files(locate(self.source, [_INDEX, _WEIGHTS, "model-*.safetensors"]), self.source)
+        whole = self.spec.as_stored([name for file in files for name in file.shapes()])
+        wanted = their_shapes(table | whole.weight_map())
         places = {}
-        for file in _weight_files(locate(self.source, [_INDEX, _WEIGHTS, "model-*.safetensors"]), self.source):
+        for file in files:
             for name in file.shapes():
                 if re.fullmatch(self.spec.buffers, name):
                     continue
                 if (dtype := file.tensors[name].dtype) not in ("F64", "F32", "F16", "BF16"):
                     raise CheckpointError(f"{file.path}: {name} is stored as {dtype}. Use unquantised weights.")
-                places[self.spec.base_prefix + name if self.spec.base_prefix + name in wanted else name] = file, name
+                known, prefix = self.spec.current_name(name), self.spec.base_prefix
+                places[prefix + known if prefix + known in wanted else known] = file, name
         if isinstance(self.spec, LanguageSpec) and self.spec.tie_word_embeddings and _HEAD in places:
             head = places.pop(_HEAD)
             embedding = places.setdefault(table["embeddings.tokens.weight"][0].name, head)
@@ -142,6 +147,15 @@ class Pretrained:
         return f"{self.source} holds neither a config.json nor a checkpoint. Name a model's folder, or a run's."
 
 
+def _read_spec(config: PublishedConfig, scoring: bool) -> Family:
+    named = config.peek("architectures")
+    classifies = isinstance(named, list) and any(str(name).endswith("ForSequenceClassification") for name in named)
+    family = _family_of(config, scoring or classifies)
+    if classifies and not scoring and issubclass(family, LanguageSpec):
+        return ClassifierSpec.read(family, config)
+    return family.from_config(config)
+
+
 def _family_of(config: PublishedConfig, scoring: bool) -> type[Family]:
     """Only a family that is known already: a config.json never names code to import."""
     kind, by_type = config.peek("model_type"), {family.model_type: family for family in families()}
@@ -150,8 +164,8 @@ def _family_of(config: PublishedConfig, scoring: bool) -> type[Family]:
         config.refuse("model_type", kind, f"{', '.join(by_type)}. {own}")
     named = config.peek("architectures") or []
     known = by_type[kind].architectures
-    if scoring:
-        known = (re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", known[0]),)
+    if scoring and issubclass(by_type[kind], LanguageSpec):
+        known = (classifier_name(by_type[kind]),)
     if not isinstance(named, list) or any(name not in known for name in named):
         config.refuse("architectures", named, f"{', '.join(known)}, as the model_type is {kind}")
     return by_type[kind]

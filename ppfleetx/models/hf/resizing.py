@@ -27,7 +27,7 @@ def fit_language_weights(source: TensorSource, trained: LanguageSpec, spec: Lang
         "max_position_embeddings": not spec.learned_positions or spec.max_positions < trained.max_positions,
         "tie_word_embeddings": not spec.tie_word_embeddings,
     }
-    _refuse_changes(trained, spec, {key for key, fits in allowed.items() if fits}, "Model")
+    refuse_changes(trained, spec, {key for key, fits in allowed.items() if fits}, "Model")
     if spec.num_layers < trained.num_layers:
         notice(f"Model.num_layers keeps the first {spec.num_layers} of the {trained.num_layers} pretrained layers.")
     weights = Weights()
@@ -65,7 +65,7 @@ def grow_vocabulary(weights: Weights, name: str, source: TensorSource, theirs: s
 
 def fit_vit_weights(source: TensorSource, trained: ViTSpec, spec: ViTSpec) -> TensorSource:
     """A head that no longer fits is left out, and the engine initialises it."""
-    _refuse_changes(trained, spec, ["depth"] if spec.depth < trained.depth else [], "Model.model")
+    refuse_changes(trained, spec, ["depth"] if spec.depth < trained.depth else [], "Model.model")
     if spec.depth < trained.depth:
         notice(f"Model.model.depth keeps the first {spec.depth} of the {trained.depth} pretrained layers.")
     fresh: tuple[str, ...] = ()
@@ -90,7 +90,7 @@ def _resize_positions(positions: np.ndarray, old: int, new: int) -> np.ndarray:
     return np.concatenate([positions[:, :1], resized.transpose(0, 2, 3, 1).reshape(1, new * new, -1)], axis=1)
 
 
-def _refuse_changes(trained: Family, spec: Family, allowed: Collection[str], section: str) -> None:
+def refuse_changes(trained: Family, spec: Family, allowed: Collection[str], section: str) -> None:
     theirs = trained.architecture()
     for key, value in spec.architecture().items():
         if value != theirs[key] and key not in {*allowed, *spec.adjustable}:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -13,8 +14,10 @@ from paddle import nn
 from paddle.static import InputSpec
 
 from ppfleetx import ops
+from ppfleetx.config.fleetx import is_weights_file, weights_at
 from ppfleetx.config.schema.model import ClassifierKeys
 from ppfleetx.core.module.basic_module import BasicModule
+from ppfleetx.core.pretrained import weights_by_name
 from ppfleetx.core.types import Loss
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
@@ -23,7 +26,8 @@ from ppfleetx.log import notice
 from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, Execution, block_products, written
 from ppfleetx.models.hf.pretrained import config_file, find_pretrained, saved_model, spec_of, starting_weights
 from ppfleetx.models.hf.resizing import fit_vit_weights
-from ppfleetx.models.vit.model import ViT, ViTSpec, vit_spec
+from ppfleetx.models.vit.fleetx import fleetx_vit_weights, with_new_head
+from ppfleetx.models.vit.model import ViT, ViTSpec, vit_spec, without_class_names
 from ppfleetx.ops import bounds
 
 _PREPROCESSOR = "preprocessor_config.json"
@@ -43,10 +47,16 @@ class GeneralClsModule(BasicModule):
     def get_model(self) -> ViT:
         self._keys = written((self.configs or {}).get("Model"))
         sizes = written(self._keys.get("model"))
-        self._pretrained = find_pretrained(self.configs or {}, described=any("drop" not in key for key in sizes))
+        self._older = written(sizes.pop("pretrained", None))
+        if self._older:
+            self._keys.setdefault("pretrained", weights_at(self._older["prefix_path"]))
+        configs = {**(self.configs or {}), "Model": self._keys}
+        self._pretrained = find_pretrained(configs, described=any("drop" not in key for key in sizes))
         spec = vit_spec(sizes, None if self._pretrained is None else spec_of(self._pretrained, ViTSpec))
         if not spec.class_num:
             raise ConfigError(f"{self._keys['pretrained']} has no classifier. Set Model.model.class_num for a new one.")
+        if self._older.get("finetune"):
+            spec = without_class_names(spec)
         self._check_head(spec.carried.get("problem_type"))
         saved = saved_model(self.configs or {})
         if saved is not None and saved.spec.architecture() == spec.architecture():
@@ -191,9 +201,17 @@ class GeneralClsModule(BasicModule):
     # Weights and checkpoints
 
     def pretrained_weights(self) -> TensorSource | None:
-        if self._pretrained is None or "pretrained" not in self._keys:
+        spec = self.model.spec
+        if is_weights_file(source := self._keys.get("pretrained")):
+            weights = weights_by_name(self, source)
+        elif self._pretrained is None or source is None:
             return None
-        return fit_vit_weights(starting_weights(self._pretrained), spec_of(self._pretrained, ViTSpec), self.model.spec)
+        else:
+            weights = fit_vit_weights(starting_weights(self._pretrained), spec_of(self._pretrained, ViTSpec), spec)
+        return with_new_head(weights, spec) if self._older.get("finetune") else weights
+
+    def foreign_weights(self, path: Path) -> TensorSource | None:
+        return fleetx_vit_weights(path, self.model.spec)
 
     def architecture(self) -> dict[str, Any]:
         return {f"model.{key}": value for key, value in self.model.spec.architecture().items()}

@@ -17,7 +17,7 @@ from paddle.static import InputSpec
 from ppfleetx import device
 from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config import AttrDict, Config, axes
-from ppfleetx.config.fleetx import is_weights_file
+from ppfleetx.config.fleetx import GPT2, is_weights_file
 from ppfleetx.config.schema.model import LanguageKeys, LoraKeys
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.pretrained import weights_by_name
@@ -39,9 +39,15 @@ from ppfleetx.models.common.spec import SIZE_KEYS, LanguageSpec, language_spec
 from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
 from ppfleetx.models.hf import adapters, base_model
 from ppfleetx.models.hf.loading import with_tokenizer
-from ppfleetx.models.hf.pretrained import config_file, find_pretrained, saved_model, spec_of, starting_weights
-from ppfleetx.models.hf.resizing import fit_language_weights, grow_vocabulary
-from ppfleetx.models.hf.weight_names import Weights
+from ppfleetx.models.hf.pretrained import (
+    Pretrained,
+    config_file,
+    find_pretrained,
+    saved_model,
+    spec_of,
+    starting_weights,
+)
+from ppfleetx.models.hf.resizing import fit_language_weights
 from ppfleetx.ops import bounds
 
 _SAMPLING = Sampling(max_new_tokens=48, temperature=0.8, top_k=40, seed=0)
@@ -85,22 +91,7 @@ class CausalLMModule(BasicModule):
         return model
 
     def _find_tokenizer(self) -> Tokenizer | None:
-        source = self._keys.get("tokenizer")
-        if source is None:
-            holder = self._pretrained or saved_model(self.configs or {})
-            tokenizer = None if holder is None else holder.tokenizer
-            if holder and tokenizer and self._keys.get("pretrained", holder.source) != holder.source:
-                Tokenizer.stand_in(self._keys["pretrained"], tokenizer)
-            return tokenizer
-        try:
-            return Tokenizer.load(source)
-        except UserError as error:
-            saved = saved_model(self.configs)
-            if saved is None or saved.tokenizer is None:
-                raise
-            notice(f"Model.tokenizer cannot be read, so the tokenizer comes from {saved.folder}. ({error})")
-            Tokenizer.stand_in(source, saved.tokenizer)
-            return saved.tokenizer
+        return find_tokenizer(self.configs or {}, self._keys, self._pretrained)
 
     def check_dataset(self, dataset: Any) -> None:
         theirs = getattr(dataset, "tokenizer", None)
@@ -267,15 +258,7 @@ class CausalLMModule(BasicModule):
         return base_model.whole_weights(checkpoint, saved, self.model.spec, learner, also, world)
 
     def foreign_weights(self, path: Path) -> TensorSource | None:
-        if not is_fleetx_checkpoint(path):
-            return None
-        stored, weights = fleetx_weights(path, self.model.spec), Weights()
-        for name, shape in stored.shapes().items():
-            if name == "embeddings.tokens.weight" and shape[0] < self.model.spec.vocab_size:
-                grow_vocabulary(weights, name, stored, name, self.model.spec.vocab_size)
-            else:
-                weights.take(name, stored)
-        return weights
+        return fleetx_weights(path, self.model.spec) if is_fleetx_checkpoint(path) else None
 
     def architecture(self) -> dict[str, Any]:
         return self.model.spec.architecture() | {"lora": self._lora and self._lora.architecture()}
@@ -299,6 +282,28 @@ class GPTModule(CausalLMModule):
     """PaddleFleetX's name for `CausalLMModule`."""
 
 
+def find_tokenizer(
+    configs: Mapping[str, Any], keys: Mapping[str, Any], pretrained: Pretrained | None
+) -> Tokenizer | None:
+    """The one that the `Model` keys name, else the pretrained model's, else that in the run's checkpoint."""
+    source = keys.get("tokenizer")
+    if source is None:
+        holder = pretrained or saved_model(configs)
+        tokenizer = None if holder is None else holder.tokenizer
+        if holder and tokenizer and keys.get("pretrained", holder.source) != holder.source:
+            Tokenizer.stand_in(keys["pretrained"], tokenizer)
+        return tokenizer
+    try:
+        return Tokenizer.load(source)
+    except UserError as error:
+        saved = saved_model(configs)
+        if saved is None or saved.tokenizer is None:
+            raise
+        notice(f"Model.tokenizer cannot be read, so the tokenizer comes from {saved.folder}. ({error})")
+        Tokenizer.stand_in(source, saved.tokenizer)
+        return saved.tokenizer
+
+
 def _tokenizer_of_data(configs: Mapping[str, Any]) -> Tokenizer | None:
     dataset = written(written(written(configs.get("Data")).get("Train")).get("dataset"))
     if dataset.get("name") == "GPTDataset":
@@ -308,7 +313,6 @@ def _tokenizer_of_data(configs: Mapping[str, Any]) -> Tokenizer | None:
     return None
 
 
-GPT2 = "openai-community/gpt2"
 _GPT2_SIZES = range(50257, 51201)  # as it is, and as PaddleFleetX's recipes pad it
 
 

@@ -189,10 +189,13 @@ def vit_spec(keys: Mapping[str, Any], base: ViTSpec | None = None) -> ViTSpec:
     if spec.patch_size > spec.img_size:
         raise ConfigError(f"Model.model.patch_size ({spec.patch_size}) must not exceed img_size ({spec.img_size}).")
     if base is not None and (spec.class_num, spec.representation_size) != (base.class_num, base.representation_size):
-        of_the_head = ("id2label", "label2id", "problem_type")
-        kept = {key: value for key, value in spec.carried.items() if key not in of_the_head}
-        spec = dataclasses.replace(spec, carried=kept)
+        return without_class_names(spec)
     return spec
+
+
+def without_class_names(spec: ViTSpec) -> ViTSpec:
+    kept = {key: value for key, value in spec.carried.items() if key not in ("id2label", "label2id", "problem_type")}
+    return dataclasses.replace(spec, carried=kept)
 
 
 class Embeddings(nn.Layer):

@@ -1,0 +1,209 @@
+"""Masked-language pretraining and sequence classification, from a config to predictions and exports."""
+
+import json
+import shutil
+
+import numpy as np
+import paddle
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from ppfleetx.errors import CheckpointError, ConfigError, DataError
+from ppfleetx.export import InferenceEngine
+from ppfleetx.models import build_module
+from ppfleetx.models.hf.convert import convert_to_hf
+from ppfleetx.models.hf.pretrained import Pretrained
+from ppfleetx.models.tasks import class_metrics
+from tests.models import helpers
+from tests.models.helpers import engine_for, module_for
+from tests.support.encoders import expected, folder, recipe, save_tokenizer, write_glue
+from tests.support.ranks import run_ranks
+
+SIZES = {"hidden_size": 16, "num_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
+
+
+def weights_of(config):
+    return engine_for(config, "eval").learner.whole_weights()
+
+
+def test_a_model_is_pretrained_then_fine_tuned_and_predicts_names(tmp_path, notices):
+    rows = [{"text": f"the {noun} is {word}", "label": word} for noun in ("cat", "film") for word in ("good", "bad")]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows * 2)))
+    config = recipe(tmp_path / "pretraining", "bert_masked", pretrained=None, **SIZES)
+    config["Model"]["tokenizer"] = save_tokenizer(tmp_path / "tokenizer")
+    config["Data"]["Train"]["dataset"]["path"] = str(path)
+    engine_for(config).fit()
+
+    config = recipe(tmp_path / "run", "bert_classes", pretrained=str(tmp_path / "pretraining"), classes=["good", "bad"])
+    config["Data"]["Train"]["dataset"]["path"] = str(path)
+    config["Global"]["micro_batch_size"], config["Engine"]["max_steps"] = 8, 60
+    config["Optimizer"] = {"name": "AdamW", "lr": 0.01}
+    (engine := engine_for(config)).fit()
+    assert "lack head.pooler.weight, head.pooler.bias, head.classifier.weight, head.classifier.bias," in notices[0]
+    record = engine.evaluate()
+    assert [record[name] for name in ("accuracy", "f1", "matthews")] == [1, 1, 1]
+
+    path.write_text('{"text": "the cat is bad"}\n{"text": "the film is good"}\n')
+    config = recipe(tmp_path / "new", "bert_classes", pretrained=str(tmp_path / "run"))
+    config["Data"]["Test"]["dataset"]["path"] = str(path)
+    assert [(row["class"], row["name"]) for row in engine_for(config, "predict").predict()] == [(1, "bad"), (0, "good")]
+    convert_to_hf(str(tmp_path / "run"), tmp_path / "hf")
+    written = json.loads((tmp_path / "hf/config.json").read_text())
+    assert written["architectures"] == ["BertForSequenceClassification"] and written["label2id"]["bad"] == 1
+
+
+def evaluation(output, name, layout):
+    config = recipe(output, name, layout)
+    config["Global"] |= {"global_batch_size": 6, "micro_batch_size": 3}
+    return engine_for(config, "eval").evaluate()
+
+
+def test_metrics_cover_the_whole_set(tmp_path):
+    scores, pretraining = expected("ernie_scores"), expected("ernie_pretraining")
+    record, pair = evaluation(tmp_path, "ernie_scores", {}), [scores["logits"][:, 0], scores["labels"]]
+    assert record["pearson"] == pytest.approx(np.corrcoef(pair)[0, 1], abs=1e-5)
+    assert record["spearman"] == pytest.approx(np.corrcoef(np.argsort(np.argsort(pair)))[0, 1])
+    record, masked = evaluation(tmp_path, "ernie_pretraining", {}), pretraining["labels"] >= 0
+    assert record["loss"] == pytest.approx(pretraining["loss"][0], rel=1e-5)
+    assert record["accuracy"] == pytest.approx(
+        (pretraining["logits"].argmax(2) == pretraining["labels"])[masked].mean()
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("layout", [{"dp_degree": 2}, {"pp_degree": 2}])
+def test_metrics_are_the_same_in_any_layout(tmp_path, layout):
+    alone, found = (
+        evaluation(tmp_path, "ernie_scores", {}),
+        run_ranks(evaluation, 2, tmp_path, "ernie_scores", layout)[0],
+    )
+    assert all(found[key] == pytest.approx(alone[key], abs=1e-5) for key in ("loss", "pearson", "spearman", "samples"))
+
+
+def test_metrics_agree_with_their_definitions():
+    # 3 true positives, 1 false positive, 2 false negatives and 4 true negatives.
+    guesses, labels = np.array([1] * 4 + [0] * 6), np.array([1, 1, 1, 0, 1, 1, 0, 0, 0, 0])
+    wanted = {"f1": 2 / 3, "precision": 3 / 4, "recall": 3 / 5}
+    assert class_metrics.of_labels(guesses[:, None] - 0.5, labels[:, None]) == pytest.approx(wanted)
+    wanted["matthews"] = (3 * 4 - 1 * 2) / np.sqrt(4 * 5 * 5 * 6)
+    assert class_metrics.of_classes(np.eye(2)[guesses], labels) == pytest.approx(wanted)
+    assert class_metrics.of_classes(np.eye(2)[[0] * 10], labels)["matthews"] == 0
+    guesses, labels = np.eye(3)[[0, 1, 2, 2, 1, 0]], np.eye(3)[[0, 1, 1, 2, 2, 2]]
+    covariance = [
+        np.sum((a - a.mean(0)) * (b - b.mean(0))) for a, b in [(guesses, labels), (guesses,) * 2, (labels,) * 2]
+    ]
+    wanted = {"f1": np.mean([2 / 3, 2 / 4, 2 / 5]), "matthews": covariance[0] / np.sqrt(covariance[1] * covariance[2])}
+    assert class_metrics.of_classes(guesses, labels.argmax(1)) == pytest.approx(wanted)
+    tied = class_metrics.of_scores(np.array([[1.0], [5], [5], [9]]), np.array([[1.0], [2], [4], [3]]))
+    assert tied["spearman"] == pytest.approx(np.corrcoef([1, 2.5, 2.5, 4], [1, 2, 4, 3])[0, 1])
+
+
+def test_labels_may_stand_under_their_tokens_and_predictions_name_positions(tmp_path):
+    arrays = expected("bert_masked")
+    batch = {key: arrays[key] for key in ("input_ids", "attention_mask", "token_type_ids", "labels")}
+    loss = module_for(recipe(tmp_path, "bert_masked")).training_step(batch)
+    assert float(loss.sum / loss.weight) == pytest.approx(arrays["loss"][0], rel=1e-5)
+    for row in engine_for(recipe(tmp_path, "bert_masked"), "predict").predict():
+        assert row["positions"] == np.flatnonzero(arrays["labels"][row["index"]] >= 0).tolist()
+        assert row["token_ids"] == arrays["logits"][row["index"], row["positions"]].argmax(1).tolist()
+
+
+def test_an_older_file_with_further_heads_is_read(tmp_path, notices):
+    copy = shutil.copytree(folder("ernie_pretraining"), tmp_path / "model")
+    stored = load_file(copy / "model.safetensors")
+    older = {key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): stored[key] for key in stored}
+    save_file(older | {"ernie.embeddings.position_ids": np.arange(20)[None]}, copy / "model.safetensors")
+    (copy / "config.json").write_text((copy / "config.json").read_text().replace("ForPreTraining", "ForMaskedLM"))
+    weights = weights_of(recipe(tmp_path, "ernie_scores", pretrained=str(copy)))
+    np.testing.assert_array_equal(weights["head.pooler.weight"], stored["ernie.pooler.dense.weight"].T)
+    np.testing.assert_array_equal(weights["embeddings.norm.weight"], stored["ernie.embeddings.LayerNorm.weight"])
+    assert len(notices) == 1 and "lack head.classifier.weight, head.classifier.bias," in notices[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "head"), [("bert_classes", "head.classifier.weight"), ("llama_classes", "score.weight")]
+)
+def test_a_head_is_kept_only_for_as_many_classes(tmp_path, name, head):
+    trained = helpers.whole(Pretrained(folder(name)).weights())
+    for keys, kept in (({}, True), ({"new_head": True}, False), ({"num_classes": 5}, False)):
+        weights = weights_of(recipe(tmp_path, name, **keys))
+        assert np.array_equal(weights[head], trained[head]) == kept
+        np.testing.assert_array_equal(weights["layers.1.mlp.up.weight"], trained["layers.1.mlp.up.weight"])
+
+
+def test_a_language_model_gets_a_new_head_and_learns_glue(tmp_path):
+    config = recipe(tmp_path, "llama_classes", pretrained=str(helpers.folder("llama")), num_classes=3)
+    config["Data"]["Train"]["dataset"] = {"name": "MNLI", "root": write_glue(tmp_path / "MNLI", "MNLI")}
+    config["Engine"]["max_steps"], config["Optimizer"] = 8, {"name": "AdamW", "lr": 0.02}
+    (engine := engine_for(config)).fit()
+    assert engine.evaluate()["accuracy"] == 1
+    assert Pretrained(tmp_path).spec.carried["id2label"]["2"] == "contradiction"
+    with pytest.raises(ConfigError, match=r"only Model\.module: SequenceClassificationModule"):
+        build_module(helpers.recipe(tmp_path / "other", pretrained=tmp_path))
+
+
+def test_a_resumed_run_has_the_same_masks_and_dropout(tmp_path):
+    def weights(output, *lengths):
+        config = recipe(output, "bert_masked", hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.2)
+        config["Model"]["tokenizer"] = str(tmp_path / "tokenizer")
+        config["Data"]["Train"]["dataset"]["path"] = str(tmp_path / "rows.jsonl")
+        for config["Engine"]["max_steps"] in lengths:
+            (engine := engine_for(config)).fit()
+        return engine.learner.whole_weights()
+
+    save_tokenizer(tmp_path / "tokenizer")
+    (tmp_path / "rows.jsonl").write_text('{"text": "the cat is not very good"}\n' * 8)
+    np.testing.assert_equal(weights(tmp_path / "broken", 2, 3), weights(tmp_path / "whole", 3))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["bert_classes", *(pytest.param(one, marks=pytest.mark.exhaustive) for one in ("bert_masked", "llama_classes"))],
+)
+def test_an_export_takes_any_mask(tmp_path, name):
+    engine_for(recipe(tmp_path, name), "export").export()
+    exported, arrays = InferenceEngine(str(tmp_path / "export")), expected(name)
+    logits = exported.predict({key: arrays[key] for key in exported.input_names()})["logits"]
+    np.testing.assert_allclose(logits, arrays["logits"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "message"),
+    [
+        ("bert_masked", {"use_task_id": True}, "no key of BERT"),
+        ("bert_masked", {"hidden_size": 32}, "made for 16"),
+        ("bert_masked", {"pretrained": str(helpers.folder("gpt2"))}, "is a language model"),
+        ("bert_classes", {"rope_theta": 5}, "rope_theta is no key of a BERT"),
+        ("llama_classes", {"classifier_dropout": 0.1}, "classifier_dropout is no key of a Llama"),
+        ("bert_classes", {"num_classes": 2, "classes": ["a", "b", "c"]}, "names 3"),
+        ("ernie_scores", {"problem_type": "single_label_classification"}, "no choice"),
+    ],
+)
+def test_keys_that_cannot_hold_are_refused(tmp_path, name, keys, message):
+    with pytest.raises(ConfigError, match=message):
+        weights_of(recipe(tmp_path, name, **keys))
+
+
+@pytest.mark.parametrize("change", [{"position_embedding_type": "relative_key"}, {"is_decoder": True}])
+def test_an_option_that_is_not_implemented_is_refused(tmp_path, change):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", **change}))
+    with pytest.raises(CheckpointError, match="not implemented"):
+        Pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": [0, 3]}, "classes are 0 to 2"),
+        ({"labels": [0.5, 1]}, "takes whole numbers"),
+        ({"attention_mask": [[1], [1]]}, "attention_mask is .* of shape"),
+        ({"token_type_ids": [[0, 2], [0, 0]]}, "Id 2 is outside"),
+        ({"input_ids": [[5] * 21] * 2}, "20 positions"),
+    ],
+)
+def test_a_bad_batch_is_refused(tmp_path, change, message):
+    batch = {
+        key: paddle.to_tensor(part) for key, part in ({"input_ids": [[5, 6]] * 2, "labels": [0, 1]} | change).items()
+    }
+    with pytest.raises(DataError, match=message):
+        module_for(recipe(tmp_path, "bert_classes")).training_step(batch)
