@@ -37,6 +37,7 @@ AXES = {
     "sharding": AxisSpec("sharding.sharding_degree", "sharding", "get_sharding_parallel_group", True, "terms"),
     "mp": AxisSpec("mp_degree", "model", "get_model_parallel_group", False, "copies", splits="weights"),
     "pp": AxisSpec("pp_degree", "pipe", "get_pipe_parallel_group", False, "last", splits="layers"),
+    "ep": AxisSpec("ep_degree", "", "", True, "terms", splits="weights", adds_ranks=False),
 }
 
 

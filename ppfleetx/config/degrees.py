@@ -68,6 +68,16 @@ def ranks_in_words(count: int, kind: str = "") -> str:
 
 def check_layout(config: Config) -> None:
     layout, stage = config.Distributed, sharding_stage(config)
+    if (count := data_ranks(config)) % layout.ep_degree:
+        raise ConfigError(
+            f"Distributed.ep_degree={layout.ep_degree} must divide the {ranks_in_words(count, 'data ')} (dp_degree x "
+            "sharding_degree), since it adds no ranks of its own. Start more ranks, or lower ep_degree."
+        )
+    if isinstance(experts := config.Model.get("num_experts"), int) and experts % layout.ep_degree:
+        raise ConfigError(
+            f"Model.num_experts is {experts}, which Distributed.ep_degree={layout.ep_degree} does not divide. "
+            "Choose an ep_degree that does."
+        )
     if stage >= 2 and layout.pp_degree > 1:
         raise ConfigError(
             f"Distributed.sharding.sharding_stage={stage} cannot be combined with Distributed.pp_degree="

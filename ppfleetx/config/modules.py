@@ -62,6 +62,11 @@ FAMILIES = {
     "Mistral": "mistral.model:Mistral",
     "Qwen2": "qwen.model:Qwen2",
     "Qwen3": "qwen.model:Qwen3",
+    "Mixtral": "mixtral.model:Mixtral",
+    "Qwen3-MoE": "qwen3_moe.model:Qwen3Moe",
+    "Ernie4.5": "ernie4_5.model:Ernie45",
+    "Ernie4.5-MoE": "ernie4_5_moe.model:Ernie45Moe",
+    "Gemma3": "gemma3.model:Gemma3",
     "ViT": "vit.model:ViTSpec",
 }
 OWN_FAMILIES: dict[str, Any] = {}

@@ -30,6 +30,7 @@ from ppfleetx.core.types import Hook, Number, Totals, Update
 from ppfleetx.data.loading.feed import GlobalBatch
 from ppfleetx.distributed import startup, topology
 from ppfleetx.distributed.executor import Report
+from ppfleetx.distributed.expert.balancing import Balancing
 from ppfleetx.distributed.parallelize import parallelize
 from ppfleetx.distributed.parameters import Entry
 from ppfleetx.distributed.plan import find_layers, members_of_lists
@@ -97,6 +98,7 @@ class Learner:
             self._norms = batch_norm.BatchNorms(module, self.state, config.Engine.sync_batch_norm)
             bind = functools.partial(optimizers.bind, self.state) if named else None
             self.executor = parallelize(module, self.state, bind, config)
+        self._balancing = Balancing(module, self.state)
         _learners.add(self)
         if pretrained:
             weights.keep(module, self.pretrained)
@@ -198,6 +200,7 @@ class Learner:
     def forget_gradients(self) -> None:
         """Drop those of `backward`, and any that other code has left on the weights."""
         self._pending.clear()
+        self._balancing.clear()
         self.executor.clear_gradients()
 
     @contextlib.contextmanager
@@ -354,9 +357,12 @@ class Learner:
                 "nominal": [0.0 if nominal is None else nominal],
                 "report": self.executor.report(),
                 "riders": self.rider(),
+                "experts": self._balancing.numbers(),
             }
             totals, found = self._summary.exchange(self._pending, fields)
         self.riders = found["riders"]
+        for metric in self._balancing.metrics(found["experts"], totals.weight):
+            totals.add(*metric)
         paths = {(group, path) for group, path, _ in found["report"].tolist()}
         if len(paths) > len({group for group, _ in paths}):
             name = type(self.module).__name__
@@ -387,6 +393,7 @@ class Learner:
         if self._average is not None:
             self._average.start()
         self._optimizers.apply(gradients, squares, correction)
+        self._balancing.step()
         ops.weights_changed()
         if not self._has_updated:
             self._has_updated = True

@@ -20,6 +20,7 @@ from ppfleetx.core.types import Hook, Loss, Number
 from ppfleetx.data.loading.feed import GlobalBatch
 from ppfleetx.data.loading.language_batch import last_check, lost_targets
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.expert import routing
 from ppfleetx.distributed.rng import seed_streams
 from ppfleetx.distributed.timers import span
 from ppfleetx.errors import ModuleError
@@ -149,7 +150,8 @@ class MicroBatches:
 
         was_filler, fed = in_filler.set(not micro.samples), feeder.set(feed)
         try:
-            yield
+            with routing.in_micro_batch(lambda: self._factor(index), self.training and micro.samples > 0):
+                yield
         finally:
             in_filler.reset(was_filler)
             feeder.reset(fed)
@@ -173,10 +175,13 @@ class MicroBatches:
             self._nominal = self._batch.samples
         elif self._nominal is None:
             self._sum_over_ranks(total([loss.weight]) * self.count)
+        factor = self._factor(index)
+        return loss.sum * (factor.astype(loss.sum.dtype) if isinstance(factor, paddle.Tensor) else factor)
+
+    def _factor(self, index: int) -> Any:
         nominal: Any = self.nominal_weight
         # A filler runs only so that this rank takes part in every exchange.
-        factor = self._precision.loss_scale / nominal if micro.samples else 0.0
-        return loss.sum * (factor.astype(loss.sum.dtype) if isinstance(factor, paddle.Tensor) else factor)
+        return self._precision.loss_scale / nominal if self._micro_batches[index].samples else 0.0
 
     def _as_loss(self, index: int, result: Any) -> Loss:
         if isinstance(result, tuple) and len(result) in (2, 3) and _is_number(result[1]):

@@ -166,6 +166,8 @@ def _overhead(kind: str, config: Config) -> str:
         if not config.Engine.save_load.async_save:
             return "Training waits for checkpoints. Try Engine.save_load.async_save=true."
         return "Training waits for checkpoints. Try a larger Engine.save_load.save_steps."
+    if kind == "dispatch":
+        return "Tokens wait for other ranks' experts. Try a lower Distributed.ep_degree, or see if expert_load is high."
     if kind == "other":
         return "Much time goes to logging and callbacks. Try a larger Engine.logging_freq or Global.micro_batch_size."
     layout = config.Distributed

@@ -30,7 +30,7 @@ def describe(
     job = topology.current()
     if vars(module).get("_engine_layout") == "split":
         raise ModuleError("An earlier engine has split this module over the ranks. Build the module anew.")
-    module._engine_layout = "split" if job.world.size > job.dp.size else "whole"
+    module._engine_layout = "split" if job.world.size > job.dp.size or job.ep.size > 1 else "whole"
 
     source = module.pretrained_weights() if pretrained and "_is_pretrained" not in vars(module) else None
     state = ModelState(module, seed, source, _loose_parameters(module, optimizers))

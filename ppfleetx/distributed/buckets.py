@@ -142,7 +142,7 @@ class ShardedBucket(Bucket):
     def __init__(self, entries: list[Entry], dtype: paddle.dtype, owner: int | None = None) -> None:
         super().__init__(entries, dtype)
         job = topology.current()
-        self._shards, self._owner = job.sharding, owner
+        self._shards, self._owner = job.shards(entries[0].split), owner
         self.replicas = job.reducing(entries[0].split | SHARDED)
         if owner is None:
             self.size = _aligned(self.size, self._shards.size)

@@ -262,7 +262,7 @@ class Executor:
         for run in runs:
             owner = None
             if not all(map(_is_elementwise, members(self.optimizer))):
-                owner = 0 if run[0] in self._tied else int(loads.argmin())
+                owner = 0 if run[0] in self._tied else int(loads[: self._job.shards(run[0].split).size].argmin())
                 loads[owner] += sum(map(size_of, run))
             buckets.append(ResidentBucket(self._state, run, self._dtype_of(run[0]), owner))
         if buckets and self._overlaps_gathers:
@@ -279,7 +279,7 @@ class Executor:
         return self._static or self._settings.broadcast_overlap
 
     def _is_worth_sharding(self, entry: Entry) -> bool:
-        is_sharded = self._job.sharding.size > 1 and "sharding" in entry.replicated
+        is_sharded = self._job.shards(entry.split).size > 1
         return is_sharded and _is_large(entry) and entry.tensor.dtype == paddle.float32
 
     def _needs_bucket(self, entry: Entry) -> bool:

@@ -17,6 +17,7 @@ from ppfleetx.config import Config
 from ppfleetx.log import notice
 from ppfleetx.ops import layers
 from ppfleetx.ops.cpu import memory
+from ppfleetx.ops.experts.layer import Stack
 from ppfleetx.ops.precision import HALF_TYPES, KINDS, cast, widened
 
 
@@ -35,7 +36,7 @@ def matrices(module: nn.Layer) -> set[int]:
     """The identities of the weights that only matmuls and lookups read."""
     found: dict[int, bool] = {}
     for layer in module.sublayers(include_self=True):
-        takes_half = isinstance(layer, nn.Linear | layers.Embedding | layers.OutputHead)
+        takes_half = isinstance(layer, nn.Linear | layers.Embedding | layers.OutputHead | Stack)
         for key, weight in private.own_parameters.of(layer).items():
             fits = takes_half and key == "weight" and weight is not None and weight.dtype == paddle.float32
             found[id(weight)] = found.get(id(weight), True) and fits and 0 not in weight.shape

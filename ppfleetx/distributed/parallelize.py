@@ -9,6 +9,7 @@ from ppfleetx.distributed import placement, topology
 from ppfleetx.distributed.executor import Executor, MakeOptimizer, members, needs_whole_weights
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.errors import ModuleError
+from ppfleetx.log import notice
 
 
 def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | None, config: Config) -> Executor:
@@ -18,11 +19,18 @@ def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | 
         from ppfleetx.distributed.tensor_parallel.splitting import apply_plan
 
         apply_plan(module.model, module.parallel_plan(), state, config, getattr(module, "half_weights", False))
+    if job.ep.size > 1:
+        from ppfleetx.distributed.expert.splitting import split_experts
+
+        if (plan := module.parallel_plan()) is not None and plan.experts:
+            split_experts(module.model, plan, state, config)
+        elif make_optimizer is not None:  # Its teacher or its critic may have some.
+            notice(f"Distributed.ep_degree has no effect on this {type(module).__name__}: its plan names no experts.")
     executor = _executor_class(job, axes.sharding_stage(config))(module, state, make_optimizer, config)
     if axes.splits_weights(config) and (name := needs_whole_weights(executor.optimizer)):
         raise ModuleError(
-            f"{name} looks at each weight as a whole, and tensor parallelism gives it "
-            "slices. Set Distributed.mp_degree to 1, or use another optimizer."
+            f"{name} looks at each weight as a whole, and this layout gives it "
+            "slices. Set Distributed.mp_degree and ep_degree to 1, or use another optimizer."
         )
     placement.move_module(module)  # Only now, when this rank has dropped what it need not hold.
     for optimizer in members(executor.optimizer):

@@ -102,8 +102,8 @@ class ModelState:
     def knows(self, tensor: paddle.Tensor) -> bool:
         return id(tensor) in self._by_identity
 
-    def replace(self, old: paddle.Tensor, new: paddle.Tensor, slicing: Slicing, axis: str) -> None:
-        """Split a weight over `axis`: put `new`, which will hold `slicing` of it, wherever `old` is registered."""
+    def replace(self, old: paddle.Tensor, new: paddle.Tensor, slicing: Slicing, *axes: str) -> None:
+        """Split a weight over `axes`: put `new`, which will hold `slicing` of it, wherever `old` is registered."""
         entry = self.entry_of(old)
         # Optimizers know a parameter by these.
         new.name, new.stop_gradient = old.name, old.stop_gradient
@@ -111,7 +111,7 @@ class ModelState:
             setattr(new, attribute, getattr(old, attribute))
         for table, key in entry.places:
             table[key] = new
-        entry.slicing, entry.split, entry.filled = slicing, entry.split | {axis}, False
+        entry.slicing, entry.split, entry.filled = slicing, entry.split | set(axes), False
         self._by_identity[id(new)] = entry
 
     def keep_on_stages(self, name: str, stages: Iterable[int]) -> None:

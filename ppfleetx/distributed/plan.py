@@ -43,6 +43,9 @@ class Plan:
     head: Sequence[str] = ()
     """Layers that `loss_from_output` calls. They live on the last pipeline stage."""
 
+    experts: Sequence[str] = ()
+    """`Experts` layers. `ep_degree` spreads their experts over the ranks, and `mp_degree` splits each expert."""
+
 
 def find_layers(model: Any, patterns: Iterable[str], field: str) -> dict[str, nn.Layer]:
     """The layers by name, pattern by pattern in the model's order. `field` is the plan's, for messages."""

@@ -60,8 +60,9 @@ class Box:
 class Slicing:
     """How a rank's array is cut from the whole tensor. The default is all of it.
 
-    Tensor parallelism joins `ranges` of `axis`, then appends `padding` rows that belong to no tensor. Sharding then
-    flattens that array and keeps the elements `flat`, a range that may reach past its end.
+    Tensor parallelism joins `ranges` of `axis`, then appends `padding` rows that belong to no tensor. Expert
+    parallelism keeps the range `leading` of the first axis, which is not `axis`. Sharding then flattens that array and
+    keeps the elements `flat`, a range that may reach past its end.
     """
 
     global_shape: Shape
@@ -69,6 +70,7 @@ class Slicing:
     ranges: tuple[tuple[int, int], ...] = ()
     padding: int = 0
     flat: tuple[int, int] | None = None
+    leading: tuple[int, int] | None = None
 
     @property
     def local_shape(self) -> Shape:
@@ -96,21 +98,28 @@ class Slicing:
         return array
 
     @property
+    def _kept(self) -> Box:
+        """The region of the whole tensor that `ranges` are taken from."""
+        whole = Box.whole(self.global_shape)
+        return whole if self.leading is None else whole.along(0, self.leading[0], self.leading[1] - self.leading[0])
+
+    @property
     def _unflattened_shape(self) -> Shape:
         if self.axis is None:
-            return self.global_shape
+            return self.global_shape if self.leading is None else self._kept.shape
         length = sum(stop - start for start, stop in self.ranges) + self.padding
-        return Box.whole(self.global_shape).along(self.axis, 0, length).shape
+        return self._kept.along(self.axis, 0, length).shape
 
     def _sections(self) -> Iterator[tuple[Box, Box]]:
         """Pairs of a region of the unflattened array and its place in the whole tensor."""
-        whole = Box.whole(self.global_shape)
+        kept = self._kept
+        local = Box.whole(kept.shape)
         if self.axis is None:
-            yield whole, whole
+            yield local, kept
             return
         position = 0
         for start, stop in self.ranges:
-            yield whole.along(self.axis, position, stop - start), whole.along(self.axis, start, stop - start)
+            yield local.along(self.axis, position, stop - start), kept.along(self.axis, start, stop - start)
             position += stop - start
 
     def _held(self, array: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:

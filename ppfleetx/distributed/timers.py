@@ -11,7 +11,7 @@ from typing import Literal, TypeVar, get_args
 from paddle.profiler import RecordEvent, TracerEventType
 
 T = TypeVar("T")
-Kind = Literal["data", "forward", "backward", "communication", "optimizer", "saving"]
+Kind = Literal["data", "forward", "backward", "communication", "dispatch", "optimizer", "saving"]
 
 _EVENT_TYPES = {
     "data": TracerEventType.Dataloader,
@@ -33,6 +33,8 @@ _clocks = _Clocks()
 @contextlib.contextmanager
 def span(kind: Kind) -> Iterator[None]:
     """Time inside a nested span counts for that span alone. It is host time: no device is waited for."""
+    if kind == "communication" and "dispatch" in _clocks.open:  # A CPU rank's wait for the experts' rows.
+        kind = "dispatch"
     started = time.perf_counter()
     _clocks.open.append(kind)
     try:

@@ -76,16 +76,20 @@ class Topology:
         }
         self.loss = self._reducing[frozenset()]
         """The ranks whose losses are terms of one sum."""
+        self._shards: dict[str, Axis] = {"sharding": Axis()}
         for name in (name for name in AXES if name not in table):
-            size, rows = self.degrees.get(name, 1), self._ranks_along(reducing)
-            self.axes[name] = self._group(row[at : at + size] for row in rows for at in range(0, len(row), size))
-            self._reducing[frozenset([name])] = self._group(row[at::size] for row in rows for at in range(size))
+            self._divide_data(name, data, reducing)
+        self.ep = self.axes["ep"]
         self._reducing_names = frozenset().union(*self._reducing)
         self._others = [name for name in same if name not in reducing]
 
     def reducing(self, split: frozenset[str]) -> Axis:
         """The ranks over which a gradient is summed, if `split` are the axes that split its weight."""
         return self._reducing[split & self._reducing_names]
+
+    def shards(self, split: frozenset[str]) -> Axis:
+        """The ranks of the sharding group that hold the same part of such a weight, and so can shard it."""
+        return next((axis for name, axis in self._shards.items() if name in split), self.sharding)
 
     def replicas(self, split: frozenset[str]) -> list[Axis]:
         """Groups that together reach every copy of such a weight within a pipeline stage."""
@@ -98,12 +102,28 @@ class Topology:
             index, count = index * axis.size + axis.rank, count * axis.size
         return index, count
 
-    def _group(self, groups: Iterable[list[int]]) -> Axis:
+    def _divide_data(self, name: str, data: list[str], reducing: list[str]) -> None:
+        """The groups of an axis that adds no ranks. Its own are runs of neighbours among the data ranks."""
+        size, rows = self.degrees.get(name, 1), [sorted(row) for row in self._ranks_along(data)]
+        place = {rank: index % size for row in rows for index, rank in enumerate(row)}
+
+        def alike(names: list[str]) -> Axis:
+            rows = self._ranks_along(names)
+            return self._group([rank for rank in row if place[rank] == at] for row in rows for at in range(size))
+
+        # A group of its own, so that its messages do not queue behind the buckets of gradients.
+        self.axes[name] = self._group((row[at : at + size] for row in rows for at in range(0, len(row), size)), True)
+        self._reducing[frozenset([name])] = alike(reducing)
+        self._reducing[frozenset([name, "sharding"])] = self._reducing[frozenset(["sharding"])]
+        self._shards[name] = Axis() if self.sharding.size % size else alike(["sharding"])
+
+    def _group(self, groups: Iterable[list[int]], fresh: bool = False) -> Axis:
         """This rank's among equal groups that cover the job. Sorted, as fleet's order differs between processes."""
         found = sorted(tuple(sorted(ranks)) for ranks in groups if len(ranks) > 1)
         mine = next((ranks for ranks in found if self.world.rank in ranks), (self.world.rank,))
-        if found and mine not in self._groups:
-            self._groups[mine] = Axis.of({ranks: dist.new_group(list(ranks)) for ranks in found}[mine])
+        if found and (fresh or mine not in self._groups):
+            axis = Axis.of({ranks: dist.new_group(list(ranks)) for ranks in found}[mine])
+            return axis if fresh else self._groups.setdefault(mine, axis)
         return self._groups.get(mine, Axis())
 
     def _ranks_along(self, names: list[str]) -> list[list[int]]:

@@ -92,6 +92,14 @@ def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
     return cast(reference.swiglu(widened(gate_up)), gate_up.dtype)
 
 
+def glu(gate_up: paddle.Tensor, activation: str) -> paddle.Tensor:
+    """`swiglu` with any activation."""
+    if activation == "silu":
+        return swiglu(gate_up)
+    gate, up = paddle.split(widened(gate_up), 2, axis=-1)
+    return cast(reference.ACTIVATIONS[activation](gate) * up, gate_up.dtype)
+
+
 def embedding(ids: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:
     count = weight.shape[0]
 

@@ -9,9 +9,11 @@ import paddle
 from paddle import nn
 
 from ppfleetx.ops import functional, loss
+from ppfleetx.ops.experts.layer import Experts
 from ppfleetx.ops.loss import VocabularyShard
+from ppfleetx.ops.paddle_amp import unrounded
 
-__all__ = ["Embedding", "LayerNorm", "Linear", "OutputHead", "RMSNorm", "VocabularyShard"]
+__all__ = ["Embedding", "Experts", "LayerNorm", "Linear", "OutputHead", "RMSNorm", "VocabularyShard"]
 
 
 class Linear(nn.Linear):
@@ -61,6 +63,21 @@ class LayerNorm(_Norm):
 class RMSNorm(_Norm):
     def __init__(self, width: int, epsilon: float = 1e-6) -> None:
         super().__init__(width, epsilon, centred=False)
+
+
+class OffsetRMSNorm(nn.Layer):
+    """`RMSNorm` that scales by 1 + `weight`."""
+
+    def __init__(self, width: int, epsilon: float = 1e-6) -> None:
+        super().__init__()
+        self.epsilon = epsilon
+        self.weight = self.create_parameter([width], default_initializer=nn.initializer.Constant(0.0))
+
+    def forward(self, x: paddle.Tensor, residual: paddle.Tensor | None = None) -> Any:
+        with unrounded():
+            scales = self.weight + 1.0
+        normed, total = functional.norm(x, residual, scales, None, self.epsilon, centred=False)
+        return normed if residual is None else (normed, total)
 
 
 class OutputHead(nn.Layer):

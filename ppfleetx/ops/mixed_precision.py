@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import paddle
 from paddle import nn
@@ -16,6 +16,11 @@ from ppfleetx.errors import ConfigError
 from ppfleetx.ops import fusion, paddle_amp
 from ppfleetx.ops.cpu import amp
 from ppfleetx.ops.precision import HALF_TYPES, LISTABLE_ON_CPU, Policy, state
+
+T = TypeVar("T")
+_once: contextvars.ContextVar[Callable[[Callable[[], Any]], Any]] = contextvars.ContextVar(
+    "once", default=lambda f: f()
+)
 
 
 def _check(dtype: str, level: str, white: tuple[str, ...], black: tuple[str, ...]) -> None:
@@ -62,6 +67,11 @@ def autocast(dtype: str, level: str = "O2", white: Iterable[str] = (), black: It
         state.policy, state.settings = before
 
 
+def once(function: Callable[[], T]) -> T:
+    """Call `function`, whose result needs no gradient. Recomputation gets that result again, without a call."""
+    return _once.get()(function)  # type: ignore[no-any-return]
+
+
 def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `function` without keeping its activations, and call it again in the backward pass."""
     if not (paddle.in_dynamic_mode() and paddle.is_grad_enabled()):
@@ -73,6 +83,19 @@ def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     inputs: list[paddle.Tensor] = []
     arguments = _take_tensors((args, kwargs), inputs)
     results: list[Any] = []
+    outer, kept = _once.get(), list[Any]()
+
+    def keep(part: Callable[[], Any]) -> Any:
+        kept.append(outer(part))
+        return kept[-1]
+
+    def call(positional: Any, named: Any) -> Any:
+        again = iter(kept)
+        token = _once.set((lambda _: next(again)) if results else keep)
+        try:
+            return function(*positional, **named)
+        finally:
+            _once.reset(token)
 
     def run(_anchor: paddle.Tensor, *tensors: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
         positional, named = _put_tensors(arguments, tensors)
@@ -80,7 +103,7 @@ def recompute(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         precision = autocast(*settings) if settings and device.is_cpu() else paddle_amp.attention_kernels()
         with precision, _standing_in(before if results else []):
             # Other micro-batches may have set the context variables since the first call.
-            result = variables.copy().run(function, *positional, **named) if results else function(*positional, **named)
+            result = variables.copy().run(call, positional, named) if results else call(positional, named)
         outputs: list[paddle.Tensor] = []
         is_repeat, results[:] = bool(results), [_take_tensors(result, outputs)]
         if is_repeat and all(output.stop_gradient for output in outputs):

@@ -46,6 +46,11 @@ def matmul_dtype(x: paddle.Tensor) -> paddle.dtype:
     return state.policy.product if on_cpu(x) else dtype_of("product")
 
 
+def unrounded() -> contextlib.AbstractContextManager[Any]:
+    """Paddle's operations keep their inputs' types. This costs next to nothing where they do so anyway."""
+    return paddle.amp.auto_cast(enable=False) if paddle.in_dynamic_mode() and _is_on() else contextlib.nullcontext()
+
+
 def supports(dtype: str) -> bool:
     """Only trying tells: `paddle.amp.is_bfloat16_supported` asks the kernels, and `auto_cast` has its own rules."""
     if dtype == "float32" or device.is_cpu():

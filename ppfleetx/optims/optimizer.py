@@ -105,6 +105,9 @@ def create_optimizer(settings: OptimizerKeys, model: nn.Layer, lr_scheduler: LRS
         arguments["grad_clip"] = nn.ClipGradByGlobalNorm(settings.grad_clip.clip_norm)
     if settings.name == "FusedAdamW":
         exempt = {parameter.name for parameter in parameters if len(parameter.shape) < 2}
+        exempt |= {
+            parameter.name for parameter in parameters if hasattr(parameter, "holds_vectors")
+        }  # Experts' biases.
         arguments["apply_decay_param_fun"] = lambda name: name not in exempt
     elif settings.name in ("Adam", "Momentum", "SGD") and not arguments["weight_decay"]:
         arguments["weight_decay"] = None  # Paddle would add a term of zeros to each gradient.

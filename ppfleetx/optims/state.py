@@ -72,7 +72,8 @@ def _slots(optimizer: Optimizer, held: Held) -> Iterator[tuple[str, paddle.Tenso
 
 def _holds_first_element(slicing: Slicing) -> bool:
     start, stop = slicing.flat or (0, 1)
-    return (not slicing.ranges or slicing.ranges[0][0] == 0) and start == 0 < stop
+    firsts = [*slicing.ranges[:1], slicing.leading or (0, 0)]
+    return not any(first for first, _ in firsts) and start == 0 < stop
 
 
 # `sharding_offload`: the optimizer's moments live in host memory, and visit the device one weight at a time.

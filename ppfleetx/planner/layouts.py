@@ -29,6 +29,7 @@ class Layout:
     recompute: str | None
     offload: bool = False
     no_recompute_layers: int = 0
+    ep: int = 1
 
     @staticmethod
     def of(config: Config) -> Layout:

@@ -16,10 +16,9 @@ from tests.support.regression import START, Points, fit, in_batches, loader, set
 RATE, MOMENTUM, CLIP = 0.1, 0.9, 0.8
 EXPERTS = np.array([[0.25, 0.5, -0.5], [-1.0, 0.75, 0.125]], "float32")
 
-# These borrow a key that does nothing without a pipeline.
+# It borrows a key that does nothing without a pipeline.
 CONTEXT = axes.AxisSpec("virtual_pp_degree", "sep", "get_sep_parallel_group", other_samples=False, loss="terms")
-EXPERT = axes.AxisSpec("virtual_pp_degree", "", "", other_samples=True, loss="terms", adds_ranks=False)
-TWO = {"virtual_pp_degree": 2}
+TWO, EP2 = {"virtual_pp_degree": 2}, {"ep_degree": 2}
 
 
 def sharded(stage):
@@ -65,8 +64,6 @@ def descend(batches, expert_of):
 
 def train_experts(folder, over, layout):
     """Two steps, and two more in an engine that resumes."""
-    if over == "ep":
-        axes.AXES["ep"] = EXPERT
     steps, seen = [], []
     for last in (2, 4):
         config = {**settings(folder, rate=RATE, clip=CLIP, max_steps=last), "Distributed": layout}
@@ -88,8 +85,8 @@ def train_experts(folder, over, layout):
             for case in [
                 (2, "sharding", sharded(1) | {"tensor_fusion": True}),
                 *((2, "sharding", sharded(stage)) for stage in (1, 2, 3)),
-                (4, "ep", TWO),
-                *((4, "ep", TWO | sharded(stage)) for stage in (1, 2, 3)),
+                (4, "ep", EP2),
+                *((4, "ep", EP2 | sharded(stage)) for stage in (1, 2, 3)),
             ]
         ),
     ],
@@ -153,9 +150,8 @@ def test_ranks_that_share_samples_by_position_sum_losses_and_gradients(tmp_path,
 
 
 def test_only_axes_that_add_ranks_count_towards_them(monkeypatch):
-    monkeypatch.setitem(axes.AXES, "ep", EXPERT)
-    config = resolve({"Distributed": {"mp_degree": 2, **TWO}}, world_size=8)
+    config = resolve({"Distributed": {"mp_degree": 2, **EP2}}, world_size=8)
     assert config.Distributed.dp_degree == axes.data_ranks(config) == 4
     assert axes.replicating({"ep"}) == ["mp"]
-    monkeypatch.setitem(axes.AXES, "ep", CONTEXT)
+    monkeypatch.setitem(axes.AXES, "sep", CONTEXT)
     assert resolve({"Distributed": {"mp_degree": 2, **TWO}}, world_size=8).Distributed.dp_degree == 2

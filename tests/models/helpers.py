@@ -16,6 +16,8 @@ from tests.support.runs import default_device
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LANGUAGE_MODELS = ["gpt2", "gpt2_square", "llama", "llama3", "qwen2", "qwen3"]
+WITH_EXPERTS = ["mixtral", "qwen3_moe", "ernie4_5_moe"]
+LANGUAGE_MODELS += [*WITH_EXPERTS, "ernie4_5", "gemma3"]
 ADAMW = {"name": "AdamW", "beta2": 0.95, "epsilon": 1e-4, "weight_decay": 0, "lr": {"learning_rate": 0.01}}
 
 

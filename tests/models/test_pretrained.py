@@ -76,7 +76,7 @@ def test_the_oldest_spelling_of_scaling_and_an_unused_window(tmp_path):
         ("gpt2", {"n_head": 5}),
         ("llama", {"quantization_config": {"bits": 4}}),
         ("llama", {"auto_map": {"AutoModel": "own.Model"}}),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4}}),
+        ("llama", {"rope_parameters": {"rope_type": "longrope", "factor": 4}}),
         ("llama", {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 2}}),

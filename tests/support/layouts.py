@@ -23,6 +23,11 @@ TOLERANCE = 1e-4
 _SETTINGS = {
     "dp2": {"dp_degree": 2},
     "dp3": {"dp_degree": 3},
+    "dp4": {"dp_degree": 4},
+    "ep2": {"ep_degree": 2},
+    "ep3": {"ep_degree": 3},
+    "ep4": {"ep_degree": 4},
+    "shards4": {"sharding.sharding_degree": 4},
     "mp2": {"mp_degree": 2},
     "mp4": {"mp_degree": 4},
     "pp2": {"pp_degree": 2},
@@ -47,7 +52,7 @@ def layout_keys(layout):
 def ranks_of(layout):
     ranks = 1
     for key, value in layout_keys(layout).items():
-        ranks *= value if key.endswith("_degree") and "virtual" not in key else 1
+        ranks *= value if key.endswith("_degree") and not key.endswith(("virtual_pp_degree", ".ep_degree")) else 1
     return ranks
 
 

@@ -229,7 +229,7 @@ class ShardingKeys(Section):
 
 
 class DistributedKeys(Section):
-    """The layout. The four degrees multiply to the number of ranks."""
+    """The layout. The degrees, but for `ep_degree`, multiply to the number of ranks."""
 
     without_effect: ClassVar[dict[str, str]] = {
         "hcg": "fleet's own groups are always used",
@@ -243,6 +243,8 @@ class DistributedKeys(Section):
     """The ranks that split each layer (tensor parallelism)."""
     pp_degree: PositiveInt = 1
     """Pipeline stages."""
+    ep_degree: PositiveInt = 1
+    """The data ranks over which each layer's [experts](experts.md) are spread. It divides them, and adds no ranks."""
     virtual_pp_degree: PositiveInt = 1
     """Parts of the model on each stage of an interleaved pipeline. Also read from `Model`."""
     sequence_parallel: bool = False

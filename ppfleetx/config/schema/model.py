@@ -8,7 +8,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from ppfleetx.config.schema.section import Section
 
@@ -55,8 +64,8 @@ class ModelKeys(Section):
 class RopeScalingKeys(Section):
     """How rotary positions are stretched to a longer context."""
 
-    rope_type: Literal["linear", "llama3"]
-    """`linear` stretches every feature, `llama3` only the slow ones."""
+    rope_type: Literal["linear", "llama3", "yarn"]
+    """`linear` stretches every feature, `llama3` and `yarn` only the slow ones."""
     factor: PositiveFloat
     """How far positions are stretched."""
     low_freq_factor: PositiveFloat | None = None
@@ -64,7 +73,19 @@ class RopeScalingKeys(Section):
     high_freq_factor: PositiveFloat | None = None
     """For `llama3`: features with more turns in the original length are kept."""
     original_max_position_embeddings: PositiveInt | None = None
-    """For `llama3`: the length that the model first learnt."""
+    """For `llama3` and `yarn`: the length that the model first learnt."""
+    beta_fast: PositiveFloat | None = None
+    """For `yarn`: features with more turns in the original length are kept. By default 32."""
+    beta_slow: PositiveFloat | None = None
+    """For `yarn`: features with fewer turns are fully stretched. By default 1."""
+    truncate: bool | None = None
+    """For `yarn`: round those two borders outwards to whole features. By default true."""
+    attention_factor: PositiveFloat | None = None
+    """For `yarn`: multiplies queries and keys. By default 1 + 0.1 ln `factor`."""
+    mscale: PositiveFloat | None = None
+    """For `yarn`, with `mscale_all_dim`: multiplies the 0.1 in that default."""
+    mscale_all_dim: PositiveFloat | None = None
+    """For `yarn`, with `mscale`: the default is then divided by the same formula with this."""
 
 
 LORA_SECTIONS = {
@@ -154,17 +175,17 @@ class LanguageKeys(ModelKeys):
     max_position_embeddings: PositiveInt | None = None
     """The longest sequence. By default 512 for GPT, else 2048."""
     hidden_act: Literal["gelu", "gelu_tanh", "relu", "silu"] | None = None
-    """GPT's activation, by default `gelu_tanh`. The Llama family always has SwiGLU."""
+    """The activation of GPT and Gemma3, by default `gelu_tanh`. The other families always have SwiGLU."""
     norm_epsilon: PositiveFloat | None = None
-    """By default 1e-5 for GPT, else 1e-6."""
+    """By default 1e-5 for GPT and Ernie4.5, else 1e-6."""
     tie_word_embeddings: bool | None = None
-    """The output layer is the embedding. By default only in GPT."""
+    """The output layer is the embedding. By default in GPT, Ernie4.5 and Gemma3."""
     attention_bias: bool | None = None
-    """Llama and Qwen3: biases in attention. By default none."""
+    """Llama, Qwen3 and Gemma3: biases in attention; Ernie4.5: in the MLP too. By default none."""
     mlp_bias: bool | None = None
     """Llama: biases in the MLP. By default none."""
     rope_theta: PositiveFloat | None = None
-    """Llama family: the base of rotary positions. By default 10000."""
+    """Llama family: the base of rotary positions. By default 10,000; 500,000 for Ernie4.5, and a million for Gemma3."""
     rope_scaling: RopeScalingKeys | None = None
     """Llama family: stretches rotary positions."""
 
@@ -208,6 +229,27 @@ class ViTWeightsKeys(Section):
     """A .pdparams file without that ending."""
     finetune: bool | None = None
     """Leave out the pretrained head. The new classifier starts at zero."""
+
+
+class ExpertKeys(Section):
+    """What the families with [experts](experts.md) add."""
+
+    num_experts: NonNegativeInt | None = None
+    """The routed experts of each sparse layer. By default none in GPT, else 8."""
+    num_experts_per_tok: PositiveInt | None = None
+    """How many of them each token goes through. By default 2."""
+    moe_ffn_hidden_size: PositiveInt | None = None
+    """The width of an expert's MLP. By default `ffn_hidden_size`."""
+    num_shared_experts: NonNegativeInt | None = None
+    """Further experts that take every token. By default none."""
+    dense_layers: list[NonNegativeInt] | None = None
+    """Layers that have a plain MLP, counted from 0."""
+    norm_topk_prob: bool | None = None
+    """Divide the chosen experts' probabilities by their sum. By default true."""
+    router_aux_loss_coef: NonNegativeFloat | None = None
+    """The weight of the balance loss. By default 0.01, or what `pretrained` trains with."""
+    router_bias_update_rate: NonNegativeFloat | None = None
+    """How far each update moves an expert's bias towards an even load. By default 0."""
 
 
 class ViTKeys(Section):

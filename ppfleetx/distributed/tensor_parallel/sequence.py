@@ -45,9 +45,9 @@ def split_blocks(blocks: dict[str, nn.Layer], half: bool) -> None:
         block.forward = partial(_run_block, block.forward, name, index == 0, index == len(blocks) - 1, half)
 
 
-def gather(part: paddle.Tensor) -> paddle.Tensor:
+def gather(part: paddle.Tensor, half: bool = True) -> paddle.Tensor:
     """The whole sequence, for a column layer. In the backward pass its gradient is summed and scattered."""
-    return _Join.apply(narrowed(AllGatherOp.apply, part.contiguous()))
+    return _Join.apply(narrowed(AllGatherOp.apply, part.contiguous(), half))
 
 
 def sum_and_scatter(whole: paddle.Tensor) -> paddle.Tensor:

@@ -17,6 +17,7 @@ from ppfleetx import ops
 from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.expert.splitting import split_experts
 from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.plan import Plan, find_layers, is_within
 from ppfleetx.distributed.slices import Slicing
@@ -36,7 +37,7 @@ def apply_plan(model: Any, plan: Plan | None, state: ModelState, config: Config,
     the embedding's output, and the hidden state where the sequence is split and joined.
     """
     degree = topology.current().mp.size
-    if plan is None or not (plan.column or plan.row or plan.vocabulary):
+    if plan is None or not (plan.column or plan.row or plan.vocabulary or plan.experts):
         # A stage of the user's own `PipelineLayer` may have no split layer.
         if any(topology.current().pp.gather(any("mp" in entry.split for entry in state.entries.values()))):
             return
@@ -60,6 +61,7 @@ def apply_plan(model: Any, plan: Plan | None, state: ModelState, config: Config,
     for name, layer in find_layers(model, plan.vocabulary, "vocabulary").items():
         splitter.by_vocabulary(name, layer)
     splitter.check_ties(model)
+    split_experts(model, plan, state, config)
     _share_out_heads(model)
 
     sequence.mark_partial(model, [*blocks, *find_layers(model, plan.partial, "partial")], state)

@@ -13,11 +13,25 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from ppfleetx import ops
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.expert.routing import Rows
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.rng import REPLICATED_STREAM, split_stream
 from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
-from ppfleetx.ops.layers import Embedding, LayerNorm, Linear, RMSNorm
+from ppfleetx.ops.layers import Embedding, LayerNorm, Linear, OffsetRMSNorm, RMSNorm
+from ppfleetx.ops.paddle_amp import unrounded
+
+
+@dataclass(frozen=True)
+class ExpertSpec:
+    count: int
+    per_token: int
+    ffn_width: int
+    normalize: bool
+    router_bias: bool
+    loss_coefficient: float
+    """This layer's share."""
+    bias_rate: float
 
 
 @dataclass(frozen=True)
@@ -42,13 +56,25 @@ class BlockSpec:
     attention_dropout: float = 0.0
     window: int | None = None
     """The most keys that a query sees, its own included."""
+    experts: ExpertSpec | None = None
+    """With them, `ffn_width` is that of all shared experts, and may be 0."""
+    attention_scale: float | None = None
+    interleaved_rotary: bool = False
+    """Whether rotary positions turn pairs of neighbours, and not a head's two halves."""
+    own_rope_theta: float | None = None
+    """In place of the model's rotary base and its scaling."""
+    offset_norm: bool = False
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
         return self.heads * self.head_dim, self.kv_heads * self.head_dim, self.kv_heads * self.head_dim
 
     def norm(self) -> nn.Layer:
-        return (RMSNorm if self.rms_norm else LayerNorm)(self.width, self.epsilon)
+        return (self.rms_class if self.rms_norm else LayerNorm)(self.width, self.epsilon)
+
+    @property
+    def rms_class(self) -> type[nn.Layer]:
+        return OffsetRMSNorm if self.offset_norm else RMSNorm
 
 
 @dataclass(frozen=True)
@@ -90,6 +116,10 @@ class Context:
         self.rotary = rotary
         self.starts = starts
         self.cache = cache
+        self.own_rotary: dict[float, Any] = {}
+        """By `BlockSpec.own_rope_theta`."""
+        self.rows: Rows | None = None
+        """For balancing experts in training."""
 
 
 class Dropout(nn.Dropout):
@@ -103,10 +133,17 @@ class Dropout(nn.Dropout):
 
 class Embeddings(nn.Layer):
     def __init__(
-        self, tokens: int, width: int, positions: int | None, std: float, dropout: float, padding_id: int | None
+        self,
+        tokens: int,
+        width: int,
+        positions: int | None,
+        std: float,
+        dropout: float,
+        padding_id: int | None,
+        scale: float = 1.0,
     ) -> None:
         super().__init__()
-        self._padding_id = padding_id
+        self._padding_id, self._scale = padding_id, scale
         self._learned_positions = positions is not None
         self.tokens = Embedding(tokens, width, weight_attr=normal(std))
         if positions is not None:
@@ -118,6 +155,9 @@ class Embeddings(nn.Layer):
         if self._padding_id is not None and self.training:
             # Paddle's own `padding_idx` would also zero the token's vector.
             hidden = paddle.where((input_ids == self._padding_id).unsqueeze(-1), hidden.detach(), hidden)
+        if self._scale != 1:
+            with unrounded():
+                hidden = hidden * self._scale
         if self._learned_positions:
             hidden = ops.add(hidden, self.positions(position_ids))
         return self.dropout(hidden)
@@ -132,8 +172,8 @@ class Attention(nn.Layer):
         self._recompute = execution.recompute_of(index) == "core_attn"
         self.qkv = Linear(spec.width, sum(spec.qkv_widths), bias=spec.qkv_bias, weight_attr=normal(spec.init_std))
         if spec.qk_norm:
-            self.q_norm = RMSNorm(spec.head_dim, spec.epsilon)
-            self.k_norm = RMSNorm(spec.head_dim, spec.epsilon)
+            self.q_norm = spec.rms_class(spec.head_dim, spec.epsilon)
+            self.k_norm = spec.rms_class(spec.head_dim, spec.epsilon)
         self.dropout = Dropout(spec.attention_dropout)
         self.out = Linear(spec.qkv_widths[0], spec.width, bias=spec.out_bias, weight_attr=normal(spec.output_init_std))
 
@@ -145,34 +185,42 @@ class Attention(nn.Layer):
         # Tensor parallelism leaves this rank some of the heads.
         parts = sum(spec.qkv_widths) // qkv.shape[-1]
         heads, kv_heads = spec.heads // parts, spec.kv_heads // parts
-        fusable = hasattr(context.cache, "views") and not spec.qk_norm and not self.training
+        rotary = context.own_rotary[spec.own_rope_theta] if spec.own_rope_theta else context.rotary
+        is_plain = not (spec.qk_norm or spec.interleaved_rotary or spec.attention_scale)
+        fusable = hasattr(context.cache, "views") and is_plain and not self.training
         if fusable and ops.fuses_decoding(qkv, self._implementation):
             keys, values = context.cache.views(self._index, kv_heads, spec.head_dim, qkv.dtype)
-            return ops.cached_attention(
-                qkv, keys, values, rotary=context.rotary, starts=context.starts, window=spec.window
-            )
+            return ops.cached_attention(qkv, keys, values, rotary=rotary, starts=context.starts, window=spec.window)
         options: dict[str, Any] = {
             "causal": spec.causal,
             "starts": context.starts,
             "window": spec.window,
             "dropout": self.dropout.rate,
+            "scale": spec.attention_scale,
             "implementation": self._implementation,
         }
         stream = split_stream() if self.dropout.rate else contextlib.nullcontext()
-        if context.cache is None and not spec.qk_norm:
+        if context.cache is None and is_plain:
             with stream:
-                return ops.self_attention(qkv, heads, kv_heads, rotary=context.rotary, **options)
+                return ops.self_attention(qkv, heads, kv_heads, rotary=rotary, **options)
 
         by_head = qkv.reshape([0, 0, heads + 2 * kv_heads, spec.head_dim])
         q, k, v = paddle.split(by_head, [heads, kv_heads, kv_heads], axis=2)
         if spec.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        if context.rotary is not None:
-            q, k = ops.rotary(q, *context.rotary), ops.rotary(k, *context.rotary)
+        if spec.interleaved_rotary:  # A score is the same in any order of the features.
+            q, k = _evens_then_odds(q), _evens_then_odds(k)
+        if rotary is not None:
+            q, k = ops.rotary(q, *rotary), ops.rotary(k, *rotary)
         if context.cache is not None:
             k, v = context.cache.extend(self._index, k, v)
         with stream:
             return ops.attention(q, k, v, **options).reshape([0, 0, heads * spec.head_dim])
+
+
+def _evens_then_odds(x: paddle.Tensor) -> paddle.Tensor:
+    heads, dim = x.shape[2:]
+    return x.reshape([0, 0, heads, dim // 2, 2]).transpose([0, 1, 2, 4, 3]).reshape([0, 0, heads, dim])
 
 
 class MLP(nn.Layer):
@@ -180,7 +228,7 @@ class MLP(nn.Layer):
 
     def __init__(self, spec: BlockSpec) -> None:
         super().__init__()
-        self._gated = spec.gated
+        self._gate = spec.activation if spec.gated else None
         self.up = Linear(
             spec.width,
             spec.ffn_width * (2 if spec.gated else 1),
@@ -192,7 +240,7 @@ class MLP(nn.Layer):
 
     def forward(self, hidden: paddle.Tensor) -> paddle.Tensor:
         hidden = self.up(hidden)
-        return self.down(ops.swiglu(hidden) if self._gated else hidden)
+        return self.down(ops.glu(hidden, self._gate) if self._gate else hidden)
 
 
 class DropPath(Dropout):
@@ -210,7 +258,7 @@ class DropPath(Dropout):
 class Block(nn.Layer):
     """Attention and an MLP, each after a norm and inside a residual connection.
 
-    `mlp_norm(branch, residual)` returns the norm of their sum, and the sum.
+    `mlp_norm(branch, residual)` returns the norm of their sum, and the sum. `out_norms` follow the two branches.
     """
 
     def __init__(
@@ -223,10 +271,12 @@ class Block(nn.Layer):
         recompute: str | None = None,
         dropout: float = 0.0,
         drop_path: float = 0.0,
+        out_norms: tuple[Any, Any] = (None, None),
     ) -> None:
         super().__init__()
         self._recompute = recompute
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
+        self.attention_out_norm, self.mlp_out_norm = out_norms
         self.dropout = Dropout(dropout)
         self.drop_path = DropPath(drop_path)
 
@@ -239,8 +289,11 @@ class Block(nn.Layer):
     def _compute(self, hidden: paddle.Tensor, context: Context) -> paddle.Tensor:
         normed = self.attention_norm(hidden)
         attended = _run(self.attention, normed, context, self._recompute == "full_attn" and self.training)
+        attended = attended if self.attention_out_norm is None else self.attention_out_norm(attended)
         normed, hidden = self.mlp_norm(self._drop(attended), hidden)
-        return ops.add(self._drop(self.mlp(normed)), hidden)
+        branch = self.mlp(normed, context) if getattr(self.mlp, "takes_context", False) else self.mlp(normed)
+        branch = branch if self.mlp_out_norm is None else self.mlp_out_norm(branch)
+        return ops.add(self._drop(branch), hidden)
 
     def _drop(self, branch: paddle.Tensor) -> paddle.Tensor:
         if self.training and (self.dropout.p or self.drop_path.p):
@@ -295,5 +348,8 @@ def block_products(block: BlockSpec, tokens: int, pairs: int) -> int:
     """Multiplications in one block's forward pass, where `pairs` counts each query with each key that it sees."""
     attention_width = block.heads * block.head_dim
     projections = block.width * (2 * attention_width + 2 * block.kv_heads * block.head_dim)
-    mlp = block.width * block.ffn_width * (3 if block.gated else 2)
+    routed, router = (
+        (0, 0) if (sparse := block.experts) is None else (sparse.per_token * sparse.ffn_width, sparse.count)
+    )
+    mlp = block.width * ((block.ffn_width + routed) * (3 if block.gated else 2) + router)
     return tokens * (projections + mlp) + pairs * 2 * attention_width

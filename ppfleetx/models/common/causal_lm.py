@@ -1,17 +1,15 @@
-"""The decoder of every family of language models, made of the parts that its spec builds, and its rotary angles."""
+"""The decoder of every family of language models, made of the parts that its spec builds."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import nn
 
-from ppfleetx import device, ops
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.models.common.blocks import Context, Execution, normal
+from ppfleetx.models.common.rotary import attention_factor, cos_and_sin, frequencies
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.ops.layers import OutputHead
 
@@ -34,6 +32,8 @@ class CausalLM(nn.Layer):
         self._radians = None
         if spec.rope_theta is not None:
             self._radians = frequencies(spec.head_dim, spec.rope_theta, spec.rope_scaling)
+        thetas = {block.own_rope_theta for block in spec.block_counts}
+        self._own_radians = {theta: frequencies(spec.head_dim, theta, None) for theta in thetas if theta}
 
     def forward(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor | None = None) -> paddle.Tensor:
         """Logits of shape [batch, length, vocabulary]."""
@@ -53,8 +53,11 @@ class CausalLM(nn.Layer):
         return self.norm(self.run_layers(input_ids, position_ids, self.context(position_ids, starts, cache)))
 
     def context(self, position_ids: paddle.Tensor, starts: paddle.Tensor | None = None, cache: Any = None) -> Context:
-        angles = None if self._radians is None else cos_and_sin(position_ids, self._radians)
-        return Context(angles, starts, cache)
+        factor = attention_factor(self.spec.rope_scaling)
+        angles = None if self._radians is None else cos_and_sin(position_ids, self._radians, factor)
+        context = Context(angles, starts, cache)
+        context.own_rotary = {theta: cos_and_sin(position_ids, each) for theta, each in self._own_radians.items()}
+        return context
 
     def run_layers(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor, context: Context) -> paddle.Tensor:
         hidden = self.embeddings(input_ids, position_ids)
@@ -64,26 +67,3 @@ class CausalLM(nn.Layer):
 
     def parallel_plan(self) -> Plan:
         return self.spec.plan()
-
-
-def frequencies(head_dim: int, theta: float, scaling: Mapping[str, Any] | None) -> np.ndarray:
-    """Radians per position for each pair of features."""
-    # Rounded where the published models were, since a long context magnifies the last bit.
-    exponents = (np.arange(0, head_dim, 2) / head_dim).astype(np.float32)
-    plain = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
-    if scaling is None:
-        return plain
-    kept = np.zeros_like(plain)
-    if scaling["rope_type"] == "llama3":
-        # Features that turn often within the original length stay as they are, slow ones are stretched.
-        turns = scaling["original_max_position_embeddings"] * plain / (2 * np.pi)
-        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-        kept = np.clip((turns - low) / (high - low), 0, 1)
-    return (plain * (kept + (1 - kept) / scaling["factor"])).astype(np.float32)
-
-
-def cos_and_sin(position_ids: paddle.Tensor, radians: np.ndarray) -> tuple[paddle.Tensor, paddle.Tensor]:
-    # Half precision cannot tell neighbouring positions apart.
-    with ops.autocast("float32"):
-        angles = position_ids.astype("float32").unsqueeze(-1) * device.to_tensor(radians)
-        return paddle.cos(angles), paddle.sin(angles)

@@ -17,9 +17,8 @@ from ppfleetx.config.modules import FAMILIES, reads
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.errors import ConfigError
 from ppfleetx.models.common.blocks import MLP, Attention, Block, BlockSpec, Embeddings, Execution, plan_of_blocks
+from ppfleetx.models.common.rotary import check_scaling
 from ppfleetx.models.registry import Family, families, family_named
-
-_LLAMA3_KEYS = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +33,8 @@ class LanguageSpec(Family):
     )
     adjustable = frozenset({"hidden_act", "norm_epsilon", "rope_theta", "rope_scaling"})
     learned_positions: ClassVar[bool] = False
+    layer_lists: ClassVar[tuple[str, ...]] = ()
+    """Fields that list layers. They follow a lower `num_layers`."""
 
     vocab_size: int
     hidden_size: int
@@ -66,6 +67,10 @@ class LanguageSpec(Family):
     def kv_heads(self) -> int:
         return self.num_key_value_heads
 
+    @property
+    def embedding_scale(self) -> float:
+        return 1.0
+
     @functools.cached_property
     def block_counts(self) -> Counter[BlockSpec]:
         return Counter(map(self.block, range(self.num_layers)))
@@ -79,7 +84,13 @@ class LanguageSpec(Family):
 
     def overridden(self, values: Mapping[str, Any]) -> LanguageSpec:
         """With the `Model` keys that a config writes."""
-        return dataclasses.replace(self, **values)
+        layers, lists = values.get("num_layers", self.num_layers), {}
+        for key in self.layer_lists:
+            if (last := max(values.get(key) or [0])) >= layers:
+                raise ConfigError(f"Model.{key} names layer {last}, but the layers are 0 to {layers - 1}.")
+            if (listed := values.get(key, getattr(self, key))) is not None:
+                lists[key] = tuple(sorted({index for index in listed if index < layers}))
+        return dataclasses.replace(self, **{**values, **lists})
 
     def fixed(self) -> dict[str, Any]:
         """Fields that can have only one value in this family."""
@@ -98,12 +109,8 @@ class LanguageSpec(Family):
             )
         if self.rope_theta is not None and self.head_dim % 2:
             raise ConfigError(f"Model.head_dim is {self.head_dim}, but rotary positions need an even number.")
-        scaling = self.rope_scaling or {}
-        for key in _LLAMA3_KEYS if scaling else ():
-            if (key in scaling) != (scaling["rope_type"] == "llama3"):
-                raise ConfigError(f"Model.rope_scaling.{key} must be set if, and only if, rope_type is llama3.")
-        if scaling.get("low_freq_factor", 0) >= scaling.get("high_freq_factor", 1):
-            raise ConfigError("Model.rope_scaling.low_freq_factor must be less than high_freq_factor.")
+        if self.rope_scaling:
+            check_scaling(self.rope_scaling)
 
     # Parts
 
@@ -130,8 +137,8 @@ class LanguageSpec(Family):
 
     def build_embeddings(self) -> nn.Layer:
         positions = self.max_positions if self.learned_positions else None
-        shape = self.vocab_size, self.hidden_size
-        return Embeddings(*shape, positions, self.initializer_range, self.embedding_dropout_prob, self.padding_id)
+        options = self.initializer_range, self.embedding_dropout_prob, self.padding_id, self.embedding_scale
+        return Embeddings(self.vocab_size, self.hidden_size, positions, *options)
 
     def build_norm(self) -> nn.Layer:
         return self.block().norm()

@@ -4,20 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
+from pydantic import BaseModel
+
+from ppfleetx.config.messages import check
 from ppfleetx.models.common.blocks import BlockSpec
+from ppfleetx.models.common.experts import WithExperts
 from ppfleetx.models.common.spec import LanguageSpec
+from ppfleetx.models.gpt import Keys
 from ppfleetx.models.hf.config_json import PublishedConfig, activation_name, token_ids
-from ppfleetx.models.hf.weight_names import BlockNames, Piece, WeightMap, norm
+from ppfleetx.models.hf.weight_names import BlockNames, ExpertNames, Piece, WeightMap, norm
 
 _BLOCK = BlockNames(
-    "transformer.h", "ln_1", ["attn.c_attn"], "attn.c_proj", "ln_2", ["mlp.c_fc"], "mlp.c_proj", transposed=False
+    "transformer.h",
+    "ln_1",
+    ["attn.c_attn"],
+    "attn.c_proj",
+    "ln_2",
+    ["mlp.c_fc"],
+    "mlp.c_proj",
+    transposed=False,
+    experts=ExpertNames("mlp", ["c_fc"], "c_proj"),
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class GPT(LanguageSpec):
+class GPT(WithExperts):
     name = "GPT"
     model_type = "gpt2"
     architectures = ("GPT2LMHeadModel", "GPT2Model")
@@ -33,6 +46,8 @@ class GPT(LanguageSpec):
         "summary_first_dropout",
     )
     learned_positions = True
+    has_router_bias = True
+    config_schema: ClassVar[type[BaseModel] | None] = Keys
 
     max_position_embeddings: int = 512
     hidden_act: str = "gelu_tanh"
@@ -44,6 +59,7 @@ class GPT(LanguageSpec):
     hidden_dropout_prob: float = 0.1
     embedding_dropout_prob: float = 0.1
     attention_probs_dropout_prob: float = 0.1
+    num_experts: int = 0
 
     @classmethod
     def default_ffn_size(cls, width: int) -> int:
@@ -89,10 +105,11 @@ class GPT(LanguageSpec):
             "attention_probs_dropout_prob": config.probability("attn_pdrop", 0.1),
             "initializer_range": config.positive("initializer_range", 0.02),
             "eos_ids": token_ids(config.peek("eos_token_id")),
-        }
+        } | _read_experts(config)
 
     def write_config(self) -> dict[str, Any]:
-        return {
+        experts = {"ppfleetx_experts": {key: getattr(self, key) for key in Keys.model_fields}}
+        return (experts if self.num_experts else {}) | {
             "vocab_size": self.vocab_size,
             "n_embd": self.hidden_size,
             "n_layer": self.num_layers,
@@ -108,6 +125,12 @@ class GPT(LanguageSpec):
             "initializer_range": self.initializer_range,
         }
 
+    def why_unconvertible(self) -> str | None:
+        reason = (
+            "is a GPT with experts, which transformers has no class for. It has Mixtral, Qwen3-MoE and Ernie4.5-MoE."
+        )
+        return reason if self.num_experts else None
+
     def weight_map(self) -> WeightMap:
         width = self.hidden_size
         table = {
@@ -118,3 +141,10 @@ class GPT(LanguageSpec):
         if not self.tie_word_embeddings:
             table["head.weight"] = [Piece("lm_head.weight", (self.vocab_size, width))]
         return table
+
+
+def _read_experts(config: PublishedConfig) -> dict[str, Any]:
+    """Only our own checkpoints have them."""
+    values = config.take("ppfleetx_experts", {})
+    keys = check(Keys, values, f"{config.path}: ppfleetx_experts").model_dump(exclude_none=True)
+    return keys | {"dense_layers": tuple(keys.get("dense_layers", ()))}

@@ -44,10 +44,15 @@ class PublishedConfig:
     def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
         self.path = path
         self._left = read_object(path, CheckpointError) if values is None else values
+        self._carried: dict[str, Any] = {}
 
     def assume(self, **defaults: Any) -> None:
         """The values that transformers gives to keys which the file lacks. A null stays."""
         self._left = defaults | self._left
+
+    def carry(self, **values: Any) -> None:
+        """Keys that were taken, and are to be written back as they came."""
+        self._carried |= values
 
     def peek(self, key: str) -> Any:
         return self._left.get(key)
@@ -68,6 +73,20 @@ class PublishedConfig:
     def as_positive(self, key: str, value: Any) -> float:
         fits = type(value) in (int, float) and 0 < value < math.inf
         return float(value) if fits else self.wrong(key, value, "a positive number")
+
+    def not_negative(self, key: str, default: float) -> float:
+        value = self.take(key, default)
+        fits = type(value) in (int, float) and 0 <= value < math.inf
+        return float(value) if fits else self.wrong(key, value, "a number of 0 or more")
+
+    def whole(self, key: str, default: int) -> int:
+        value = self.take(key, default)
+        return value if type(value) is int and value >= 0 else self.wrong(key, value, "a whole number of 0 or more")
+
+    def layers(self, key: str) -> tuple[int, ...]:
+        value = self.take(key, [])
+        fits = isinstance(value, list) and all(type(index) is int for index in value)
+        return tuple(value) if fits else self.wrong(key, value, "a list of layers")
 
     def probability(self, key: str, default: float) -> float:
         value = self.take(key, default)
@@ -119,7 +138,7 @@ class PublishedConfig:
         if unknown:
             notice(f"{self.path}: {', '.join(unknown)}: no option of this architecture, so without effect.")
         left.pop("transformers_version", None)
-        return left
+        return left | self._carried
 
 
 def activation_name(ours: str) -> str:

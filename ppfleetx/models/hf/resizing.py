@@ -23,11 +23,11 @@ _ROWS_AT_ONCE = 4096
 def fit_language_weights(source: TensorSource, trained: LanguageSpec, spec: LanguageSpec) -> TensorSource:
     allowed = {
         "vocab_size": spec.vocab_size > trained.vocab_size,
-        "num_layers": spec.num_layers < trained.num_layers,
         "max_position_embeddings": not spec.learned_positions or spec.max_positions < trained.max_positions,
         "tie_word_embeddings": not spec.tie_word_embeddings,
     }
-    refuse_changes(trained, spec, {key for key, fits in allowed.items() if fits}, "Model")
+    kept = trained.overridden({"num_layers": min(spec.num_layers, trained.num_layers)})
+    refuse_changes(kept, spec, {key for key, fits in allowed.items() if fits}, "Model")
     if spec.num_layers < trained.num_layers:
         notice(f"Model.num_layers keeps the first {spec.num_layers} of the {trained.num_layers} pretrained layers.")
     weights = Weights()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,32 @@ class Piece:
         return rows.reshape(len(rows), -1).T[box.index()[0]]
 
 
+@dataclass(frozen=True)
+class ExpertPiece(Piece):
+    """One expert's part of a weight that holds all experts along its first axis."""
+
+    expert: int = 0
+
+    @property
+    def our_shape(self) -> Shape:
+        return (1, *super().our_shape)
+
+    def read(self, source: TensorSource, box: Box) -> np.ndarray:
+        return super().read(source, Box(box.offset[1:], box.shape[1:]))[None]
+
+
+@dataclass(frozen=True)
+class RowPiece(Piece):
+    """A vector that they store as [1, length]."""
+
+    @property
+    def our_shape(self) -> Shape:
+        return self.shape[1:]
+
+    def read(self, source: TensorSource, box: Box) -> np.ndarray:
+        return source.read(self.name, Box((0, *box.offset), (1, *box.shape)))[0]
+
+
 WeightMap = dict[str, list[Piece]]
 """For each of our weights, the pieces that lie side by side along its last axis."""
 
@@ -58,6 +85,36 @@ def norm(ours: str, theirs: str, width: int, bias: bool = True) -> WeightMap:
 
 
 @dataclass(frozen=True)
+class ExpertNames:
+    """Their names within the MLP of a sparse layer, which is `prefix`. The shared experts have the dense names."""
+
+    prefix: str
+    up: Sequence[str]
+    down: str
+    router: str = "gate"
+    router_bias: str = "moe_statics.e_score_correction_bias"
+    shared: str = "shared_experts"
+
+    def of_mlp(self, spec: BlockSpec, ours: str, theirs: str) -> WeightMap:
+        experts, theirs = spec.experts, f"{theirs}{self.prefix}."
+        assert experts is not None
+        table = linear(ours + "router", {theirs + self.router: experts.count}, spec.width, bias=False)
+        if experts.router_bias:
+            table[ours + "router.bias"] = [RowPiece(theirs + self.router_bias, (1, experts.count))]
+        for index in range(experts.count):
+            own = self._mlp(spec, experts.ffn_width, ours + "experts", f"{theirs}experts.{index}")
+            for name, pieces in own.items():
+                table.setdefault(name, []).extend(ExpertPiece(**vars(piece), expert=index) for piece in pieces)
+        return table | (
+            self._mlp(spec, spec.ffn_width, ours + "shared", theirs + self.shared) if spec.ffn_width else {}
+        )
+
+    def _mlp(self, spec: BlockSpec, ffn_width: int, ours: str, theirs: str) -> WeightMap:
+        up = linear(f"{ours}.up", {f"{theirs}.{part}": ffn_width for part in self.up}, spec.width, spec.mlp_bias)
+        return up | linear(f"{ours}.down", {f"{theirs}.{self.down}": spec.width}, ffn_width, spec.mlp_bias)
+
+
+@dataclass(frozen=True)
 class BlockNames:
     """Their names for the layers of a block. `qkv` and `up` have one name, or one for each projection."""
 
@@ -69,6 +126,7 @@ class BlockNames:
     up: Sequence[str]
     down: str
     transposed: bool = True
+    experts: ExpertNames | None = None
 
     def of_block(self, spec: BlockSpec, index: int) -> WeightMap:
         qkv_widths = spec.qkv_widths if len(self.qkv) == 3 else (sum(spec.qkv_widths),)
@@ -81,6 +139,9 @@ class BlockNames:
         ours, theirs = f"layers.{index}.", f"{self.prefix}.{index}."
         table = norm(ours + "attention_norm", theirs + self.attention_norm, spec.width, not spec.rms_norm)
         table |= norm(ours + "mlp_norm", theirs + self.mlp_norm, spec.width, not spec.rms_norm)
+        if spec.experts is not None:
+            assert self.experts is not None
+            table, linears = table | self.experts.of_mlp(spec, ours + "mlp.", theirs), linears[:2]
         for name, widths, inputs, bias in linears:
             prefixed = {theirs + part: width for part, width in widths.items()}
             table |= linear(ours + name, prefixed, inputs, bias, self.transposed)
@@ -94,10 +155,7 @@ class BlockNames:
 
 
 def our_shapes(table: WeightMap) -> dict[str, Shape]:
-    return {
-        name: (*pieces[0].our_shape[:-1], sum(piece.our_shape[-1] for piece in pieces))
-        for name, pieces in table.items()
-    }
+    return {name: _joined_shape(list(_placed(pieces))) for name, pieces in table.items()}
 
 
 def their_shapes(table: WeightMap) -> dict[str, Shape]:
@@ -106,8 +164,8 @@ def their_shapes(table: WeightMap) -> dict[str, Shape]:
 
 def their_tensors(table: WeightMap, source: TensorSource) -> Iterator[tuple[str, np.ndarray]]:
     """Cut our weights back into theirs, one at a time, in the order of `their_shapes`."""
-    for name, shape in our_shapes(table).items():
-        for piece, box in _placed(table[name], shape):
+    for name, pieces in table.items():
+        for piece, box in _placed(pieces):
             array = source.read(name, box)
             yield piece.name, np.ascontiguousarray(array.T if piece.transposed else array).reshape(piece.shape)
 
@@ -155,19 +213,22 @@ class Weights:
 
     def join(self, name: str, source: TensorSource, pieces: Sequence[Piece], axis: int = -1) -> None:
         """Offer pieces of `source` as one tensor, reading only those that a region touches."""
-        first = pieces[0].our_shape
-        axis %= len(first)
-        shape = Box.whole(first).along(axis, 0, sum(piece.our_shape[axis] for piece in pieces)).shape
+        placed = list(_placed(pieces, axis))
 
         def read(box: Box) -> np.ndarray:
             parts = [
-                piece.read(source, shared.within(place))
-                for piece, place in _placed(pieces, shape, axis)
+                (shared.within(box), piece.read(source, shared.within(place)))
+                for piece, place in placed
                 if (shared := box.overlap(place)) is not None
             ]
-            return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+            if len(parts) == 1:
+                return parts[0][1]
+            joined = np.empty(box.shape, parts[0][1].dtype)
+            for place, values in parts:
+                place.cut(joined)[...] = values
+            return joined
 
-        self.define(name, shape, read)
+        self.define(name, _joined_shape(placed), read)
 
 
 def assemble(table: WeightMap, source: TensorSource) -> Weights:
@@ -177,8 +238,14 @@ def assemble(table: WeightMap, source: TensorSource) -> Weights:
     return weights
 
 
-def _placed(pieces: Sequence[Piece], shape: Shape, axis: int = -1) -> Iterator[tuple[Piece, Box]]:
-    start = 0
+def _placed(pieces: Sequence[Piece], axis: int = -1) -> Iterator[tuple[Piece, Box]]:
+    starts: Counter[int | None] = Counter()
     for piece in pieces:
-        yield piece, Box.whole(shape).along(axis % len(shape), start, piece.our_shape[axis])
-        start += piece.our_shape[axis]
+        shape, expert = piece.our_shape, piece.expert if isinstance(piece, ExpertPiece) else None
+        box = Box.whole(shape).along(axis % len(shape), starts[expert], shape[axis])
+        yield piece, box if expert is None else box.along(0, expert, 1)
+        starts[expert] += shape[axis]
+
+
+def _joined_shape(placed: Sequence[tuple[Piece, Box]]) -> Shape:
+    return tuple(part.stop for part in placed[-1][1].index())

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ppfleetx.errors import CheckpointError
+from ppfleetx.models.common.rotary import SCALING_KEYS
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.hf.config_json import PublishedConfig, token_ids
 from ppfleetx.models.hf.weight_names import BlockNames, Piece, WeightMap, norm
@@ -19,11 +20,6 @@ _BLOCK = BlockNames(
     ["mlp.gate_proj", "mlp.up_proj"],
     "mlp.down_proj",
 )
-_SCALING_KEYS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +29,8 @@ class Llama(LanguageSpec):
     architectures = ("LlamaForCausalLM", "LlamaModel")
     base_prefix = "model."
     buffers = r".*\.rotary_emb\.inv_freq"
-    harmless = ("pretraining_tp", "is_llama_config")
+    harmless: ClassVar[tuple[str, ...]] = ("pretraining_tp", "is_llama_config")
+    block_names: ClassVar[BlockNames] = _BLOCK
 
     def fixed(self) -> dict[str, Any]:
         return {"hidden_act": "silu"}
@@ -99,7 +96,8 @@ class Llama(LanguageSpec):
     def weight_map(self) -> WeightMap:
         shape = (self.vocab_size, self.hidden_size)
         table = {"embeddings.tokens.weight": [Piece("model.embed_tokens.weight", shape)]}
-        table |= _BLOCK.weight_map(self.block, self.num_layers) | norm("norm", "model.norm", self.hidden_size, False)
+        table |= self.block_names.weight_map(self.block, self.num_layers)
+        table |= norm("norm", "model.norm", self.hidden_size, False)
         if not self.tie_word_embeddings:
             table["head.weight"] = [Piece("lm_head.weight", shape)]
         return table
@@ -120,13 +118,19 @@ def _read_rope(config: PublishedConfig, positions: int) -> tuple[float, dict[str
             "Move its entries into rope_parameters."
         )
     kind = rope.pop("rope_type", rope.pop("type", "default"))
-    if kind not in list(_SCALING_KEYS):
-        config.refuse(f"{key}.rope_type", kind, ", ".join(_SCALING_KEYS))
-    if kind == "llama3":
-        rope.setdefault("original_max_position_embeddings", positions)
-    scaling = {entry: rope.pop(entry, None) for entry in _SCALING_KEYS[kind]}
+    if kind not in list(SCALING_KEYS):
+        config.refuse(f"{key}.rope_type", kind, ", ".join(SCALING_KEYS))
+    needed, optional = SCALING_KEYS[kind]
+    if "original_max_position_embeddings" in needed:
+        rope["original_max_position_embeddings"] = config.count(
+            "original_max_position_embeddings", rope.get("original_max_position_embeddings", positions)
+        )
+    scaling = {entry: rope.pop(entry, None) for entry in (*needed, *optional) if entry in needed or entry in rope}
     for entry, value in scaling.items():
-        config.as_positive(f"{key}.{entry}", value)
+        if entry != "truncate":
+            config.as_positive(f"{key}.{entry}", value)
+        elif not isinstance(value, bool):
+            config.wrong(f"{key}.{entry}", value, "true or false")
     for entry, value in rope.items():
         if (entry, value) != ("partial_rotary_factor", 1):
             config.refuse(f"{key}.{entry}", value, f"rope_type {kind} without it")

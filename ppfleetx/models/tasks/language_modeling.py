@@ -26,6 +26,7 @@ from ppfleetx.data.formats.corpus import corpus_tokenizer
 from ppfleetx.data.loading.language_batch import CheckedBatch, read_batch
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.expert.routing import Rows
 from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
@@ -119,8 +120,17 @@ class CausalLMModule(BasicModule):
             rows = self._read(batch)
             starts = None if rows.starts is None else device.to_tensor(rows.starts)
             self._last = batch, rows, self.model.context(rows.tensors[1], starts)
+            if self.training and any(block.experts for block in self.model.spec.block_counts):
+                self._last[2].rows = Rows.of(rows.starts, rows.loss_mask, self._has_balance_loss())
         _, rows, context = self._last
         return rows.tensors[0], rows.tensors[1], context
+
+    def _has_balance_loss(self) -> bool:
+        """Rows weigh in it by their labels, so it would be out of scale beside a loss that counts anything else."""
+        counts_labels = type(self).loss_weight is CausalLMModule.loss_weight
+        if not counts_labels and vars(self.model.spec).get("router_aux_loss_coef"):
+            notice(f"Model.router_aux_loss_coef has no effect on {type(self).__name__}, which has its own loss_weight.")
+        return counts_labels
 
     def _run_layers(self, batch: Any) -> paddle.Tensor:
         self._last = None  # The caller may have changed the batch in place.
@@ -200,7 +210,7 @@ class CausalLMModule(BasicModule):
     def sample_texts(self) -> Mapping[str, str]:
         """On the first rank. Without `Model.sample_prompts`, one text from nothing where that is possible."""
         job, prompts = topology.current(), self._keys.get("sample_prompts")
-        sliced = job.world.size > job.data.size or (job.sharding.size > 1 and axes.splits_weights(self.configs))
+        sliced = job.world.size > job.data.size or (job.data.size > 1 and axes.splits_weights(self.configs))
         if self.tokenizer is None or sliced:
             if prompts:
                 notice("Model.sample_prompts has no effect: it needs a tokenizer, and ranks that hold the whole model.")

@@ -1,0 +1,1 @@
+"""A layer of experts, and the operations that it is made of."""
