@@ -28,10 +28,22 @@ class _Stack(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(_: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        return _SumOwn.apply(gradient)
+
+
+class _SumOwn(paddle.autograd.PyLayer):
+    """A layer too, as a gradient penalty differentiates a gradient."""
+
+    @staticmethod
+    def forward(_: Any, stacked: paddle.Tensor) -> paddle.Tensor:
         axis = topology.current().data
-        mine = paddle.empty([gradient.size // axis.size], gradient.dtype)
-        dist.stream.reduce_scatter(mine, gradient.contiguous().flatten(), group=axis.group)
-        return mine.reshape(gradient.shape[1:])
+        mine = paddle.empty([stacked.size // axis.size], stacked.dtype)
+        dist.stream.reduce_scatter(mine, stacked.detach().contiguous().flatten(), group=axis.group)
+        return mine.reshape(stacked.shape[1:])
+
+    @staticmethod
+    def backward(_: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        return _Stack.apply(gradient)
 
 
 def stack(tensor: paddle.Tensor) -> paddle.Tensor:

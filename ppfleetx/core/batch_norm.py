@@ -123,7 +123,9 @@ def _over_ranks(norm: nn.Layer, x: paddle.Tensor) -> paddle.Tensor:
         centred = values - own_mean.reshape(shape)
         # A weight of nearly 0 still gives statistics where every rank runs a filler.
         own_count = paddle.full_like(own_mean, 1e-20 if in_filler.get() else count)
-        means, variances, counts = stack(paddle.stack([own_mean, centred.square().mean(others), own_count])).unbind(1)
+        # Not `paddle.stack`, whose second derivative crashes.
+        own = paddle.concat([own_mean, centred.square().mean(others), own_count])
+        means, variances, counts = stack(own).split(3, axis=1)
         counts = counts.detach()
         shares = counts / counts.sum(0)
         mean = (shares * means).sum(0)
@@ -132,8 +134,13 @@ def _over_ranks(norm: nn.Layer, x: paddle.Tensor) -> paddle.Tensor:
         scale = scale if norm.weight is None else scale * norm.weight
         shift = (own_mean - mean) * scale
         shift = shift if norm.bias is None else shift + norm.bias
-        result = (centred * scale.reshape(shape) + shift.reshape(shape)).astype(x.dtype)
-        rate = counts.sum(0).round().clip(max=1) * (1 - private.norm_momentum.of(norm))
+        result = centred * scale.reshape(shape) + shift.reshape(shape)
+        # Paddle passes a single value through, and learns no statistics from it.
+        several = (counts.sum(0) > 1.5).astype(values.dtype)
+        if count == 1:
+            result = several.reshape(shape) * result + (1 - several.reshape(shape)) * values
+        result = result.astype(x.dtype)
+        rate = several * (1 - private.norm_momentum.of(norm))
         for running, new in zip(_running(norm), (mean, variance), strict=True):
             running.detach().add_((new.detach() - running.detach()) * rate)
     activation = private.activation.of(norm) if isinstance(norm, nn.BatchNorm) else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from inspect import Parameter, signature
+from inspect import Parameter, ismethod, signature
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import ModuleError
+from ppfleetx.log import notice
 
 
 def is_built_in(kind: type) -> bool:
@@ -236,6 +237,15 @@ def takes_turns(module: ModuleHooks) -> bool:
 
 def needs_optimizer_name(module: ModuleHooks) -> bool:
     return takes_turns(module) and signature(module.training_step).parameters["optimizer"].default is Parameter.empty
+
+
+def declared_metrics(module: ModuleHooks) -> Any:
+    """A module that is older than `evaluation_metrics` may use that name for something of its own."""
+    hook = module.evaluation_metrics
+    if ismethod(hook) and all(one.default is not Parameter.empty for one in signature(hook).parameters.values()):
+        return hook()
+    notice(f"{type(module).__name__}.evaluation_metrics is not used, as it is no method without arguments.")
+    return {}
 
 
 def _inputs_and_labels(batch: Any) -> tuple[list[Any], list[Any]]:

@@ -21,7 +21,7 @@ from ppfleetx import paddle_private as private
 from ppfleetx.checkpoint import Checkpoint, LearnerState
 from ppfleetx.config import axes, resolve
 from ppfleetx.core import batch_norm, weights
-from ppfleetx.core.hooks import ModuleHooks, check_module, takes_turns
+from ppfleetx.core.hooks import ModuleHooks, check_module, declared_metrics, takes_turns
 from ppfleetx.core.metrics import SetMetrics
 from ppfleetx.core.micro_batches import MicroBatches, total
 from ppfleetx.core.pretrained import first_names
@@ -72,6 +72,8 @@ class Learner:
         self.config = config = resolve(config)
         self._seed = config.Global.seed
         self._pending: list[MicroBatches] = []
+        self._stepping: set[str] = set()
+        """The optimizers that they are for."""
         self._summary = Summary()
         self.rider: Callable[[], Sequence[float]] = tuple
         """Gives numbers of the caller's own, to travel with each update's summary."""
@@ -168,6 +170,7 @@ class Learner:
             batch_norm.restore(self._statistics)
             raise
         self._pending.append(work)
+        self._stepping.update(self._optimizers.by_name if optimizer is None else [optimizer])
 
     def step(self, advance_schedule: bool = True) -> Update:
         """Reduce, clip and apply the gradients of the batches since the last step, as those of one batch."""
@@ -188,8 +191,6 @@ class Learner:
             batch_norm.restore(self._statistics)
         elif advance_schedule:
             self.rate.after_update()
-            if self._average is not None:
-                self._average.update()
         if thawed := next((entry.name for entry in self._frozen if not _is_frozen(entry)), None):
             notice(
                 f"{thawed} is not trained, as it was frozen when the engine was built. "
@@ -201,6 +202,7 @@ class Learner:
         """Drop those of `backward`, and any that other code has left on the weights."""
         self._pending.clear()
         self._balancing.clear()
+        self._stepping.clear()
         self.executor.clear_gradients()
 
     @contextlib.contextmanager
@@ -227,7 +229,7 @@ class Learner:
     @contextlib.contextmanager
     def measuring(self) -> Iterator[SetMetrics]:
         """Meanwhile `evaluate` feeds the module's `evaluation_metrics`."""
-        before, self._metrics = self._metrics, SetMetrics(self.module.evaluation_metrics())
+        before, self._metrics = self._metrics, SetMetrics(declared_metrics(self.module))
         try:
             yield self._metrics
         finally:
@@ -240,6 +242,7 @@ class Learner:
     @contextlib.contextmanager
     def unsharded(self, *layers: nn.Layer) -> Iterator[None]:
         """Meanwhile the weights of these layers, or all, can be read and written. All ranks must write the same."""
+        vars(self).pop("_base", None)
         with self.executor.unsharded(weight for layer in layers or [self.module] for weight in layer.parameters()):
             yield
         ops.weights_changed()
@@ -273,7 +276,7 @@ class Learner:
 
     @functools.cached_property
     def _base(self) -> dict[str, Any] | None:
-        """Frozen weights change only by being loaded."""
+        """Frozen weights change only by being loaded, or within `unsharded`."""
         held = (one for one in self.executor.weights() if one.primary and one.name not in self.trained)
         return self.module.base_record([one for one in held if not self.state.entries[one.name].trainable])
 
@@ -392,8 +395,10 @@ class Learner:
 
         if self._average is not None:
             self._average.start()
-        self._optimizers.apply(gradients, squares, correction)
+        self._optimizers.apply(gradients, squares, correction, self._stepping)
         self._balancing.step()
+        if self._average is not None:
+            self._average.update(lambda weight: any(self._optimizers.updates(name, weight) for name in self._stepping))
         ops.weights_changed()
         if not self._has_updated:
             self._has_updated = True

@@ -77,10 +77,14 @@ class SetMetrics:
             )
         results: dict[str, float] = {}
         for key, metric in self._metrics.items():
-            for name, value in _named(key, metric).items():
+            try:
+                named = {name: float(value) for name, value in _named(key, metric).items()}
+            except Exception as error:
+                raise ModuleError(f"The metric {key!r} gave no number: {type(error).__name__}: {error}") from error
+            for name, value in named.items():
                 if name in LOGGED_BY_ENGINE or name in taken or name in results:
                     raise ModuleError(f"An evaluation has two metrics named {name!r}. Give yours another name.")
-                results[name] = float(value)
+                results[name] = value
         return results
 
 

@@ -220,7 +220,7 @@ class ResidentBucket(ShardedBucket):
         self._marks = {entry: self._mark(entry) for entry in entries}
         if self.is_half:
             for entry in entries:
-                half_weights.accept_float32(entry.tensor, lambda _, values, entry=entry: self._write(entry, values))  # type: ignore[misc]
+                half_weights.accept_float32(entry.tensor, lambda _, values, entry=entry: self._set(entry, values))  # type: ignore[misc]
         elif owner is not None:  # Such an optimizer may know its parameters by identity.
             self.parts = {entry: state.held(entry, sharded=True) for entry in self.parts}
 
@@ -234,11 +234,15 @@ class ResidentBucket(ShardedBucket):
         self.adopt_writes()
         if self.is_half and self.master is not None:
             self._share_of(self.whole).copy_(converted(self.master, self.dtype), False)
-        group = self._shards.group
-        if self._owner is None:
-            self._gathering = dist.stream.all_gather(self.whole, self._share_of(self.whole), group=group, sync_op=False)
-        else:
-            self._gathering = dist.stream.broadcast(self.whole, group.ranks[self._owner], group=group, sync_op=False)
+        self._gathering = self._fill(self.whole)
+
+    def widen(self) -> None:
+        """Until `adopt_writes`, the weights have their masters' values."""
+        whole = paddle.zeros([self.size])
+        if self.master is not None:
+            self._share_of(whole).copy_(self.master, False)
+        self._fill(whole).wait()
+        self.point_weights_at(whole)
 
     def wait(self) -> None:
         if self._gathering is not None:
@@ -253,13 +257,25 @@ class ResidentBucket(ShardedBucket):
                 continue
             self.wait()
             values = converted(weight, paddle.float32).clone()
-            if self.is_half and entry in self.parts:  # What has not changed keeps its master's bits.
+            if self.is_half and weight.dtype == self.dtype and entry in self.parts:
+                # What has not changed keeps its master's bits.
                 master, new = self.part(self.master, entry), self._part_of(values, entry)
                 rounded = converted(converted(master, self.dtype), paddle.float32)
                 new.copy_(paddle.where(rounded == new, master, new), False)
             self._write(entry, values)
             share(weight, view(self.whole, self.offsets[entry], entry.slicing.local_shape))
             self._marks[entry] = self._mark(entry)
+
+    def _fill(self, whole: paddle.Tensor) -> Any:
+        group = self._shards.group
+        if self._owner is None:
+            return dist.stream.all_gather(whole, self._share_of(whole), group=group, sync_op=False)
+        return dist.stream.broadcast(whole, group.ranks[self._owner], group=group, sync_op=False)
+
+    def _set(self, entry: Entry, values: paddle.Tensor) -> None:
+        self._write(entry, values)
+        if entry.tensor.dtype == paddle.float32:  # It is widened.
+            entry.tensor.detach().copy_(values, False)
 
     def _write(self, entry: Entry, values: paddle.Tensor) -> None:
         self.wait()
@@ -303,11 +319,20 @@ class TransientBucket(ShardedBucket):
     def gather(self, unrounded: bool = False) -> tuple[Any, paddle.Tensor]:
         """The task, and the tensor that it fills."""
         self.adopt_writes()
-        whole, mine = paddle.empty([self.size], self.master.dtype if unrounded else self.dtype), self.master
+        whole, mine = paddle.empty([self.size], paddle.float32 if unrounded else self.dtype), self.master
         if mine.dtype != whole.dtype:
             mine = self._share_of(whole)
-            mine.copy_(converted(self.master, self.dtype), False)
+            mine.copy_(converted(self.master, whole.dtype), False)
+            for entry, part in self.parts.items() if unrounded else ():
+                if (exact := part.tensor.unrounded) is not None:
+                    self.part(mine, entry).copy_(device.to_tensor(exact), False)
         return dist.stream.all_gather(whole, mine, group=self._shards.group, sync_op=False), whole
+
+    def without_others(self) -> paddle.Tensor:
+        """In place of a gather: zeros, but for this rank's share, which `release` may take back."""
+        whole = paddle.zeros([self.size], self.dtype)
+        self._share_of(whole).copy_(converted(self.master, self.dtype), False)
+        return whole
 
     def point_weights_at(self, whole: paddle.Tensor) -> None:
         super().point_weights_at(whole)
@@ -318,7 +343,7 @@ class TransientBucket(ShardedBucket):
     def release(self, written: bool = False) -> None:
         """A layer may update a weight that is not trained, as a running mean is."""
         for entry in self.parts:
-            if not (self.is_half and self.frozen) and (written or not (self.is_half or entry.trainable)):
+            if written or not (self.is_half or entry.trainable):
                 self._keep(entry)
         self._drop_values()
 
@@ -328,13 +353,12 @@ class TransientBucket(ShardedBucket):
             if private.has_memory(entry.tensor):
                 if entry in self.parts:
                     self._keep(entry)
-                    self.parts[entry].tensor.unrounded = None
                 private.clear_data(entry.tensor)
 
     def _keep(self, entry: Entry) -> None:
         kept = self.part(self.master, entry)
-        values = converted(entry.tensor, kept.dtype).contiguous().flatten()
-        kept.copy_(view(values, self.span(entry)[0], kept.shape), False)
+        values = converted(entry.tensor, paddle.float32).contiguous().flatten()
+        self._store(entry, view(values, self.span(entry)[0], kept.shape))
 
     def _drop_values(self) -> None:
         self._is_whole = False
@@ -344,7 +368,10 @@ class TransientBucket(ShardedBucket):
                 entry.tensor.__class__ = sharded_weight.guarded_class()
 
     def _write(self, entry: Entry, values: np.ndarray) -> None:
-        kept, exact = self.part(self.master, entry), device.to_tensor(values)
+        self._store(entry, device.to_tensor(values))
+
+    def _store(self, entry: Entry, exact: paddle.Tensor) -> None:
+        kept = self.part(self.master, entry)
         kept.copy_(converted(exact, kept.dtype), False)
         if self.frozen and self.is_half:
             self.parts[entry].tensor.unrounded = half_weights.unrounded(exact, kept)

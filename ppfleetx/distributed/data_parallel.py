@@ -117,7 +117,7 @@ class Reducer:
     def finish(self) -> dict[Bucket, paddle.Tensor]:
         """Each bucket's sum, for this rank's elements. If static, only a second call adds the late gradients."""
         again, early = self._totals is not None, [bucket for bucket in self._buckets if bucket in self._sent]
-        for bucket in reversed(self._buckets):
+        for bucket in () if again else reversed(self._buckets):  # By then, a weight's `grad` is the first call's sum.
             self.collect(bucket)
             if bucket not in self._sent:
                 self.send(bucket)

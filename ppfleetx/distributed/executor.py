@@ -219,9 +219,17 @@ class Executor:
 
     @contextlib.contextmanager
     def unsharded(self, weights: Iterable[paddle.Tensor]) -> Iterator[None]:
-        """All ranks enter this. Meanwhile the weights have values, to read and to write."""
+        """All ranks enter this. Meanwhile the weights have unrounded values, to read and to write."""
         self.settle()
-        yield
+        wanted = {id(weight): weight for weight in weights}
+        for bucket in self._resident:
+            if bucket.is_half and any(id(entry.tensor) in wanted for entry in bucket.entries):
+                bucket.widen()
+        try:
+            with half_weights.in_float32(wanted.values()):
+                yield
+        finally:
+            self.settle()
 
     @contextlib.contextmanager
     def visited(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ of the optimizer's state.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import paddle
@@ -35,9 +35,11 @@ class MovingAverage:
     def reset(self) -> None:
         self._others = None
 
-    def update(self) -> None:
-        for average, weight in zip(self._others or (), self._weights(wait=False), strict=True):
-            average.add_((weight - average).scale_(1 - self._decay))
+    def update(self, was_updated: Callable[[paddle.Tensor], bool]) -> None:
+        """A gather that is under way leaves this rank's own share alone, so reading need not wait for it."""
+        for average, held in zip(self._others or (), self._executor.optimized(), strict=True):
+            if was_updated(held.tensor):
+                average.add_((held.tensor.detach() - average).scale_(1 - self._decay))
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -67,10 +69,8 @@ class MovingAverage:
         self._executor.share_weights()
         ops.weights_changed()
 
-    def _weights(self, wait: bool = True) -> list[paddle.Tensor]:
-        """A gather that is under way leaves this rank's own share alone, so reading need not wait for it."""
-        if wait:
-            self._executor.settle()
+    def _weights(self) -> list[paddle.Tensor]:
+        self._executor.settle()
         return [held.tensor.detach() for held in self._executor.optimized()]
 
 

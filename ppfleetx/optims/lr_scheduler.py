@@ -227,6 +227,11 @@ class Rates:
         self._rates = rates
 
     @property
+    def _distinct(self) -> list[Rate]:
+        """Optimizers may share a schedule, which must advance once."""
+        return list({id(rate._schedule or rate): rate for rate in self._rates.values()}.values())
+
+    @property
     def value(self) -> float:
         return next(iter(self._rates.values())).value
 
@@ -234,15 +239,15 @@ class Rates:
         """They came with their schedules, so there is nothing to build."""
 
     def after_update(self) -> None:
-        for rate in self._rates.values():
+        for rate in self._distinct:
             rate.after_update()
 
     def after_epoch(self) -> None:
-        for rate in self._rates.values():
+        for rate in self._distinct:
             rate.after_epoch()
 
     def after_evaluation(self, value: float, mode: str = "min") -> None:
-        for rate in self._rates.values():
+        for rate in self._distinct:
             rate.after_evaluation(value, mode)
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -24,6 +24,7 @@ class OptimizerSet:
 
     def __init__(self, optimizers: Mapping[str, Any], module: nn.Layer, weights_are_split: bool) -> None:
         self.by_name = {name: binding.unwrap(optimizer) for name, optimizer in optimizers.items()}
+        self._stepping = set(optimizers)
         self._owners: dict[str, str] = {}
         """By each weight's `name`, which its parts and slices share."""
         for name, optimizer in self.by_name.items():
@@ -63,8 +64,8 @@ class OptimizerSet:
             private.set_parameters(optimizer, [held.tensor for held in self._optimized(name)])
 
     def step(self) -> None:
-        for optimizer in self.by_name.values():
-            if private.parameter_list.of(optimizer):
+        for name, optimizer in self.by_name.items():
+            if name in self._stepping and private.parameter_list.of(optimizer):
                 optimizer.step()
 
     def by_clipping(self, gradients: Gradients) -> list[Gradients]:
@@ -74,9 +75,9 @@ class OptimizerSet:
             parts[self._owners[held.tensor.name], bool(held.tensor.need_clip)].append((held, gradient))
         return list(parts.values())
 
-    def apply(self, gradients: Gradients, squares: Sequence[float], correction: float) -> None:
-        """Multiply by `correction`, clip and step. `squares` are all ranks' squared norms, as in `by_clipping`."""
-        parts = self.by_clipping(gradients)
+    def apply(self, gradients: Gradients, squares: Sequence[float], correction: float, names: Collection[str]) -> None:
+        """Multiply by `correction`, clip, and step those named. `squares` are all ranks', as in `by_clipping`."""
+        parts, self._stepping = self.by_clipping(gradients), set(names)
         for index, (optimizer, most) in enumerate(zip(self.by_name.values(), self._clip_norms, strict=True)):
             (clipped, exempt), factor = parts[2 * index : 2 * index + 2], correction
             if most is not None:
@@ -90,7 +91,7 @@ class OptimizerSet:
         self._executor.update_weights()
         for optimizer, kept in zip(self.by_name.values(), spared, strict=True):
             optimizer.gradient_scale = 1.0
-            sparse.put_back(kept)
+            sparse.put_back(optimizer, kept)
         self._executor.share_weights()
 
     def local_state(self) -> dict[str, LocalTensor]:

@@ -13,8 +13,8 @@ from ppfleetx.distributed.parameters import Held
 from ppfleetx.errors import ModuleError
 from ppfleetx.log import notice
 
-Kept = list[tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor]]
-"""Tensors, each with where it may change, and its values."""
+Kept = list[tuple[paddle.Tensor, paddle.Tensor, dict[str, paddle.Tensor]]]
+"""Weights, each with where it may change, and its values and moments."""
 
 
 def make_dense(module: nn.Layer) -> set[str]:
@@ -40,14 +40,21 @@ def unused(optimizer: Optimizer, gradients: Sequence[tuple[Held, paddle.Tensor]]
     kept = []
     for held, gradient in gradients if lazy else ():
         if held.tensor.name in lazy:
-            used = (gradient != 0).reshape(held.tensor.shape)
-            slots = private.accumulators.of(optimizer)
-            moments = [slots[slot].get(held.tensor.name) for slot in slots if slot.startswith("moment")]
-            tensors = [tensor for tensor in (held.tensor, *moments) if tensor is not None]
-            kept += [(tensor, used, tensor.detach().clone()) for tensor in tensors]
+            before = {slot: tensor.detach().clone() for slot, tensor in _state(optimizer, held.tensor).items()}
+            kept.append((held.tensor, (gradient != 0).reshape(held.tensor.shape), before))
     return kept
 
 
-def put_back(kept: Kept) -> None:
-    for tensor, used, before in kept:
-        tensor.detach().copy_(paddle.where(used, tensor.detach(), before), False)
+def put_back(optimizer: Optimizer, kept: Kept) -> None:
+    """Offloaded moments are on the host, and are other tensors after each step."""
+    for weight, used, before in kept:
+        for slot, tensor in _state(optimizer, weight).items():
+            if slot in before:
+                new, old = (one.to(used.place) for one in (tensor.detach(), before[slot]))
+                tensor.detach().copy_(paddle.where(used, new, old), tensor.place.is_cpu_place())
+
+
+def _state(optimizer: Optimizer, weight: paddle.Tensor) -> dict[str, paddle.Tensor]:
+    slots = private.accumulators.of(optimizer)
+    moments = {slot: slots[slot].get(weight.name) for slot in slots if slot.startswith("moment")}
+    return {"": weight, **{slot: tensor for slot, tensor in moments.items() if tensor is not None}}

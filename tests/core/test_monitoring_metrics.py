@@ -156,3 +156,31 @@ def test_a_language_models_average_is_what_pretrained_reads(tmp_path):
     before, averaged = start(), start(Model__pretrained=str(tmp_path / "run"))
     for name, values in averaged.items():
         np.testing.assert_allclose(values, (before[name] + first[name]) / 2, atol=1e-6)
+
+
+def test_the_average_follows_updates_that_leave_the_schedule_alone(tmp_path):
+    class Unscheduled(Classifier):
+        def run_update(self, learner, batch):
+            learner.backward(batch)
+            return learner.step(advance_schedule=False)
+
+    averages = []
+    for kind in (Classifier, Unscheduled):
+        engine = engine_for(tmp_path / kind.__name__, kind, ema_decay=0.5, max_steps=2)
+        engine.fit(train_data_loader=LOADER)
+        with engine.learner.averaged():
+            averages.append(engine.module.model.weight.numpy())
+    np.testing.assert_array_equal(*averages)
+
+
+def test_a_module_may_have_its_own_use_for_the_name_evaluation_metrics(tmp_path):
+    class WithList(Classifier):
+        def setup(self, engine):
+            self.evaluation_metrics = ["top1", "top5"]
+
+    class WithMethod(Classifier):
+        def evaluation_metrics(self, logits, labels):
+            return {"right": (logits.argmax(1) == labels).sum()}
+
+    engines = [engine_for(tmp_path, kind) for kind in (Classifier, WithList, WithMethod)]
+    assert len({engine.evaluate(valid_data_loader=LOADER)["loss"] for engine in engines}) == 1

@@ -270,13 +270,16 @@ def resnet(folder):
     from paddle.vision.models import resnet18
 
     config = configured(folder, steps=1, sync_batch_norm=True)
+    # In float32, twenty normalisations magnify rounding to 1e-5.
     model = seeded(resnet18(num_classes=2))
+    model.to(dtype="float64")
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].astype("float64"))
     return fitted(Classifier, model, Samples(7, (3, 64, 64)), config, rate=0.01).learner.whole_weights()
 
 
 @grid("ranks", [2], {})
 def test_a_synchronised_resnet_equals_one_process(device, ranks, tmp_path):
-    assert_close(run_on(device, resnet, ranks, tmp_path / "ranks")[0], resnet(tmp_path / "alone"), atol=1e-5)
+    assert_close(run_on(device, resnet, ranks, tmp_path / "ranks")[0], resnet(tmp_path / "alone"), atol=1e-7)
 
 
 class Normed(Classifier):

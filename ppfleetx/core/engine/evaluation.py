@@ -14,6 +14,7 @@ from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.output import json_line, replacing
 from ppfleetx.core.types import Hook, Totals
 from ppfleetx.data.loading.feed import Feed
+from ppfleetx.distributed import topology
 from ppfleetx.distributed.timers import timed
 from ppfleetx.errors import DataError, Stopped
 from ppfleetx.log import is_first_rank, logger
@@ -61,8 +62,11 @@ def _evaluate_set(
         return None
     if not totals.weight:
         where = f" of {name}" if name else ""
-        raise DataError(f"No target counts in the {samples} evaluation samples{where}. Check their labels and masks.")
-    return {**totals.means(), **metrics.results(list(totals.sums))}, samples
+        error = DataError(f"No target counts in the {samples} evaluation samples{where}. Check their labels and masks.")
+        error.on_all_ranks = True
+        raise error
+    results = topology.all_or_none(lambda: metrics.results(list(totals.sums))) if metrics else {}
+    return {**totals.means(), **results}, samples
 
 
 def predict(engine: Run, module: BasicModule, feed: Feed, epoch: int, collect: bool) -> list[dict[str, Any]]:

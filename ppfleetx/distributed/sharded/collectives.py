@@ -112,7 +112,7 @@ class Order:
         if self._reach(unit.number):
             gathered = self._play(mine=True)
         elif self._lost:
-            return [paddle.zeros([bucket.size], bucket.dtype) for bucket in unit.buckets]
+            return [bucket.without_others() for bucket in unit.buckets]
         else:
             gathered = unit.gather()
         return _wait(gathered)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -75,9 +76,12 @@ class Stage3Executor(Executor):
             yield
             self._order.wait_for_others()
 
-    def unsharded(self, weights: Iterable[paddle.Tensor]) -> Any:
-        wanted = set(map(id, weights))
-        return self._hooks.holding(list({unit: 0 for entry, unit in self._units.items() if id(entry.tensor) in wanted}))
+    @contextlib.contextmanager
+    def unsharded(self, weights: Iterable[paddle.Tensor]) -> Iterator[None]:
+        wanted = {id(weight): weight for weight in weights}
+        units = list({unit: 0 for entry, unit in self._units.items() if id(entry.tensor) in wanted})
+        with self._hooks.holding(units), super().unsharded(wanted.values()):
+            yield
 
     def visited(self) -> Any:
         return self._hooks.visited()
@@ -168,6 +172,11 @@ def _refuse_state_dict(state_dict: Mapping[str, paddle.Tensor]) -> None:
         )
 
 
+class _Gathering(functools.partial[Any]):
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.args[0], memo)  # A copy of the layer has whole weights of its own.
+
+
 class GatherHooks:
     """A unit must be whole while its layer runs, forward or backward, and once other code has read a weight of it.
 
@@ -191,7 +200,7 @@ class GatherHooks:
                 within = [] if isinstance(layer, OutputHead) else layer.parameters()
                 run = self._run_inner if id(layer) in inner else self._run_layer
                 needed = [] if _only_looks_up(layer) else own
-                vars(layer)["forward"] = functools.partial(run, layer.forward, own, needed, within)
+                vars(layer)["forward"] = _Gathering(run, layer.forward, own, needed, within)
         watch_weights(module, {identity: functools.partial(self._on_read, unit) for identity, unit in units.items()})
 
     @contextlib.contextmanager
