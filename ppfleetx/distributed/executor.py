@@ -240,6 +240,10 @@ class Executor:
         """The tensors that this rank's optimizer updates. It keys its state by their `tensor.name`."""
         return list(self._parts(self._updated).values())
 
+    def updated_weights(self) -> dict[Entry, bool]:
+        """All that this stage updates, of which this rank may hold nothing, and whether each is sharded."""
+        return {entry: entry in self._shares for entry in self._updated}
+
     def load(self, source: TensorSource) -> None:
         """Each rank reads all that it holds, and needs no other."""
         for bucket in self._sharded:
@@ -329,7 +333,8 @@ def members(optimizer: Any) -> list[Any]:
 def needs_whole_weights(optimizer: Any) -> str | None:
     """The name of one whose update of an element depends on the rest of its weight, for instance through a norm."""
     for kind in map(type, members(optimizer)):
-        if any(base.__name__ in ("Lamb", "LarsMomentumOptimizer", "Muon", "LBFGS") for base in kind.__mro__):
+        names = {base.__name__ for base in kind.__mro__}
+        if names & {"Lamb", "LarsMomentumOptimizer", "Muon", "LBFGS"} and not getattr(kind, "takes_slices", False):
             return kind.__name__
     return None
 
@@ -338,6 +343,7 @@ def _is_elementwise(optimizer: Any) -> bool:
     """Whether it is known to update a slice as it would the same elements of the whole weight."""
     kind = type(optimizer)
     is_known = kind.__name__ in _ELEMENTWISE and kind.__module__.startswith(("paddle.optimizer.", "ppfleetx."))
+    is_known = is_known or getattr(kind, "takes_slices", False)
     sees_weights = getattr(optimizer, "clips_each_weight", False) or private.lr_ratio.of(optimizer, None) is not None
     return is_known and not sees_weights and not any(private.accumulators.of(optimizer).values())
 

@@ -107,6 +107,7 @@ class OutputHead(nn.Layer):
         token_weights: paddle.Tensor | None = None,
         *,
         fused: Callable[[paddle.Tensor, paddle.Tensor], paddle.Tensor] | None = None,
+        z_loss: float = 0.0,
     ) -> paddle.Tensor:
         """The logits; with `labels`, each token's loss; with `token_weights` too, the weighted sum of the losses.
 
@@ -116,7 +117,7 @@ class OutputHead(nn.Layer):
             return fused(hidden, self.matrix())
         if labels is None:
             return loss.logits(hidden, self.matrix(), self.shard)
-        return loss.cross_entropy(hidden, self.matrix(), labels, token_weights, self.shard, self.chunk_size)
+        return loss.cross_entropy(hidden, self.matrix(), labels, token_weights, self.shard, self.chunk_size, z_loss)
 
     def matrix(self) -> paddle.Tensor:
         """What the hidden states are multiplied by. An adapter may replace some of the weight's rows."""

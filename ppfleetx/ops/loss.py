@@ -112,6 +112,7 @@ class _Head:
     chunk_size: int
     dtype: paddle.dtype
     arithmetic: type[PlainChunks] | type[NativeChunks]
+    z_loss: float
 
     def chunks(self, weight: paddle.Tensor, differentiable: bool = True) -> PlainChunks | NativeChunks:
         return self.arithmetic(weight, self.rows, self.dtype, differentiable)
@@ -122,7 +123,7 @@ class _Head:
         return (slice(index * size, min((index + 1) * size, tokens)) for index in range(count))
 
     def forward(self, chunks: Any, hidden: paddle.Tensor, labels: paddle.Tensor) -> tuple[paddle.Tensor, ...]:
-        """Each token's loss and log-sum-exp over the whole vocabulary."""
+        """Each token's loss, and its log-sum-exp over the whole vocabulary as the backward pass needs it."""
         if self.shard is None:
             log_sums, picked = chunks.forward(hidden, labels)
         else:
@@ -130,6 +131,9 @@ class _Head:
             dist.all_gather(parts, paddle.stack(chunks.forward(hidden, labels - self.shard.start)), self.shard.group)
             gathered = paddle.stack(parts)
             log_sums, picked = paddle.logsumexp(gathered[:, 0], axis=0), gathered[:, 1].sum(0)
+        if self.z_loss:  # Its gradient is a multiple of the softmax, which a lower log-sum-exp gives.
+            shifted = log_sums - paddle.log1p(2 * self.z_loss * log_sums)
+            return log_sums - picked + self.z_loss * log_sums.square(), shifted
         return log_sums - picked, log_sums
 
     def summed(self, gradient: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
@@ -250,8 +254,12 @@ def cross_entropy(
     token_weights: paddle.Tensor | None,
     shard: VocabularyShard | None,
     chunk_size: int | None,
+    z_loss: float = 0.0,
 ) -> paddle.Tensor:
-    """The sum of the tokens' losses times `token_weights`, or without those each loss. A negative label costs 0."""
+    """The sum of the tokens' losses times `token_weights`, or without those each loss. A negative label costs 0.
+
+    A token's loss includes `z_loss` times the square of its logits' log-sum-exp.
+    """
     if labels.shape != hidden.shape[:-1] or (token_weights is not None and token_weights.shape != labels.shape):
         raise ValueError(
             f"hidden states of shape {hidden.shape} need labels and token weights of shape {hidden.shape[:-1]}, "
@@ -279,16 +287,16 @@ def cross_entropy(
         live = counted.nonzero().flatten()
         hidden, labels, weights = (paddle.gather(x, live) for x in (widened(hidden), labels, weights))
     if not (cpu or fusion.is_on("cross_entropy")):
-        log_probabilities = F.log_softmax(logits(hidden, weight, shard))
-        columns = labels.clip(0, total - 1).unsqueeze(1)
-        losses = -paddle.take_along_axis(log_probabilities, columns, 1, broadcast=False).squeeze(1) * weights
+        scores, columns = logits(hidden, weight, shard), labels.clip(0, total - 1).unsqueeze(1)
+        losses = -paddle.take_along_axis(F.log_softmax(scores), columns, 1, broadcast=False).squeeze(1)
+        losses = (losses + z_loss * paddle.logsumexp(scores, 1).square() if z_loss else losses) * weights
         return losses.reshape(shape) if token_weights is None else losses.sum()
     dtype = state.policy.product if cpu else paddle_amp.dtype_of("product")
     if cpu and dtype == paddle.float16:
         hidden, weight = rounded(hidden, dtype), rounded(weight, dtype)
     arithmetic = NativeChunks if memory.takes(hidden, weight) else PlainChunks
     chunk_size = chunk_size or default_chunk_size(cpu, not weight.stop_gradient)
-    head = _Head(shard, shard.rows if shard else total, chunk_size, dtype, arithmetic)
+    head = _Head(shard, shard.rows if shard else total, chunk_size, dtype, arithmetic, z_loss)
     with contextlib.nullcontext() if cpu else paddle.amp.auto_cast(enable=False):
         if token_weights is not None and needs_gradient(hidden, weight) and weights.stop_gradient:
             return _WeightedLoss.apply(hidden, weight, labels, weights, head)

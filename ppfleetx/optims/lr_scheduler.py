@@ -41,6 +41,8 @@ def build_lr_scheduler(lr_config: Mapping[str, Any] | float) -> LRScheduler | fl
             return lr.learning_rate
         case keys.WarmupCosineKeys():
             return Schedule(_warmup_cosine(lr), lr.max_lr)
+        case keys.WarmupStableDecayKeys():
+            return Schedule(_warmup_stable_decay(lr), lr.learning_rate)
         case keys.LinearKeys():
             return Schedule(_linear(lr), lr.learning_rate)
         case keys.ViTScheduleKeys():
@@ -69,8 +71,29 @@ def _warmup_cosine(lr: keys.WarmupCosineKeys) -> Formula:
 
 def _linear(lr: keys.LinearKeys) -> Formula:
     end = _run_length(lr)
-    warmup = lr.warmup if isinstance(lr.warmup, int) else math.floor(lr.warmup * end)
+    warmup = _updates(lr.warmup, end)
     return lambda done: lr.learning_rate * (done / warmup if done < warmup else 1 - _progress(done, 0, end))
+
+
+def _warmup_stable_decay(lr: keys.WarmupStableDecayKeys) -> Formula:
+    end = _run_length(lr)
+    warmup, start = _updates(lr.warmup, end), end - _updates(lr.decay, end)
+    if warmup > start or lr.min_lr > lr.learning_rate:
+        raise ConfigError(
+            f"Optimizer.lr: warmup and decay must fit into the run's {end} updates, and min_lr under learning_rate."
+        )
+    shapes = {"linear": lambda part: 1 - part, "cosine": _half_cosine, "1-sqrt": lambda part: 1 - math.sqrt(part)}
+
+    def formula(done: int) -> float:
+        if done < start:
+            return lr.learning_rate * (done / warmup if done < warmup else 1)
+        return lr.min_lr + (lr.learning_rate - lr.min_lr) * shapes[lr.decay_type](_progress(done, start, end))
+
+    return formula
+
+
+def _updates(length: float, end: int) -> int:
+    return length if isinstance(length, int) else math.floor(length * end)
 
 
 def _vit(lr: keys.ViTScheduleKeys) -> Formula:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import paddle
@@ -10,68 +11,23 @@ from paddle import nn
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
-from ppfleetx import ops
 from ppfleetx.config import Config, construct, load_named, resolve
 from ppfleetx.config.attrdict import plain
 from ppfleetx.config.derived import is_derived
 from ppfleetx.config.schema.optimizer import OptimizerKeys
-from ppfleetx.errors import ModuleError
+from ppfleetx.errors import ConfigError, ModuleError
+from ppfleetx.log import notice
+from ppfleetx.optims.adamw import AdamW
 from ppfleetx.optims.lr_scheduler import build_lr_scheduler
+from ppfleetx.optims.muon import Muon, hidden_matrices
 
-_NOT_ARGUMENTS = ("name", "lr", "grad_clip")
-
-
-class AdamW(paddle.optimizer.AdamW):
-    """Paddle's AdamW, through one kernel that also scales the gradient where the CPU kernels are built."""
-
-    gradient_scale = 1.0
-    """Applied to each gradient, if `scales_gradients`."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        entries = self._parameter_list
-        self._is_plain = not any(isinstance(entry, dict) or getattr(entry, "regularizer", None) for entry in entries)
-
-    @property
-    def scales_gradients(self) -> bool:
-        """Not if a gradient is first clipped or regularised, or goes to Paddle's kernel as a group's does."""
-        return self._is_fused and self._is_plain and self._grad_clip is None
-
-    @property
-    def _is_fused(self) -> bool:
-        return self._dtype == paddle.float32 and not self._amsgrad and ops.has_fused_adamw()
-
-    def _append_optimize_op(self, block: Any, param_and_grad: Any) -> None:
-        if isinstance(param_and_grad, dict) or not self._is_fused:
-            super()._append_optimize_op(block, param_and_grad)
-            return
-        parameter, gradient = param_and_grad
-        moment1, moment2, beta1_pow, beta2_pow = (
-            self._get_accumulator_master(slot, parameter)
-            for slot in (self._moment1_acc_str, self._moment2_acc_str, self._beta1_pow_acc_str, self._beta2_pow_acc_str)
-        )
-        decays = self._apply_decay_param_fun is None or self._apply_decay_param_fun(parameter.name)
-        ops.adamw_(
-            parameter,
-            gradient,
-            moment1,
-            moment2,
-            lr=self._create_param_lr(param_and_grad).item(),
-            beta1=self._beta1,
-            beta2=self._beta2,
-            epsilon=self._epsilon,
-            decay=self._weight_decay if decays else 0.0,
-            beta1_pow=beta1_pow.item(),
-            beta2_pow=beta2_pow.item(),
-            gradient_scale=self.gradient_scale,
-        )
-        beta1_pow.scale_(self._beta1)
-        beta2_pow.scale_(self._beta2)
+_NOT_ARGUMENTS = ("name", "lr", "grad_clip", "groups")
 
 
 _OPTIMIZERS = {
     "AdamW": AdamW,
     "FusedAdamW": AdamW,
+    "Muon": Muon,
     "Adam": paddle.optimizer.Adam,
     "Momentum": paddle.optimizer.Momentum,
     "SGD": paddle.optimizer.SGD,
@@ -103,14 +59,43 @@ def create_optimizer(settings: OptimizerKeys, model: nn.Layer, lr_scheduler: LRS
     arguments.update(parameters=parameters, learning_rate=rate if isinstance(rate, LRScheduler) else float(rate))
     if settings.grad_clip:
         arguments["grad_clip"] = nn.ClipGradByGlobalNorm(settings.grad_clip.clip_norm)
-    if settings.name == "FusedAdamW":
-        exempt = {parameter.name for parameter in parameters if len(parameter.shape) < 2}
-        exempt |= {
-            parameter.name for parameter in parameters if hasattr(parameter, "holds_vectors")
-        }  # Experts' biases.
+    inner = getattr(model, "model", None) if hasattr(model, "parallel_plan") else None
+    root = inner if isinstance(inner, nn.Layer) else model
+    decays = _apply_groups(dict(settings).get("groups") or [], root)
+    if settings.name == "Muon":
+        arguments["matrices"] = hidden_matrices(root, getattr(model, "parallel_plan", lambda: None)())
+    if settings.name in ("FusedAdamW", "Muon"):
+        vectors = (one for one in parameters if len(one.shape) < 2 or hasattr(one, "holds_vectors"))
+        exempt = {parameter.name for parameter in vectors} - decays.keys()
         arguments["apply_decay_param_fun"] = lambda name: name not in exempt
     elif settings.name in ("Adam", "Momentum", "SGD") and not arguments["weight_decay"]:
         arguments["weight_decay"] = None  # Paddle would add a term of zeros to each gradient.
     optimizer = construct(load_named(settings.name, _OPTIMIZERS, "Optimizer.name"), arguments, "Optimizer")
+    if isinstance(optimizer, AdamW):
+        optimizer.own_decays = decays
+    elif decays and settings.name not in _OPTIMIZERS:
+        raise ConfigError("Optimizer.groups can set weight_decay only for a built-in optimizer. Remove it there.")
+    else:
+        for parameter in (parameter for parameter in parameters if parameter.name in decays):
+            parameter.regularizer = paddle.regularizer.L2Decay(float(decays[parameter.name]))
     optimizer.built_from_config = True
     return optimizer
+
+
+def _apply_groups(groups: list[Mapping[str, Any]], model: nn.Layer) -> dict[str, float]:
+    """Scale the rates, and return the decays by each weight's `name`. Of several groups, the last sets each."""
+    weights = {name: weight for name, weight in model.named_parameters() if weight.trainable}
+    decays: dict[str, float] = {}
+    for index, group in enumerate(groups):
+        for pattern in [group["match"]] if isinstance(group["match"], str) else group["match"]:
+            if not (matched := [weight for name, weight in weights.items() if fnmatchcase(name, pattern)]):
+                notice(
+                    f"Optimizer.groups.{index}: {pattern!r} matches no trained weight. "
+                    f"Their names are such as {', '.join(list(weights)[:3])}."
+                )
+            for weight in matched:
+                if group["lr_scale"] is not None:
+                    weight.optimize_attr = {**weight.optimize_attr, "learning_rate": float(group["lr_scale"])}
+                if group["weight_decay"] is not None:
+                    decays[weight.name] = float(group["weight_decay"])
+    return decays

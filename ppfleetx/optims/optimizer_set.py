@@ -87,6 +87,8 @@ class OptimizerSet:
                 optimizer.gradient_scale = factor
             else:
                 _scale([*clipped, *exempt], factor)
+            if hasattr(optimizer, "prepare_step"):
+                optimizer.prepare_step(self._executor.updated_weights(), [*clipped, *exempt])
         spared = [sparse.unused(one, gradients, self._lazy[name]) for name, one in self.by_name.items()]
         self._executor.update_weights()
         for optimizer, kept in zip(self.by_name.values(), spared, strict=True):

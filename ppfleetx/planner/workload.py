@@ -16,7 +16,7 @@ from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.ops.precision import HALF_TYPES, KINDS
 
 PLANNED_MODULES = ("CausalLMModule", "GPTModule", "GeneralClsModule")
-_OPTIMIZER_SLOTS = {"SGD": 0, "Momentum": 1}
+_OPTIMIZER_SLOTS = {"SGD": 0, "Momentum": 1}  # Muon has one for its matrices, so its figure is an upper bound.
 
 
 class Weight(NamedTuple):

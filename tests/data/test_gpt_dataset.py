@@ -1,11 +1,18 @@
+import json
+import struct
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from ppfleetx.config import resolve
+from ppfleetx.core import EagerEngine
 from ppfleetx.data import GPTDataset, Tokenizer, build_dataloader
 from ppfleetx.data.datasets import gpt
 from ppfleetx.errors import DataError
+from ppfleetx.models import build_module
 from tests.support.feeding import field, flat, read
+from tests.support.runs import tiny_config
 
 
 def save(prefix, ids, lens=None):
@@ -126,3 +133,50 @@ def test_a_damaged_corpus_is_one_message(corpus, tmp_path, damage, message):
     damage(tmp_path)
     with pytest.raises(DataError, match=message):
         GPTDataset(tmp_path, [1], 4)
+
+
+def save_for_megatron(prefix, documents, dtype, code):
+    """Each document is a list of sequences."""
+    sequences = [np.array(sequence, dtype) for document in documents for sequence in document]
+    lengths = np.array([len(sequence) for sequence in sequences], "<i4")
+    firsts = np.cumsum([0, *map(len, documents)], dtype="<i8")
+    starts = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(firsts))
+    Path(f"{prefix}.idx").write_bytes(header + lengths.tobytes() + starts.tobytes() + firsts.tobytes())
+    Path(f"{prefix}.bin").write_bytes(np.concatenate(sequences).tobytes())
+
+
+@pytest.mark.parametrize("dtype, code", [("<u2", 8), ("<i4", 4)])
+def test_megatrons_files_give_the_samples_of_ours(corpus, tmp_path, dtype, code):
+    (folder := tmp_path / "megatron").mkdir()
+    documents = [np.split(ids, [5] * (ids[0] % 2)) for ids in np.arange(210).reshape(10, 21)]
+    save_for_megatron(folder / "web.v2_text_document", documents, dtype, code)
+    for source in (folder, *(folder / f"web.v2_text_document{ending}" for ending in ("", ".bin", ".idx"))):
+        for mode in ("Train", "Eval", "Test"):
+            theirs, ours = (GPTDataset(path, [7, 2, 1], 4, mode=mode) for path in (source, corpus))
+            np.testing.assert_array_equal(list(theirs), list(ours))
+
+
+@pytest.mark.parametrize("ending, size", [(".bin", 100), (".idx", 60), (".idx", 5), (".idx", None), (".bin", None)])
+def test_megatrons_files_are_refused_when_cut_short_or_missing(tmp_path, ending, size):
+    save_for_megatron(tmp_path / "web", [[range(20)]] * 9, "<u2", 8)
+    path = tmp_path / f"web{ending}"
+    path.unlink() if size is None else path.write_bytes(path.read_bytes()[:size])
+    with pytest.raises(DataError, match=f"web{ending}.*ake both files again"):
+        GPTDataset(tmp_path / "web", [1], 4)
+
+
+def test_separate_documents_have_the_loss_that_each_has_alone(tmp_path):
+    documents = [[5, 6, 7, 1], [1], [8, 9, 3, 4, 2, 1], [7, 7, 5]]
+    corpus = save(tmp_path / "a", np.concatenate(documents).astype(np.uint16), list(map(len, documents)))
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents if len(ids) > 1))
+
+    def loss(**dataset):
+        config = tiny_config(tmp_path / "run", Data__Eval={"dataset": dataset})
+        return EagerEngine(config, build_module(config), mode="eval").evaluate()["loss"]
+
+    windows = {"name": "GPTDataset", "input_dir": corpus, "split": [0, 1], "max_seq_len": 13, "eos_id": 1}
+    alone = loss(name="JsonlDataset", path=str(rows), max_seq_len=16)
+    assert loss(**windows, separate_documents=True) == pytest.approx(alone, rel=1e-6)
+    assert loss(**windows) != pytest.approx(alone, rel=1e-4)

@@ -27,6 +27,15 @@ CASES = [
     ({"name": "LinearDecayWithWarmup", **RUN, "warmup": 5}, np.interp(N, [0, 4, 5, 20], [0, 1.6, 1.5, 0])),
     ({"name": "LinearDecayWithWarmup", **RUN, "warmup": 0.25}, np.interp(N, [0, 4, 5, 20], [0, 1.6, 1.5, 0])),
     ({"name": "LinearDecayWithWarmup", **RUN, "run_mode": "epoch"}, np.interp(N, [0, 4], [2, 0])),
+    ({"name": "WarmupStableDecay", **RUN, "warmup": 4}, np.interp(N, [0, 4, 18, 20], [0, 2, 2, 0])),
+    (
+        {"name": "WarmupStableDecay", **RUN, "decay": 8, "min_lr": 0.5, "decay_type": "cosine"},
+        np.where(N < 12, 2, bell(N, 12, 20, 0.5)),
+    ),
+    (
+        {"name": "WarmupStableDecay", **RUN, "decay": 0.5, "decay_type": "1-sqrt"},
+        2 - 2 * np.interp(N, [10, 20], [0, 1]) ** 0.5,
+    ),
     ({"name": "ViTLRScheduler", **RUN, "warmup_steps": 4}, bell(N, 4, 20)),
     ({"name": "ViTLRScheduler", **RUN, "warmup_steps": 99}, bell(N, 19, 20)),
     (

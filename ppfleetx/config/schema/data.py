@@ -67,7 +67,7 @@ class DistillDatasetKeys(ChatRowsKeys):
 
 
 class GPTDatasetKeys(Section):
-    """Windows over corpora that `ppfleetx preprocess` or PaddleFleetX tokenized."""
+    """Windows over corpora that `ppfleetx preprocess`, PaddleFleetX or Megatron tokenized."""
 
     without_effect: ClassVar[dict[str, str]] = {
         "num_samples": "the data repeats for as long as the run needs it",
@@ -85,6 +85,9 @@ class GPTDatasetKeys(Section):
     max_seq_len: PositiveInt = Field(1024, description="Tokens in a sample.")
     eos_id: NonNegativeInt | None = Field(
         None, description="The token that ends a document; what follows it has no loss. By default the corpus's own."
+    )
+    separate_documents: bool = Field(
+        False, description="Start attention and positions anew after each `eos_id`, so no document sees another."
     )
     mode: Mode = Field("Train", description=_FILLED_IN)
     seed: int = Field(1024, description="Seeds the order. By default `Global.seed`.")

@@ -204,6 +204,8 @@ class LanguageKeys(ModelKeys):
     save_adapter_only: bool | None = None
     """Checkpoints leave out the frozen weights, and name `pretrained` by its revision and checksum."""
 
+    z_loss_coef: Annotated[float, Field(ge=0, le=1e-3)] | None = None
+    """In training, add this times the square of each token's log-sum-exp to its loss. 1e-4 is usual."""
     loss_chunk_size: PositiveInt | None = None
     """Tokens per chunk of the fused output layer and loss."""
     sample_prompts: list[str] | None = None

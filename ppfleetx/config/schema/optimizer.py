@@ -33,16 +33,29 @@ class ClipKeys(Section):
     """The largest norm. 0 turns clipping off."""
 
 
+class GroupKeys(Section):
+    """Weights with a decay or a rate of their own. Where groups overlap, the later one counts."""
+
+    match: str | list[str]
+    """Names within the model, where `*` stands for any text: `embeddings.*`, `*norm*` or `*.bias`."""
+    weight_decay: NonNegativeFloat | None = None
+    """In place of the optimizer's."""
+    lr_scale: NonNegativeFloat | None = None
+    """Multiplies the schedule's rate."""
+
+
 class OptimizerKeys(Section):
     """What every optimizer takes."""
 
     without_effect: ClassVar[dict[str, str]] = {"multi_precision": "the optimizer always updates float32 weights"}
 
     name: Any = "AdamW"
-    """`AdamW`, `FusedAdamW` (AdamW without decay on biases and norms), `Adam`, `Momentum` or `SGD`."""
+    """`AdamW`, `FusedAdamW` (AdamW without decay on biases and norms), `Muon`, `Adam`, `Momentum` or `SGD`."""
     lr: Any = None
     """A number, or a schedule."""
     grad_clip: ClipKeys | None = None
+    groups: list[GroupKeys] | None = None
+    """Decays and rates by name pattern."""
     tensor_fusion: bool | None = None
     """The older place of `Distributed.tensor_fusion`."""
 
@@ -83,6 +96,17 @@ class AdamWKeys(AdamKeys):
 
     weight_decay: NonNegativeFloat = 0.01
     """Each update shrinks a weight by this times the learning rate."""
+
+
+class MuonKeys(AdamWKeys):
+    """Muon for the hidden matrices, and AdamW at the same rate for the rest. Biases and norms do not decay."""
+
+    momentum: Decay = 0.95
+    """The decay of the matrices' momentum."""
+    nesterov: bool = True
+    """Use Nesterov's form."""
+    newton_schulz_steps: int = Field(5, ge=1, le=100)
+    """Iterations that orthogonalise an update."""
 
 
 class ScheduleKeys(Section):
@@ -146,12 +170,23 @@ class LinearKeys(PeakKeys):
     warmup: NonNegativeInt | NonNegativeFloat = 0
     """Updates of warm-up, or with a decimal point the part of the run."""
 
-    @field_validator("warmup")
+    @field_validator("warmup", "decay", check_fields=False)
     @classmethod
-    def _check_part(cls, warmup: float) -> float:
-        if isinstance(warmup, float) and warmup > 1:
+    def _check_part(cls, length: float) -> float:
+        if isinstance(length, float) and length > 1:
             raise ValueError("must be a part of the run up to 1.0, or a number of updates without a decimal point")
-        return warmup
+        return length
+
+
+class WarmupStableDecayKeys(LinearKeys):
+    """A straight warm-up, a constant rate, and a decay at the run's end."""
+
+    decay: NonNegativeInt | NonNegativeFloat = 0.1
+    """Updates of decay, or with a decimal point the part of the run."""
+    decay_type: Literal["linear", "cosine", "1-sqrt"] = "linear"
+    """The decay's shape."""
+    min_lr: NonNegativeFloat = 0.0
+    """The final rate."""
 
 
 class ViTScheduleKeys(PeakKeys):
@@ -193,6 +228,7 @@ class CosineKeys(PeakKeys):
 OPTIMIZERS: dict[str, type[OptimizerKeys]] = {
     "AdamW": AdamWKeys,
     "FusedAdamW": AdamWKeys,
+    "Muon": MuonKeys,
     "Adam": AdamKeys,
     "Momentum": MomentumKeys,
     "SGD": SGDKeys,
@@ -201,6 +237,7 @@ OPTIMIZERS: dict[str, type[OptimizerKeys]] = {
 SCHEDULES: dict[str, type[ScheduleKeys]] = {
     "CosineAnnealingWithWarmupDecay": WarmupCosineKeys,
     "LinearDecayWithWarmup": LinearKeys,
+    "WarmupStableDecay": WarmupStableDecayKeys,
     "ViTLRScheduler": ViTScheduleKeys,
     "MultiStepDecay": MultiStepKeys,
     "CosineDecay": CosineKeys,

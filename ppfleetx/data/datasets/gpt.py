@@ -14,7 +14,7 @@ import numpy as np
 from ppfleetx import log
 from ppfleetx.config.schema.data import MODES
 from ppfleetx.data.datasets.collate import gpt_collate_fn, next_token_sample, pure
-from ppfleetx.data.formats.corpus import Corpus, corpus_tokenizer
+from ppfleetx.data.formats.corpus import Corpus, corpus_tokenizer, open_corpus
 from ppfleetx.data.loading.sampler import permute
 from ppfleetx.errors import ConfigError, DataError
 
@@ -43,6 +43,7 @@ class GPTDataset:
         seed: int = 1024,
         weights: Sequence[float] | None = None,
         eos_id: int | None = None,
+        separate_documents: bool = False,
     ) -> None:
         sources = [input_dir] if isinstance(input_dir, str | os.PathLike) else list(input_dir)
         if mode not in MODES:
@@ -51,7 +52,7 @@ class GPTDataset:
             raise ConfigError("GPTDataset needs at least one input_dir, and with weights one for each, not all 0.")
         self.max_seq_len, self.mode, self.seed = max_seq_len, mode, seed
         self.endless = mode == "Train" and num_samples is None
-        self._parts = [_Windows(Corpus(os.fspath(source)), split, mode, max_seq_len) for source in sources]
+        self._parts = [_Windows(open_corpus(os.fspath(source)), split, mode, max_seq_len) for source in sources]
         self._shares = [part.count for part in self._parts]
         self._length = sum(self._shares) if num_samples is None else num_samples
         if weights is not None and mode == "Train":
@@ -59,6 +60,9 @@ class GPTDataset:
         self.tokenizer = corpus_tokenizer([part.corpus.prefix for part in self._parts])
         self.eos_id = eos_id if eos_id is not None else self._find_eos()
         self._vocab_size: int | None = None
+        self._separate = separate_documents
+        if separate_documents and self.eos_id is None:
+            raise ConfigError("separate_documents needs the token that ends a document. Set the dataset's eos_id.")
 
     def __len__(self) -> int:
         return self._length
@@ -80,6 +84,9 @@ class GPTDataset:
         self._check_ids(part.corpus, start, ids)
         # What follows the end of a document cannot be predicted from it.
         sample = next_token_sample(ids[:-1], ids[1:], ids[:-1] != (-1 if self.eos_id is None else self.eos_id))
+        if self._separate:
+            firsts = np.append(0, np.where(ids[:-2] == self.eos_id, sample[1][1:], 0))
+            sample[1] -= np.maximum.accumulate(firsts)
         return sample[:2] if self.mode == "Test" else sample
 
     def check_fits(self, vocab_size: int, max_positions: int | None) -> None:

@@ -1,7 +1,7 @@
-"""A tokenized corpus on disk, in PaddleFleetX's format.
+"""A tokenized corpus on disk, in PaddleFleetX's format or Megatron's.
 
 `PREFIX_ids.npy` holds all tokens, and `lens` in `PREFIX_idx.npz` each document's length. The older `PREFIX_ids.npz`
-holds both. Neither is ever read into memory whole.
+holds both, and Megatron has `PREFIX.bin` and `PREFIX.idx`. None is ever read into memory whole.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, ClassVar
 
 import numpy as np
 from numpy.lib import format as npy
@@ -51,6 +51,8 @@ class MappedArray:
 
 
 _ENDINGS = ("_ids.npy", "_ids.npz", "_idx.npz")
+_MEGATRON_ENDINGS = (".bin", ".idx")
+_AGAIN, _AGAIN_IN_MEGATRON = "run `ppfleetx preprocess` again", "make both files again"
 _CHUNK = 2**20
 
 
@@ -93,6 +95,41 @@ class Corpus:
             if firsts.dtype.kind not in "iu" or (np.diff(firsts, prepend=0, append=self.documents) < 0).any():
                 raise ValueError("its `docs` do not count its sentences")
         return sentences, sentences[firsts]
+
+
+class MegatronCorpus(Corpus):
+    """The index has a header, each sequence's length and first byte, and each document's first sequence."""
+
+    _HEADER = struct.Struct("<9sQBQQ")
+    _TYPES: ClassVar = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix, self.path, self._index = prefix, Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+        with _reading(self._index, _AGAIN_IN_MEGATRON), open(self._index, "rb") as file:
+            header = file.read(self._HEADER.size).ljust(self._HEADER.size)
+            magic, version, code, count, borders = self._HEADER.unpack(header)
+            if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in self._TYPES or not (count and borders):
+                raise ValueError("it is not Megatron's memory-mapped index of tokens")
+            dtype, at = np.dtype(self._TYPES[code]), self._HEADER.size
+            lengths, self._bytes = MappedArray(file, "<i4", at, count), MappedArray(file, "<i8", at + 4 * count, count)
+            self._firsts = MappedArray(file, "<i8", at + 12 * count, borders)
+        self.documents, self._token_bytes = borders - 1, dtype.itemsize
+        tokens = int(self._bytes[-1:][0]) // dtype.itemsize + int(lengths[-1:][0])
+        with _reading(self.path, _AGAIN_IN_MEGATRON), open(self.path, "rb") as file:
+            if (size := file.seek(0, 2)) != tokens * dtype.itemsize:
+                raise ValueError(f"it has {size:,} bytes, and {self._index.name} counts {tokens * dtype.itemsize:,}")
+            self.tokens = MappedArray(file, dtype, 0, tokens)
+
+    def token_offsets(self, documents: Sequence[int]) -> list[int]:
+        sequences = [int(self._firsts[document : document + 1][0]) for document in documents]
+        starts = [self._bytes[sequence : sequence + 1] for sequence in sequences]
+        return [int(start[0]) // self._token_bytes if len(start) else len(self.tokens) for start in starts]
+
+
+def open_corpus(folder_or_prefix: str) -> Corpus:
+    prefix = _find_prefix(folder_or_prefix)
+    is_ours = any(Path(prefix + ending).is_file() for ending in _ENDINGS)
+    return Corpus(prefix) if is_ours else MegatronCorpus(prefix)
 
 
 class CorpusWriter:
@@ -155,10 +192,13 @@ def corpus_tokenizer(input_dir: str | Sequence[str]) -> Tokenizer | None:
 
 def _find_prefix(source: str) -> str:
     path = Path(source).expanduser()
-    name = next((str(path).removesuffix(ending) for ending in _ENDINGS if path.name.endswith(ending)), str(path))
-    if any(Path(name + ending).is_file() for ending in _ENDINGS):
-        return name
+    endings = (*_ENDINGS, *_MEGATRON_ENDINGS)
+    name = next((str(path).removesuffix(ending) for ending in endings if path.name.endswith(ending)), str(path))
+    for prefix in (name, str(path)):
+        if any(Path(prefix + ending).is_file() for ending in endings):
+            return prefix
     found = sorted({str(file)[: -len("_ids.npy")] for file in path.glob("*_ids.np[yz]") if file.name[0] != "."})
+    found = found or sorted(str(file.with_suffix("")) for file in path.glob("*.idx") if file.name[0] != ".")
     if not found:
         state = "holds no PREFIX_ids.npy" if path.is_dir() else "is neither a folder nor the prefix of a PREFIX_ids.npy"
         raise DataError(
@@ -173,13 +213,13 @@ def _find_prefix(source: str) -> str:
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Path, again: str = _AGAIN) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise DataError(f"{path} is missing. Copy it too, or run `ppfleetx preprocess` again.") from None
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise DataError(f"{path} cannot be read as a corpus: {error}. Run `ppfleetx preprocess` again.") from None
+        raise DataError(f"{path} is missing. Copy it too, or {again}.") from None
+    except (OSError, ValueError, KeyError, EOFError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(f"{path} cannot be read as a corpus: {error}. {again[0].upper()}{again[1:]}.") from None
 
 
 def _map_file(path: Path) -> MappedArray:

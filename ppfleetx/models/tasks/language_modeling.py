@@ -51,6 +51,7 @@ from ppfleetx.models.hf.pretrained import (
 from ppfleetx.models.hf.resizing import fit_language_weights
 from ppfleetx.ops import bounds
 
+_LOSS_HOOKS = ("loss_from_output", "get_loss_fn")
 _SAMPLING = Sampling(max_new_tokens=48, temperature=0.8, top_k=40, seed=0)
 
 
@@ -89,6 +90,9 @@ class CausalLMModule(BasicModule):
         self._lora = adapters.lora_settings(self.configs or {}, self._pretrained, spec, self.tokenizer, **options)
         if self._lora is not None:
             lora.add_adapters(model, self._lora)
+        losses = [(getattr(type(self), hook), getattr(CausalLMModule, hook)) for hook in _LOSS_HOOKS]
+        if keys.get("z_loss_coef") and any(own is not usual for own, usual in losses):
+            notice(f"Model.z_loss_coef applies only to CausalLMModule's loss, and {type(self).__name__} has its own.")
         return model
 
     def _find_tokenizer(self) -> Tokenizer | None:
@@ -158,8 +162,9 @@ class CausalLMModule(BasicModule):
         rows, hidden = self._read(batch), self.model.norm(output)
         _, _, labels, mask = rows.tensors
         if (loss_fn := getattr(self, "loss_fn", None)) is None:
+            z_loss = self._keys.get("z_loss_coef", 0.0) if self.training else 0.0
             with bounds.deferred(None):
-                total = self.model.head(hidden, labels, mask)
+                total = self.model.head(hidden, labels, mask, z_loss=z_loss)
             apart = self._has_own_loss() and not self.model.training
             return Loss(total, rows.weight, {"cross_entropy": total} if apart else {})
         logits = self.model.head(hidden)
