@@ -18,8 +18,11 @@ class AxisSpec(NamedTuple):
     """The method of fleet's `HybridCommunicateGroup` that gives its group."""
     other_samples: bool
     """Whether its ranks read different samples."""
-    loss: Literal["terms", "copies", "last"]
-    """Its ranks each hold a term of the loss, or all the same loss, or only the last has any."""
+    loss: Literal["terms", "copies", "shares", "last"]
+    """Its ranks each hold a term of the loss, or all the same loss, or only the last has any.
+
+    With `shares`, all have the same loss, and each differentiates an equal share of it.
+    """
     splits: Literal["weights", "layers"] | None = None
     """What its ranks divide of the model itself."""
     adds_ranks: bool = True
@@ -28,13 +31,13 @@ class AxisSpec(NamedTuple):
     @property
     def reduces_gradients(self) -> bool:
         """A term of the loss gives a term of each replicated weight's gradient, whatever samples it came from."""
-        return self.loss == "terms"
+        return self.loss in ("terms", "shares")
 
 
-# Fleet calls each degree f"{name}_degree".
 AXES = {
     "dp": AxisSpec("dp_degree", "data", "get_data_parallel_group", True, "terms"),
     "sharding": AxisSpec("sharding.sharding_degree", "sharding", "get_sharding_parallel_group", True, "terms"),
+    "cp": AxisSpec("cp_degree", "sep", "get_sep_parallel_group", False, "shares"),
     "mp": AxisSpec("mp_degree", "model", "get_model_parallel_group", False, "copies", splits="weights"),
     "pp": AxisSpec("pp_degree", "pipe", "get_pipe_parallel_group", False, "last", splits="layers"),
     "ep": AxisSpec("ep_degree", "", "", True, "terms", splits="weights", adds_ranks=False),

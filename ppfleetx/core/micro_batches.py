@@ -175,7 +175,8 @@ class MicroBatches:
             self._nominal = self._batch.samples
         elif self._nominal is None:
             self._sum_over_ranks(total([loss.weight]) * self.count)
-        factor = self._factor(index)
+        factor, shares = self._factor(index), topology.current().cp.size
+        factor = factor if shares == 1 else factor / shares
         return loss.sum * (factor.astype(loss.sum.dtype) if isinstance(factor, paddle.Tensor) else factor)
 
     def _factor(self, index: int) -> Any:
@@ -240,7 +241,7 @@ class MicroBatches:
             self.predictions.append((int(sample), {name: column[row] for name, column in columns.items()}))
 
     def _sum_over_ranks(self, weight: Number) -> None:
-        axis = topology.current().loss
+        axis = topology.current().data
         if axis.size == 1:
             self._nominal = self._usable(weight)
             return

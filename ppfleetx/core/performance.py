@@ -166,6 +166,10 @@ def _overhead(kind: str, config: Config) -> str:
         if not config.Engine.save_load.async_save:
             return "Training waits for checkpoints. Try Engine.save_load.async_save=true."
         return "Training waits for checkpoints. Try a larger Engine.save_load.save_steps."
+    if kind == "context":
+        return (
+            "Attention waits for other ranks' positions. Try a lower Distributed.cp_degree, with Model.use_recompute."
+        )
     if kind == "dispatch":
         return "Tokens wait for other ranks' experts. Try a lower Distributed.ep_degree, or see if expert_load is high."
     if kind == "other":

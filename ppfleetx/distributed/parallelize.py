@@ -19,6 +19,10 @@ def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | 
         from ppfleetx.distributed.tensor_parallel.splitting import apply_plan
 
         apply_plan(module.model, module.parallel_plan(), state, config, getattr(module, "half_weights", False))
+    if job.cp.size > 1:
+        from ppfleetx.distributed.context.positions import split_blocks
+
+        split_blocks(module.model)
     if job.ep.size > 1:
         from ppfleetx.distributed.expert.splitting import split_experts
 

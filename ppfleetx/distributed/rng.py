@@ -17,6 +17,8 @@ from ppfleetx.distributed import topology
 
 REPLICATED_STREAM = "global_seed"
 SPLIT_STREAM = "local_seed"
+CONTEXT_STREAM = "context_seed"
+"""For dropout on a part of a sequence: it differs among context-parallel ranks alone."""
 # The stream under which fleet's own tensor-parallel layers draw their weights.
 _FLEET_STREAM = "model_parallel_rng"
 
@@ -31,11 +33,12 @@ def derive_seed(*keys: int | str) -> int:
 
 
 def seed_streams(*keys: int | str) -> None:
-    """Seed Python, NumPy, Paddle and fleet's tracker. Only `local_seed` differs among ranks with the same samples."""
-    place = topology.current().same_samples.rank
+    """Seed Python, NumPy, Paddle and fleet's tracker. Ranks with the same samples differ only in the tracker."""
+    job = topology.current()
+    place, streams = job.same_samples.rank, [(CONTEXT_STREAM, job.cp.rank)] if job.cp.size > 1 else []
     follow_device()
     tracker = get_rng_state_tracker()
-    for stream, rank in ((REPLICATED_STREAM, 0), (SPLIT_STREAM, place), (_FLEET_STREAM, place)):
+    for stream, rank in ((REPLICATED_STREAM, 0), (SPLIT_STREAM, place), (_FLEET_STREAM, place), *streams):
         if stream not in tracker.states_:  # Paddle never frees a stream's state, so each is added only once.
             tracker.add(stream, derive_seed(stream, len(tracker.seeds_)))
         with tracker.rng_state(stream):

@@ -34,10 +34,10 @@ _job_device: str | None = None
 def start(config: Config) -> Topology:
     """Take this process's place in the layout of a resolved config. Every rank calls it, any number of times."""
     require_paddle()
-    degrees = _fleet_degrees(config)
+    degrees = axes.rank_factors(config)
     world_size = int(os.environ.get("PADDLE_TRAINERS_NUM", "1"))
     if (wanted := math.prod(degrees.values())) != world_size:
-        layout = ", ".join(f"{key} {value}" for key, value in degrees.items())
+        layout = ", ".join(f"{key}_degree {value}" for key, value in degrees.items())
         raise ConfigError(f"Distributed ({layout}) needs {wanted} ranks, and has {world_size}. Pass --nproc {wanted}.")
     kind, _, number = config.Global.device.partition(":")
     if number and world_size > 1:
@@ -110,7 +110,8 @@ def _notice_idle_settings(config: Config) -> None:
 
 
 def _fleet_degrees(config: Config) -> dict[str, int]:
-    return {f"{name}_degree": degree for name, degree in axes.rank_factors(config).items()}
+    factors = axes.rank_factors(config).items()
+    return {f"{'sep' if name == 'cp' else name}_degree": degree for name, degree in factors}
 
 
 def _enter_layout(config: Config) -> Topology:

@@ -11,7 +11,8 @@ from typing import Literal, TypeVar, get_args
 from paddle.profiler import RecordEvent, TracerEventType
 
 T = TypeVar("T")
-Kind = Literal["data", "forward", "backward", "communication", "dispatch", "optimizer", "saving"]
+Kind = Literal["data", "forward", "backward", "communication", "dispatch", "context", "optimizer", "saving"]
+_ALL_TO_ALL: tuple[Kind, ...] = ("dispatch", "context")
 
 _EVENT_TYPES = {
     "data": TracerEventType.Dataloader,
@@ -33,8 +34,8 @@ _clocks = _Clocks()
 @contextlib.contextmanager
 def span(kind: Kind) -> Iterator[None]:
     """Time inside a nested span counts for that span alone. It is host time: no device is waited for."""
-    if kind == "communication" and "dispatch" in _clocks.open:  # A CPU rank's wait for the experts' rows.
-        kind = "dispatch"
+    if kind == "communication":  # A CPU rank's wait within an all-to-all belongs to that.
+        kind = next((outer for outer in _ALL_TO_ALL if outer in _clocks.open), kind)
     started = time.perf_counter()
     _clocks.open.append(kind)
     try:

@@ -53,11 +53,16 @@ class Topology:
 
     def __post_init__(self) -> None:
         table = {name: axis for name, axis in AXES.items() if axis.adds_ranks}
+        # Fleet has a group for each axis even at degree 1, but for this one.
+        found = {name for name in table if self.hcg and (name != "cp" or self.degrees.get(name, 1) > 1)}
         self.axes = {
-            name: Axis.of(getattr(self.hcg, axis.fleet_group)()) if self.hcg else Axis() for name, axis in table.items()
+            name: Axis.of(getattr(self.hcg, axis.fleet_group)()) if name in found else Axis()
+            for name, axis in table.items()
         }
-        self._groups = {tuple(axis.group.ranks): axis for axis in self.axes.values() if self.hcg}
+        # Attention's messages must not queue behind the buckets of gradients, so those get another group.
+        self._groups = {tuple(axis.group.ranks): axis for name, axis in self.axes.items() if name in found - {"cp"}}
         self.dp, self.sharding, self.mp, self.pp = (self.axes[name] for name in ("dp", "sharding", "mp", "pp"))
+        self.cp = self.axes["cp"]
 
         data = [name for name, axis in table.items() if axis.other_samples]
         self.data = self._group(self._ranks_along(data))
@@ -65,7 +70,7 @@ class Topology:
         same = [name for name in replicating(data) if name in table]
         self.same_samples = self._group(self._ranks_along(same))
         """The ranks that take the same samples through the same layers. The first reports counts and predictions."""
-        self.reports_loss = all(self.axes[name].rank == 0 for name in same if table[name].loss == "copies")
+        self.reports_loss = all(self.axes[name].rank == 0 for name in same if table[name].loss != "terms")
 
         reducing = [name for name in (*same, *data) if table[name].reduces_gradients]
         # Made now, since all ranks take part in making a group, and stages hold different weights.

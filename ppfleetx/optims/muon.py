@@ -32,7 +32,7 @@ def hidden_matrices(model: nn.Layer, plan: Plan | None) -> dict[str, Sequence[in
     heads = {id(weight) for layer in _named(model, plan.head) for weight in layer.parameters()}
     fused = {id(layer): widths for pattern, widths in plan.sections.items() for layer in _named(model, [pattern])}
     layers = [layer for _, layer in [("", model), *named_layers(model)] if isinstance(layer, nn.Linear)]
-    for experts in _named(model, getattr(plan, "experts", ())):
+    for experts in _named(model, plan.experts):
         layers += [experts.up, experts.down]
         fused |= {id(experts.up): [experts.up.weight.shape[-1] // 2] * 2} if experts.gated else {}
     return {

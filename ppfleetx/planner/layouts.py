@@ -30,6 +30,7 @@ class Layout:
     offload: bool = False
     no_recompute_layers: int = 0
     ep: int = 1
+    cp: int = 1
 
     @staticmethod
     def of(config: Config) -> Layout:

@@ -1,4 +1,4 @@
-"""The table of axes and each weight's record, on kinds of axis that no built-in layout has yet."""
+"""The table of axes and each weight's record, on a module that splits its own weights."""
 
 import numpy as np
 import paddle
@@ -7,7 +7,7 @@ from paddle import nn
 
 from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config import axes, resolve
-from ppfleetx.core import BasicModule, Loss
+from ppfleetx.core import BasicModule
 from ppfleetx.distributed import startup, topology
 from ppfleetx.distributed.slices import Box
 from tests.support.ranks import run_ranks
@@ -16,9 +16,7 @@ from tests.support.regression import START, Points, fit, in_batches, loader, set
 RATE, MOMENTUM, CLIP = 0.1, 0.9, 0.8
 EXPERTS = np.array([[0.25, 0.5, -0.5], [-1.0, 0.75, 0.125]], "float32")
 
-# It borrows a key that does nothing without a pipeline.
-CONTEXT = axes.AxisSpec("virtual_pp_degree", "sep", "get_sep_parallel_group", other_samples=False, loss="terms")
-TWO, EP2 = {"virtual_pp_degree": 2}, {"ep_degree": 2}
+EP2 = {"ep_degree": 2}
 
 
 def sharded(stage):
@@ -106,52 +104,8 @@ def test_a_weight_split_over_data_ranks_trains_saves_and_resumes_whole(tmp_path,
             np.testing.assert_array_equal(saved.read(name, Box.whole(values.shape)), weights[name])
 
 
-class Positions(BasicModule):
-    """Each sample has three positions, and the ranks of the context axis take every other one."""
-
-    def get_model(self):
-        model = nn.Linear(3, 1, bias_attr=False)
-        model.weight.set_value(START + topology.current().world.rank)
-        return model
-
-    def training_step(self, batch):
-        x, y = batch
-        context = topology.current().axes["sep"]
-        error = (x * self.model.weight.flatten() - y)[:, context.rank :: context.size]
-        return Loss((error**2).sum(), int(error.size))
-
-    def test_step(self, batch):
-        return self.model(batch[0])
-
-
-def train_positions(folder, layout):
-    axes.AXES["sep"] = CONTEXT
-    startup.start(config := resolve({**settings(folder, rate=RATE, max_steps=3), "Distributed": layout | TWO}))
-    engine, record = fit(config, loader(Points(12)), Positions())
-    rows = engine.predict(test_data_loader=loader(Points(5)))
-    return [(step.loss, step.grad_norm) for step in record.steps], [row["index"] for row in rows], engine._describe()
-
-
-@pytest.mark.parametrize(
-    ("ranks", "layout"),
-    [(2, {}), *(pytest.param(4, one, marks=pytest.mark.exhaustive) for one in ({}, *map(sharded, (1, 2, 3))))],
-)
-def test_ranks_that_share_samples_by_position_sum_losses_and_gradients(tmp_path, ranks, layout):
-    weight, expected = START.astype("float64").ravel(), []
-    for x, y in in_batches(Points(12), 4):
-        error = x * weight - y
-        gradient = 2 * (x * error).sum(0) / error.size
-        expected.append(((error**2).mean(), np.linalg.norm(gradient)))
-        weight = weight - RATE * gradient
-    for steps, predicted, description in run_ranks(train_positions, ranks, tmp_path, layout):
-        np.testing.assert_allclose(steps, expected, rtol=1e-5)
-        assert predicted == list(range(5))
-        assert "sep 2;" in description
-
-
-def test_only_axes_that_add_ranks_count_towards_them(monkeypatch):
+def test_only_axes_that_add_ranks_count_towards_them():
     config = resolve({"Distributed": {"mp_degree": 2, **EP2}}, world_size=8)
     assert config.Distributed.dp_degree == axes.data_ranks(config) == 4
-    assert axes.replicating({"ep"}) == ["mp"]
-    monkeypatch.setitem(axes.AXES, "sep", CONTEXT)
-    assert resolve({"Distributed": {"mp_degree": 2, **TWO}}, world_size=8).Distributed.dp_degree == 2
+    assert axes.replicating({"ep"}) == ["cp", "mp"]
+    assert resolve({"Distributed": {"mp_degree": 2, "cp_degree": 2}}, world_size=8).Distributed.dp_degree == 2

@@ -76,7 +76,7 @@ def test_a_share_is_sampled_and_only_the_students_own_tokens_count(device, tmp_p
 
 
 SHARDED = [{"sharding": {"sharding_degree": 2, "sharding_stage": stage}} for stage in (1, 2, 3)]
-SAMPLING = [{}, *SHARDED, {"mp_degree": 2}]
+SAMPLING = [{}, *SHARDED, {"mp_degree": 2}, {"cp_degree": 2}]
 SEQUENCE, PIPELINE = {"mp_degree": 2, "sequence_parallel": True}, {"pp_degree": 2}
 KINDS = {
     "whole": (
@@ -87,7 +87,7 @@ KINDS = {
     "top": (
         "privileged packed",
         {"Model__teacher_top_k": 5, "Model__divergence": "jsd"},
-        [SHARDED[2], SEQUENCE, PIPELINE],
+        [SHARDED[2], SEQUENCE, PIPELINE, {"cp_degree": 2}],
     ),
     "sampled": ("text", ON_POLICY, [*SAMPLING, SEQUENCE]),
 }

@@ -30,6 +30,8 @@ _SETTINGS = {
     "shards4": {"sharding.sharding_degree": 4},
     "mp2": {"mp_degree": 2},
     "mp4": {"mp_degree": 4},
+    "cp2": {"cp_degree": 2},
+    "cp4": {"cp_degree": 4},
     "pp2": {"pp_degree": 2},
     "pp3": {"pp_degree": 3},
     "pp4": {"pp_degree": 4},

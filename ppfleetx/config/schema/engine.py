@@ -243,6 +243,8 @@ class DistributedKeys(Section):
     """The ranks that split each layer (tensor parallelism)."""
     pp_degree: PositiveInt = 1
     """Pipeline stages."""
+    cp_degree: PositiveInt = 1
+    """The ranks that [share each sequence](parallelism.md#context-parallelism) by position."""
     ep_degree: PositiveInt = 1
     """The data ranks over which each layer's [experts](experts.md) are spread. It divides them, and adds no ranks."""
     virtual_pp_degree: PositiveInt = 1

@@ -33,7 +33,7 @@ class Balancing:
             peaks = counts.max(1) / counts.mean(1).clip(min=1e-9)
             idle = (counts == 0).cast("float64").sum(1)
             for router, peak, unused, (_, loss) in zip(self._mine, peaks.unbind(), idle.unbind(), seen, strict=True):
-                found[router] = [peak, unused, loss if router.in_sequence or job.reports_loss else 0.0]
+                found[router] = [peak, unused, loss if router.in_sequence or job.mp.rank == 0 else 0.0]
         return [number for router in self._routers for number in found.get(router, (0.0, 0.0, 0.0))]
 
     def metrics(self, table: np.ndarray, weight: float) -> Iterator[tuple[str, float, float]]:

@@ -123,7 +123,9 @@ class Router(nn.Layer):
         if rows is None:
             notice("The experts are not balanced: the step calls the model itself, and not the module's own steps.")
             return gates
-        rows = rows.part(topology.current().mp) if self.in_sequence else rows
+        job = topology.current()
+        rows = rows.part(job.cp) if job.cp.size > 1 else rows
+        rows = rows.part(job.mp) if self.in_sequence else rows
 
         def count() -> paddle.Tensor:
             experts, places = probabilities.shape[-1], rows.scales.shape[0]

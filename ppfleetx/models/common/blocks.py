@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from ppfleetx import ops
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.context.attention import over_heads
 from ppfleetx.distributed.expert.routing import Rows
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.rng import REPLICATED_STREAM, split_stream
@@ -116,6 +118,7 @@ class Context:
         self.rotary = rotary
         self.starts = starts
         self.cache = cache
+        self.length = 0
         self.own_rotary: dict[float, Any] = {}
         """By `BlockSpec.own_rope_theta`."""
         self.rows: Rows | None = None
@@ -181,10 +184,15 @@ class Attention(nn.Layer):
         return self.out(_run(self._attend, self.qkv(hidden), context, self._recompute and self.training))
 
     def _attend(self, qkv: paddle.Tensor, context: Context) -> paddle.Tensor:
-        spec = self._spec
         # Tensor parallelism leaves this rank some of the heads.
-        parts = sum(spec.qkv_widths) // qkv.shape[-1]
-        heads, kv_heads = spec.heads // parts, spec.kv_heads // parts
+        parts = sum(self._spec.qkv_widths) // qkv.shape[-1]
+        heads, kv_heads = self._spec.heads // parts, self._spec.kv_heads // parts
+        if context.cache is not None or not paddle.in_dynamic_mode():
+            return self._attend_heads(context, qkv, heads, kv_heads)
+        return over_heads(qkv, heads, kv_heads, functools.partial(self._attend_heads, context))
+
+    def _attend_heads(self, context: Context, qkv: paddle.Tensor, heads: int, kv_heads: int) -> paddle.Tensor:
+        spec = self._spec
         rotary = context.own_rotary[spec.own_rope_theta] if spec.own_rope_theta else context.rotary
         is_plain = not (spec.qk_norm or spec.interleaved_rotary or spec.attention_scale)
         fusable = hasattr(context.cache, "views") and is_plain and not self.training

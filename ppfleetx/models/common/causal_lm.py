@@ -8,7 +8,8 @@ import paddle
 from paddle import nn
 
 from ppfleetx.distributed.plan import Plan
-from ppfleetx.models.common.blocks import Context, Execution, normal
+from ppfleetx.errors import ModuleError
+from ppfleetx.models.common.blocks import Attention, Block, Context, Execution, normal
 from ppfleetx.models.common.rotary import attention_factor, cos_and_sin, frequencies
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.ops.layers import OutputHead
@@ -56,6 +57,7 @@ class CausalLM(nn.Layer):
         factor = attention_factor(self.spec.rope_scaling)
         angles = None if self._radians is None else cos_and_sin(position_ids, self._radians, factor)
         context = Context(angles, starts, cache)
+        context.length = position_ids.shape[1]
         context.own_rotary = {theta: cos_and_sin(position_ids, each) for theta, each in self._own_radians.items()}
         return context
 
@@ -64,6 +66,17 @@ class CausalLM(nn.Layer):
         for block in self.layers:
             hidden = block(hidden, context)
         return hidden
+
+    def context_blocks(self) -> list[nn.Layer]:
+        """For context parallelism. Their attention must be an `Attention`, which exchanges positions for heads."""
+        for name, block in self.layers.named_children():
+            attention = getattr(block, "attention", None)
+            if not isinstance(block, Block) or getattr(type(attention), "forward", None) is not Attention.forward:
+                raise ModuleError(
+                    f"layers.{name} has an attention of its own, which would see only a part of each sequence. "
+                    "Set Distributed.cp_degree to 1."
+                )
+        return list(self.layers)
 
     def parallel_plan(self) -> Plan:
         return self.spec.plan()

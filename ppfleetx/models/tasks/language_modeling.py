@@ -26,6 +26,7 @@ from ppfleetx.data.formats.corpus import corpus_tokenizer
 from ppfleetx.data.loading.language_batch import CheckedBatch, read_batch
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed import topology
+from ppfleetx.distributed.context.positions import joined, own_part, summed
 from ppfleetx.distributed.expert.routing import Rows
 from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.plan import Plan
@@ -144,7 +145,8 @@ class CausalLMModule(BasicModule):
     def _token_losses(self, hidden: paddle.Tensor, batch: Any) -> paddle.Tensor:
         """Of shape [batch, length], and 0 where the mask is."""
         with bounds.deferred(None):
-            return self.model.head(hidden, self._read(batch).tensors[2])
+            labels = self._read(batch).tensors[2]
+            return joined(self.model.head(own_part(hidden), own_part(labels, -1)), labels.shape[1])
 
     def training_step(self, batch: Any) -> Any:
         return self.loss_from_output(self._run_layers(batch), batch)
@@ -159,15 +161,16 @@ class CausalLMModule(BasicModule):
 
     def loss_from_output(self, output: Any, batch: Any) -> Any:
         """`output` is that of the last block."""
-        rows, hidden = self._read(batch), self.model.norm(output)
+        rows = self._read(batch)
         _, _, labels, mask = rows.tensors
         if (loss_fn := getattr(self, "loss_fn", None)) is None:
             z_loss = self._keys.get("z_loss_coef", 0.0) if self.training else 0.0
             with bounds.deferred(None):
-                total = self.model.head(hidden, labels, mask, z_loss=z_loss)
+                parts = self.model.norm(own_part(output)), own_part(labels, -1), own_part(mask)
+                total = summed(self.model.head(*parts, z_loss=z_loss))
             apart = self._has_own_loss() and not self.model.training
             return Loss(total, rows.weight, {"cross_entropy": total} if apart else {})
-        logits = self.model.head(hidden)
+        logits = self.model.head(hidden := self.model.norm(output))
         if not rows.weight:  # A mean over no tokens would not be a number.
             return Loss(logits.sum() * 0, 0.0)
         own = loss_fn(logits, labels.clip(min=0), mask.clone())  # It may write to them.
