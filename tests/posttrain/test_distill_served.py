@@ -134,7 +134,7 @@ def test_a_teacher_that_stays_away_ends_the_run_with_a_checkpoint(tmp_path, data
 
 
 def in_layouts(folder, dataset, url, failing):
-    layouts = [{}, {"mp_degree": 2}, {"pp_degree": 2}]
+    layouts = [{}, {"mp_degree": 2}, {"pp_degree": 2}, {"cp_degree": 2}]
     runs = [train(served_config(folder / str(n), dataset, url, Distributed=one)) for n, one in enumerate(layouts)]
     with pytest.raises(RunError, match="gave no answer in 1 attempt "):
         train(served_config(folder / "failed", dataset, failing, server={"retries": 0}))
