@@ -16,7 +16,7 @@ PAGE = (ROOT / "docs/config.md").read_text(encoding="utf-8")
 
 
 def fewest_ranks(name):
-    keys = ("dp_degree", "mp_degree", "pp_degree", "sharding.sharding_degree")
+    keys = ("dp_degree", "mp_degree", "pp_degree", "cp_degree", "sharding.sharding_degree")
     return math.prod(value_at(read_config(name).values, f"Distributed.{key}") or 1 for key in keys)
 
 
