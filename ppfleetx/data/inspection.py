@@ -44,6 +44,8 @@ def describe_dataset(
             yield f"\n--- sample {index}{name and ', '}{name}: {len(ids):,} tokens{with_loss}"
             marks = np.zeros(len(ids), bool) if loss is None else loss
             yield _printable((_listed if tokens else _marked)(ids.tolist(), marks.tolist(), tokenizer))
+        if sequences and isinstance(sample, Mapping) and "labels" in sample:
+            yield f"labels: {_outline(np.asarray(sample['labels']).tolist())}"
         if not sequences:
             yield f"\n--- sample {index}\n{_printable(_outline(sample))}"
     yield ""
@@ -57,6 +59,11 @@ def _sequences(sample: Any) -> Sequences:
     if isinstance(sample, Example):
         sides = {"": sample.student} if sample.student is sample.teacher else sample._asdict()
         return {name: (side.token_ids, side.response) for name, side in sides.items()}
+    if isinstance(sample, Mapping) and np.ndim(sample.get("input_ids")) == 1:  # An encoder's.
+        ids, chosen = np.asarray(sample["input_ids"]), sample.get("label_positions")
+        return {"": (ids, None if chosen is None else np.isin(np.arange(len(ids)), chosen))}
+    if hasattr(sample, "_asdict") and all(isinstance(part, list | tuple) for part in sample):  # A preference pair.
+        return {name: one for name, part in sample._asdict().items() for one in _sequences(part).values()}
     is_language = isinstance(sample, list | tuple) and len(sample) == 4 and np.ndim(sample[0]) == 1
     if not is_language or len({np.shape(part) for part in sample}) > 1 or np.asarray(sample[0]).dtype.kind not in "iu":
         return {}
@@ -122,10 +129,11 @@ def _counts(samples: Any, size: int | None, summary: Any) -> Iterator[str]:
         yield f"Length{name and ' of '}{name}: {figures}"
     total = sum(map(sum, lengths.values()))
     yield f"Tokens: {total:,}" + (f", {with_loss:,} with loss ({with_loss / total:.1%})" if has_targets else "")
+    unit = "Rows" if size is None or getattr(summary, "rows", size) == size else "Answers"
     if hasattr(summary, "cut_rows"):
         first = f", losing {summary.cut_tokens:,} tokens. The first is {summary.first_cut_row}"
-        yield _printable(f"Cut rows: {summary.cut_rows:,}{first if summary.cut_rows else ''}")
+        yield _printable(f"Cut {unit.lower()}: {summary.cut_rows:,}{first if summary.cut_rows else ''}")
         first = f". The first is {summary.first_row_without_target}" if summary.rows_without_target else ""
-        yield _printable(f"Rows without a target: {summary.rows_without_target:,}{first}")
+        yield _printable(f"{unit} without a target: {summary.rows_without_target:,}{first}")
     elif has_targets:
         yield f"Rows without a target: {without_target:,}"

@@ -50,7 +50,12 @@ def read_delimited(
     first, delimiter = _find_header(path, head, {fold(name) for name in wanted}, header, is_tsv)
     if quoted is None:
         quoted = delimiter != "\t" or not Path(path).expanduser().is_file() or _is_quoted(path, first)
-    records = _records(path, itertools.chain(seen[first - seen[0][0] :], lines), delimiter, quoted)
+    table = seen[first - seen[0][0] :]
+    # In a file that was typed as `prompt, response`, the space belongs to the comma.
+    is_spaced = (
+        not header and delimiter != "\t" and 0 < table[0][1].count(delimiter) == table[0][1].count(f"{delimiter} ")
+    )
+    records = _records(path, itertools.chain(table, lines), delimiter, quoted, is_spaced)
     names = list(header or [name.strip() for name in next(records, (0, []))[1]])
     for name, count in Counter(filter(None, names)).most_common(1):
         if count > 1:
@@ -100,17 +105,20 @@ def _find_header(
 def _is_quoted(path: str, first: int) -> bool:
     """Spreadsheets quote a TSV's cells as a CSV's. In corpora such as GLUE, a quote is a character like any other."""
 
-    def widths(quoted: bool) -> Counter[int]:
+    def widths(quoted: bool) -> Iterator[int]:
         lines = itertools.islice(read_lines(path), first - 1, None)
-        return Counter(len(cells) for _, cells in _records(path, lines, "\t", quoted))
+        return (len(cells) for _, cells in _records(path, lines, "\t", quoted))
 
+    as_plain: Counter[int] = Counter()
+    for width in widths(False):
+        as_plain[width] += 1
+        if len(as_plain) > 1:
+            return True
     try:
-        as_quoted = widths(True)
+        if Counter(widths(True)) == as_plain:
+            return True
     except DataError:
         return False
-    as_plain = widths(False)
-    if as_quoted == as_plain or len(as_plain) > 1:
-        return True
     # Every line is a whole row, and yet the quotes would also join lines into whole rows.
     quoted = as_plain.keys() == {1} or any('""' in line for _, line in read_lines(path))
     log.notice(
@@ -121,7 +129,7 @@ def _is_quoted(path: str, first: int) -> bool:
 
 
 def _records(
-    path: str, lines: Iterator[tuple[int, str]], delimiter: str, quoted: bool
+    path: str, lines: Iterator[tuple[int, str]], delimiter: str, quoted: bool, is_spaced: bool = False
 ) -> Iterator[tuple[int, list[str]]]:
     """Those that are not empty."""
     numbers: list[int] = []
@@ -133,7 +141,7 @@ def _records(
 
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     try:
-        for cells in csv.reader(texts(), delimiter=delimiter, quoting=quoting, strict=True):
+        for cells in csv.reader(texts(), delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True):
             if any(cell.strip() for cell in cells):
                 yield numbers[0], cells
             numbers.clear()
