@@ -37,6 +37,10 @@ def test_samples_are_shown_with_their_loss_and_the_rows_are_counted(inspect):
     assert "no Data.Eval" in inspect(rows, "--mode", "Eval", status=2)
 
 
+def test_a_classifiers_text_is_shown_with_its_label(inspect):
+    assert "2 tokens\nab\nlabels: 3\n" in inspect([{"text": "ab", "label": 3}], name="TextClassificationDataset")
+
+
 def test_prompts_and_a_teachers_side_are_shown(inspect):
     rows = [{"prompt": "ab", "response": "c", "teacher_prompt": "xyz"}]
     assert "sample 0: 2 tokens\nab\n" in inspect(rows, name="PromptDataset")

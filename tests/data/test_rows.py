@@ -15,8 +15,11 @@ import pyarrow.parquet
 import pytest
 
 from ppfleetx import fileio
+from ppfleetx.config import resolve
+from ppfleetx.data import build_dataloader
 from ppfleetx.data.formats.rows import Rows
 from ppfleetx.errors import ConfigError, DataError
+from tests.models.helpers import engine_for, recipe
 
 FORMS = [("messages",), ("prompt", "response"), ("text",)]
 ROWS = [
@@ -273,3 +276,12 @@ def test_a_hub_dataset_is_read_by_name(tmp_path, monkeypatch):
         server.server_close()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert read("us/carded") == ROWS[:3]
+
+
+def test_every_format_gives_the_same_loss(save, tmp_path):
+    engine, losses = engine_for(recipe(tmp_path / "run", "llama"), "eval"), set()
+    for name, content in SAVED.items():
+        config = recipe(tmp_path / "run", "llama")
+        config["Data"]["Train"]["dataset"]["path"] = str(save(name, content))
+        losses.add(engine.evaluate(valid_data_loader=build_dataloader(resolve(config).Data, "Train"))["loss"])
+    assert len(losses) == 1
