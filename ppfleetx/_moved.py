@@ -133,6 +133,7 @@ _EARLIER_PATHS = {
     "posttrain.rl.rewards": "posttrain.rl.scoring",
     "posttrain.roles": "posttrain.frozen",
     "posttrain.rollout.collector": "posttrain.rollout.turns",
+    "posttrain.rollout.experience": "posttrain.rl.experience",
     "posttrain.rollout.record": "posttrain.rollout.plots",
     "serving.server": "serving.app",
     "verification.comparison": "verification.record",

@@ -163,6 +163,12 @@ def is_cpu() -> bool:
     return paddle.get_device() == "cpu"
 
 
+def is_gpu() -> bool:
+    import paddle
+
+    return bool(paddle.get_device().startswith("gpu"))
+
+
 @contextlib.contextmanager
 def on_cpu() -> Iterator[None]:
     """New tensors are made on the CPU meanwhile. Paddle has one device for all threads, so only the main may ask."""

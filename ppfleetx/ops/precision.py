@@ -63,10 +63,14 @@ class _State(threading.local):
 state = _State()
 kept_casts: dict[Any, Any] = {}
 """Casts of weights, under keys made of the weight's `id`."""
+weights_version = 0
+"""Counts the calls of `weights_changed`."""
 
 
 def weights_changed() -> None:
     """Say that weights were updated or loaded, so that no cast of the old values is used again."""
+    global weights_version
+    weights_version += 1
     kept_casts.clear()
 
 

@@ -26,6 +26,7 @@ from ppfleetx.models.hf.pretrained import peek_checkpoint
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.posttrain.rollout import Collector
 from ppfleetx.posttrain.rollout.record import RolloutPlots
+from ppfleetx.posttrain.servers.replicas import Closing
 
 M = TypeVar("M", bound=BasicModule)
 
@@ -59,12 +60,12 @@ class PostTrainingModule(CausalLMModule):
         if getattr(self, "loss_fn", None) is not None:
             raise ConfigError(f"{type(self).__name__} has a loss of its own, and would not use get_loss_fn. Remove it.")
 
-    def _start_sampling(self, engine: Run, settings: RolloutKeys, max_positions: int) -> None:
+    def _start_sampling(self, engine: Run, settings: RolloutKeys, max_positions: int, group_size: int = 1) -> None:
         if engine.configs.Engine.ema_decay is not None:
             raise ConfigError(f"{type(self).__name__} samples from the weights in training. Unset Engine.ema_decay.")
-        self._collector = Collector(engine.learner, settings, max_positions)
+        self._collector = Collector(engine.learner, settings, max_positions, group_size)
         self._plots = RolloutPlots(settings.plot_every)
-        engine.callbacks.append(self._plots)
+        engine.callbacks += [self._plots, Closing(self._collector.close)]
 
     def extra_state(self) -> dict[str, Any]:
         return {self.frozen_role: self._frozen_record}

@@ -89,7 +89,7 @@ KINDS = {
         {"Model__teacher_top_k": 5, "Model__divergence": "jsd"},
         [SHARDED[2], SEQUENCE, PIPELINE, {"cp_degree": 2}],
     ),
-    "sampled": ("text", ON_POLICY, [*SAMPLING, SEQUENCE]),
+    "sampled": ("text", ON_POLICY, [*SAMPLING, SEQUENCE, PIPELINE]),
 }
 
 

@@ -19,8 +19,8 @@ from ppfleetx.errors import DataError, ModuleError
 from ppfleetx.models import CausalLMModule
 from ppfleetx.posttrain.distill import DistillModule
 from ppfleetx.posttrain.distill.teacher import DistillBatch
-from ppfleetx.posttrain.rl.experience import Experience
 from ppfleetx.posttrain.rollout import Rollout
+from ppfleetx.posttrain.rollout.experience import Experience
 from tests.models.helpers import engine_for, folder, module_for, recipe
 from tests.standin import inside as standin
 from tests.support.on_device import EXHAUSTIVE, every_device, on_device, run_on

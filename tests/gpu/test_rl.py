@@ -67,7 +67,8 @@ def test_a_first_ppo_step_follows_whitened_returns(device, tmp_path):
 
 EVENTFUL = {"Model__updates_per_rollout": 2, "Model__kl_coef": 0.1, "Engine__max_steps": 3}
 SHARDED = [{"sharding": {"sharding_degree": 2, "sharding_stage": stage}} for stage in (2, 3)]
-LAYOUTS = [{}, *SHARDED, {"mp_degree": 2}, {"mp_degree": 2, "sequence_parallel": True}, {"cp_degree": 2}]
+LAYOUTS = [{}, *SHARDED, {"mp_degree": 2}, {"mp_degree": 2, "sequence_parallel": True}]
+LAYOUTS += [{"cp_degree": 2}, {"pp_degree": 2}]
 
 
 def stopped_and_resumed(folder, module, layout):

@@ -111,9 +111,3 @@ def test_a_wrong_row_is_named(tmp_path, row, words):
 def test_wrong_settings_are_refused_by_name(tmp_path, data, options, words):
     with pytest.raises(ConfigError, match=words):
         train(distill_config(tmp_path, data["plain"], **options))
-
-
-def test_sampling_in_a_pipeline_is_refused(tmp_path, data, monkeypatch):
-    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
-    with pytest.raises(ConfigError, match=r"sampled_share cannot be combined with Distributed\.pp_degree=2"):
-        distill_config(tmp_path, data["text"], Distributed={"pp_degree": 2}, **ON_POLICY)

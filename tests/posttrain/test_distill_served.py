@@ -12,9 +12,10 @@ import pytest
 pytest.importorskip("fastapi")
 
 from ppfleetx.checkpoint import open_checkpoint
+from ppfleetx.config.schema.posttrain import TeacherServerKeys
 from ppfleetx.core import Callback
 from ppfleetx.errors import ConfigError, RunError
-from ppfleetx.posttrain.distill import served as client
+from ppfleetx.posttrain.servers import client
 from tests.support.distilling import distill_config, served_teacher, write_rows
 from tests.support.ranks import run_ranks
 from tests.support.runs import read_metrics, train
@@ -192,7 +193,7 @@ def test_a_redirect_is_refused_and_the_key_stays_out_of_the_message(monkeypatch)
     monkeypatch.setenv("TEACHER_KEY", "secret")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        settings = client.TeacherServerKeys(url=f"http://127.0.0.1:{server.server_port}/é/", api_key_env="TEACHER_KEY")
+        settings = TeacherServerKeys(url=f"http://127.0.0.1:{server.server_port}/é/", api_key_env="TEACHER_KEY")
         try:
             with pytest.raises(client.Refused, match="status 307") as refusal:
                 client.Client(settings).ask("models")

@@ -16,7 +16,7 @@ from ppfleetx.errors import ConfigError, DataError, ModuleError
 from ppfleetx.generation import Sampling
 from ppfleetx.models import build_module
 from ppfleetx.models.hf.loading import load_language_model
-from tests.support.rewards import TWO_TURNS, Keep, rl_config
+from tests.support.rewards import TWO_TURNS, Keep, reward_model, rl_config
 from tests.support.runs import FIXTURES, train
 
 
@@ -54,9 +54,6 @@ def test_wrong_settings_are_refused_by_name(tmp_path):
         rl_config(tmp_path / "run", Model__rollout={"scheduler": "follow_ups"})
     with pytest.raises(ConfigError, match="cache_gb"):
         train(rl_config(tmp_path / "run", Model__rollout={"cache_gb": 1e-9}))
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(ConfigError, match=r"GRPOModule cannot .*pp_degree"):
-        patch.setenv("PADDLE_TRAINERS_NUM", "2")
-        rl_config(tmp_path / "run", Distributed={"pp_degree": 2})
 
 
 def test_evaluation_prediction_and_plots(tmp_path):
@@ -85,13 +82,7 @@ def test_evaluation_prediction_and_plots(tmp_path):
 
 
 def test_a_reward_model_scores_the_last_token_and_each_role_has_its_own_attention(tmp_path):
-    folder = shutil.copytree(FIXTURES / "llama" / "model", tmp_path / "reward")
-    settings, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    weights["score.weight"] = weights.pop("lm_head.weight")[7:8]
-    save_file(weights, folder / "model.safetensors")
-    settings |= {"architectures": ["LlamaForSequenceClassification"], "pad_token_id": 256}
-    (folder / "config.json").write_text(json.dumps(settings))
-
+    folder = reward_model(tmp_path / "reward")
     roles = {
         "Model__reward": {"pretrained": str(folder), "batch_size": 5, "attn_implementation": "sdpa"},
         "Model__reference": {"attn_implementation": "eager"},

@@ -1,12 +1,19 @@
 """Rewards and schedulers, as a user writes them, and a recipe that uses them."""
 
+import asyncio
 import json
+import shutil
 from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
 
 from ppfleetx.config import resolve
 from ppfleetx.core import Callback
-from tests.support.runs import tiny_settings
+from tests.support.runs import FIXTURES, tiny_settings
 
+LLAMA = FIXTURES / "llama" / "model"
 PROMPTS = ["One", "Two and", "Three, four", "5", "Six: seven", "Eight", "Nine?"]
 
 
@@ -20,6 +27,47 @@ class Keep(Callback):
 
 def low_tokens(rollout):
     return sum(token < 128 for token in rollout.own_ids) / len(rollout.own_ids)
+
+
+def mostly_low(rollout):
+    return low_tokens(rollout) > 0.6
+
+
+def lengths(rollouts):
+    """Against the others of its group, so that it shows if a batch holds whole groups."""
+    found = np.array([len(rollout.own_ids) for rollout in rollouts], float)
+    rows = [rollout.row["number"] for rollout in rollouts]
+    return [length - found[np.equal(rows, row)].mean() / 2 for length, row in zip(found, rows, strict=True)]
+
+
+async def first_token(rollout):
+    await asyncio.sleep(0)
+    return rollout.own_ids[0] / 256
+
+
+SEVERAL = {
+    "low": {"function": "tests.support.rewards:low_tokens", "weight": 2},
+    "long": {"function": "tests.support.rewards:lengths", "weight": -0.25, "batched": True},
+    "first": {"function": "tests.support.rewards:first_token"},
+}
+
+
+def reward_model(folder, source=LLAMA):
+    """Its score is the language model's logit for token 7."""
+    folder = shutil.copytree(source, folder)
+    settings, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    weights["score.weight"] = weights.pop("lm_head.weight")[7:8]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    settings |= {"architectures": ["LlamaForSequenceClassification"], "id2label": {"0": "score"}}
+    (folder / "config.json").write_text(json.dumps(settings | {"pad_token_id": settings["eos_token_id"]}))
+    return str(folder)
+
+
+def assert_same_run(run, other, *columns):
+    for name in ("grad_norm", *columns):
+        assert run.column(name) == pytest.approx(other.column(name), rel=1e-3, abs=1e-6), name
+    for name, weight in other.weights.items():
+        np.testing.assert_allclose(run.weights[name], weight, atol=1e-4, err_msg=name)
 
 
 def constant(rollout):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import signal
 import threading
 import time
@@ -21,6 +22,7 @@ from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.core.learner import Learner
 from ppfleetx.core.summary import gather_fields
 from ppfleetx.core.types import Length, Progress, Step, Task
+from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.distributed import topology
 from ppfleetx.errors import Stopped
 from ppfleetx.log import logger
@@ -83,6 +85,7 @@ class Run(ABC):
         self.resumed_own_run = False
         """Whether the checkpoint that was loaded lies in `output_dir`."""
         self._task: Task | None = None
+        self._batches: Iterator[GlobalBatch] = iter(())
 
     @abstractmethod
     def save(
@@ -99,6 +102,11 @@ class Run(ABC):
 
     @abstractmethod
     def validate(self) -> bool: ...
+
+    def _peek_batch(self) -> GlobalBatch | None:
+        """The one that `fit` will train on next, if there is one."""
+        self._batches, ahead = itertools.tee(self._batches)
+        return next(ahead, None)
 
     def request_save(self) -> None:
         """Save when this step's hooks have run."""

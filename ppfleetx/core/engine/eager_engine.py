@@ -218,11 +218,11 @@ class EagerEngine(Run, BasicEngine):
         self.learner.forget_gradients()
         has_users_hooks = not all(is_built_in(type(one)) for one in (self.module, *self.callbacks))
         self.requests.votes_after_hooks = has_users_hooks or topology.current().world.size == 1
-        batches = timers.timed(feed.batches(self.progress.position or feed.start, epochs=self.length.epochs))
+        self._batches = timers.timed(feed.batches(self.progress.position or feed.start, epochs=self.length.epochs))
         while not (self.length.reached(self.progress) or self.requests.stop or self.requests.signal):
             started, clocks = time.perf_counter(), timers.seconds_since()
             with self.persistence.saving_on_bad_data():
-                if (batch := next(batches, None)) is None:
+                if (batch := next(self._batches, None)) is None:
                     break
                 self.learner.rider, self.learner.riders = functools.partial(self._rider, clocks), None
                 update = self.module.run_update(self.learner, batch)

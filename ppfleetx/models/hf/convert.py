@@ -50,7 +50,7 @@ def convert_to_hf(source: str, destination: str | os.PathLike[str], dtype: str =
     if isinstance(spec, LanguageSpec):
         files |= _ending_as_trained(files, spec, tokenizer)
     with _writing(folder, files, last="config.json") as staging:
-        _write_weights(staging / "model.safetensors", their_shapes(table), their_tensors(table, weights), dtype)
+        write_weights(staging / "model.safetensors", their_shapes(table), their_tensors(table, weights), dtype)
     return dtype
 
 
@@ -75,7 +75,7 @@ def convert_to_peft(source: str, destination: str | os.PathLike[str], dtype: str
     folder, dtype = _empty_folder(destination), "float32" if dtype == "auto" else dtype
     files, tensors = peft_files(source)
     with _writing(folder, files, last=peft.CONFIG) as staging:
-        _write_weights(
+        write_weights(
             staging / peft.WEIGHTS, {name: one.shape for name, one in tensors.items()}, tensors.items(), dtype
         )
     return dtype
@@ -102,7 +102,7 @@ def _writing(folder: Path, files: Mapping[str, bytes], last: str) -> Iterator[Pa
         raise kind(f"{folder} cannot be written: {error.strerror}. Name another folder.") from None
 
 
-def _write_weights(path: Path, shapes: dict[str, Shape], tensors: Iterable[tuple[str, np.ndarray]], dtype: str) -> None:
+def write_weights(path: Path, shapes: dict[str, Shape], tensors: Iterable[tuple[str, np.ndarray]], dtype: str) -> None:
     """One tensor is in memory at a time."""
     with path.open("wb") as file:
         file.write(header_bytes({name: (_STORED[dtype], shape) for name, shape in shapes.items()}, format="pt"))

@@ -25,6 +25,7 @@ from ppfleetx.posttrain.distill.teacher import DistillBatch, LocalTeacher, Teach
 from ppfleetx.posttrain.roles import FrozenRole, PostTrainingModule, continued_checkpoint
 from ppfleetx.posttrain.rollout import Rollout
 from ppfleetx.posttrain.rollout.record import rollout_totals
+from ppfleetx.posttrain.servers.replicas import Closing, logs_folder
 
 _KL = Divergence("forward_kl")
 
@@ -50,7 +51,9 @@ class DistillModule(PostTrainingModule):
             self._start_sampling(engine, settings.rollout, self.model.spec.max_positions)
         self._teacher: Teacher
         if settings.teacher_server is not None and settings.teacher_top_k is not None:
-            self._teacher = ServedTeacher(settings.teacher_server, settings.teacher_top_k, self)
+            served = ServedTeacher(settings.teacher_server, settings.teacher_top_k, self, logs_folder(engine.configs))
+            self._teacher = served
+            engine.callbacks.append(Closing(served.servers.close))
         else:
             role = FrozenRole(engine.configs, "teacher", continued_checkpoint(engine))
             self._teacher = LocalTeacher(role, settings.teacher_top_k)

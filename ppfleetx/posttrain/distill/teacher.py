@@ -19,9 +19,9 @@ from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.ops import loss
 from ppfleetx.posttrain.distill.loss import Targets, TopTargets, WholeTargets, chunks, softmax
-from ppfleetx.posttrain.rl.experience import Experience
 from ppfleetx.posttrain.roles import FrozenRole, check_reads_same_tokens
 from ppfleetx.posttrain.rollout import Rollout
+from ppfleetx.posttrain.rollout.experience import Experience
 
 
 class DistillBatch(Experience):

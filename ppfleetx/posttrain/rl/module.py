@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,39 @@ from ppfleetx.distributed.rng import derive_seed
 from ppfleetx.errors import DataError
 from ppfleetx.log import notice
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
-from ppfleetx.posttrain.rl.experience import Experience
-from ppfleetx.posttrain.rl.formulas import group_advantages, kl_estimate, policy_loss
+from ppfleetx.posttrain.rl.formulas import group_advantages, importance_weights, kl_estimate, policy_loss
 from ppfleetx.posttrain.rl.rewards import Rewards
 from ppfleetx.posttrain.roles import FrozenRole, PostTrainingModule, check_reads_same_tokens, continued_checkpoint
 from ppfleetx.posttrain.rollout import Rollout
+from ppfleetx.posttrain.rollout.ahead import SampledAhead
+from ppfleetx.posttrain.rollout.experience import Experience
 from ppfleetx.posttrain.rollout.record import rollout_totals
+from ppfleetx.posttrain.rollout.scoring import logprobs_from_output, read_batches
+from ppfleetx.posttrain.servers.replicas import Closing
 
-_FILLER = Rollout(Prompt((0,), {}, "a filler"), [0, 0], [False, True], [0.0])
+_FILLER = Rollout(Prompt((0,), {}, "a filler"), [0, 0], [False, True], [0.0], trainer_logprobs=[0.0])
+_LEFT_OUT = Rollout(_FILLER.prompt, [0, 0], [False, False])
+
+
+@dataclasses.dataclass
+class _Sampled:
+    """A data rank's rollouts for a global batch, with each prompt's in a row."""
+
+    prompts: list[Prompt]
+    seeds: list[int]
+    samples: list[int]
+    """The place of each one's prompt in the dataset."""
+    parts: list[slice]
+    """Which are each micro-batch's."""
+    rollouts: list[Rollout] = dataclasses.field(default_factory=list)
+    rewards: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def split(self, values: Any) -> list[Any]:
+        return [values[part] for part in self.parts]
+
+    def totals(self) -> Totals:
+        sums = {name: (float(values.sum()), len(values)) for name, values in self.rewards.items()}
+        return rollout_totals(self.rollouts, **sums)
 
 
 class PolicyModule(PostTrainingModule):
@@ -38,6 +64,7 @@ class PolicyModule(PostTrainingModule):
     settings: GRPOKeys | PPOKeys
     frozen_role = "reference"
     _reference: Learner | None = None
+    _ahead: SampledAhead | None = None
 
     def setup(self, engine: Run) -> None:
         super().setup(engine)
@@ -56,8 +83,12 @@ class PolicyModule(PostTrainingModule):
                 notice("Model.reference has no effect while Model.kl_coef is 0.")
             readers += [learner for learner in (self._reference, self.build_critic(engine, continued)) if learner]
         self._max_positions = min(learner.module.model.spec.max_positions for learner in readers)
-        self._start_sampling(engine, self.settings.rollout, self._max_positions)
+        self._start_sampling(engine, self.settings.rollout, self._max_positions, self.settings.group_size)
         self._rewards = Rewards(self.settings.reward, engine.configs, self.tokenizer)
+        self._peek_batch = engine._peek_batch
+        engine.callbacks.append(Closing(self._rewards.close))
+        if "importance_cap" in self.settings.model_fields_set and not self.settings.rollout.ahead:
+            notice("Model.importance_cap has no effect without Model.rollout.ahead.")
 
     def build_critic(self, engine: Run, continued: Checkpoint | None) -> Learner | None:
         return None
@@ -66,56 +97,79 @@ class PolicyModule(PostTrainingModule):
         """Give each micro-batch's `Experience` its `advantages`. Returns metrics to log, over all ranks."""
         raise NotImplementedError
 
+    def update_critic(self, batch: GlobalBatch) -> Totals:
+        return Totals()
+
     def run_update(self, learner: Learner, batch: GlobalBatch) -> Update:
-        groups, rewards = self._sample(batch, self.settings.group_size, greedy=False)
-        self._plots.rollouts = [rollout for group in groups for rollout in group]
-        packed = self._packed_length(groups)
-        batch = batch.holding([Experience.of(group or [_FILLER], packed) for group in groups])
-        for micro, group in zip(batch.micro_batches, groups, strict=True):
-            micro.batch.per_token["sampled"] = np.concatenate([rollout.logprobs for rollout in group or [_FILLER]])
-            if self._reference is not None:
-                with self._reference.predicting():
-                    reference = token_logprobs(self._reference.module, micro.batch, self.settings.rollout.temperature)
-                micro.batch.per_token["reference"] = reference.numpy()
-        metrics = Totals.of([self.find_advantages(batch, rewards), _rollout_metrics(groups, rewards)])
-        update = repeat_updates(learner, batch, self.settings.updates_per_rollout)
-        update.totals.include(metrics)
+        settings, sampled = self.settings, self._plan(batch, self.settings.group_size)
+        kept = self._ahead.take(batch.position["samples"], sampled.samples, sampled.prompts) if self._ahead else None
+        sampled.rollouts = self._collector.collect(sampled.prompts, sampled.seeds) if kept is None else kept
+        # The server can begin at once, unless this step may need it again.
+        resamples = getattr(settings, "resample_equal_groups", 0)
+        finish = None if resamples else self._sample_ahead()
+        sampled.rewards = self._rewards.by_name(sampled.rollouts, sampled.seeds, settings.group_size)
+        metrics = sampled.totals()  # Before resampling, which would favour the groups that teach.
+        learnt = self._choose(sampled, metrics)
+        finish = finish or self._sample_ahead()
+        self._plots.rollouts = sampled.rollouts
+
+        batch = self._experience(batch, sampled.split(learnt))
+        metrics.include(self.find_advantages(batch, sampled.split(sampled.rewards["reward"])))
+        following: list[SampledAhead | None] = []
+        update = repeat_updates(learner, batch, settings.updates_per_rollout, lambda: following.append(finish()))
+        self._ahead = following[0]
+        update.totals.include(Totals.of([metrics, self.update_critic(batch)]))
         return update
 
     def run_evaluation(self, learner: Learner, batch: GlobalBatch, hook: Hook) -> tuple[Totals, list[tuple[int, Any]]]:
         """Greedy rollouts. The loss is minus the reward, so that the best checkpoint has the lowest."""
-        groups, rewards = self._sample(batch, 1, greedy=True)
-        totals = _rollout_metrics(groups, rewards)
+        sampled = self._plan(batch, 1)
+        sampled.rollouts = self._collector.collect(sampled.prompts, sampled.seeds, greedy=True)
+        sampled.rewards = rewards = self._rewards.by_name(sampled.rollouts, sampled.seeds)
+        totals = sampled.totals()
         totals.add("loss", -totals.sums["reward"][0], totals.sums["reward"][1])
         rows = [
-            (int(sample), {"completion": rollout.completion, "reward": float(reward)})
-            for micro, group, part in zip(batch.micro_batches, groups, rewards, strict=True)
-            for sample, rollout, reward in zip(micro.sample_ids, group, part, strict=True)
+            (sample, {"completion": rollout.completion, **{name: float(rewards[name][index]) for name in rewards}})
+            for index, (sample, rollout) in enumerate(zip(sampled.samples, sampled.rollouts, strict=True))
         ]
         gathered = topology.current().data.gather(rows) if hook == "test_step" else []
         return totals, sorted((row for part in gathered for row in part), key=lambda row: row[0])
 
-    def training_step(self, batch: Experience) -> Loss:
+    def loss_from_output(self, output: Any, batch: Experience) -> Loss:
         settings = self.settings
-        logprobs = token_logprobs(self, batch, settings.rollout.temperature)
-        # The first update on a batch runs on the weights that sampled it.
+        logprobs = logprobs_from_output(self, output, batch, settings.rollout.temperature)
+        # The first update on a batch runs on the weights that sampled it, or with `rollout.ahead` on the next ones.
         batch.per_token.setdefault("old", logprobs.numpy())
-        old = batch.tensor("old")
-        losses, clipped = policy_loss(logprobs, old, batch.tensor("advantages"), settings.clip_range)
+        old, advantages = batch.tensor("old"), batch.tensor("advantages")
+        lengths = batch.lengths if getattr(settings, "ratio", "token") == "sequence" else None
+        with ops.autocast("float32"):
+            losses, clipped = policy_loss(
+                logprobs, old, advantages, settings.clip_range, settings.clip_range_high, lengths
+            )
         metrics = {"entropy": -old, "clipped": clipped.astype("float32")}
-        if settings.rollout.temperature == 1:
+        if settings.rollout.temperature == 1 and not self._collector.checks_gap:
             metrics["logprob_gap"] = (old - batch.tensor("sampled")).abs()
+        if settings.rollout.ahead:
+            metrics["importance"] = importance_weights(old, batch.tensor("behaviour"), settings.importance_cap)
+            losses = losses * metrics["importance"]
         if "reference" in batch.per_token:
             metrics["kl"] = kl_estimate(logprobs, batch.tensor("reference"))
             losses = losses + settings.kl_coef * metrics["kl"]
-        return batch.loss(losses, **metrics)
+        return batch.loss(losses * batch.tensor("scale") if "scale" in batch.per_token else losses, **metrics)
+
+    def extra_state(self) -> dict[str, Any]:
+        return super().extra_state() | ({"ahead": self._ahead.state()} if self._ahead else {})
+
+    def load_extra_state(self, state: dict[str, Any]) -> None:
+        super().load_extra_state(state)
+        self._ahead = SampledAhead(**state["ahead"]) if "ahead" in state and self.settings.rollout.ahead else None
 
     def sample_texts(self) -> Mapping[str, str]:
         return super().sample_texts() if self.settings.sample_prompts else {}
 
-    def _sample(self, batch: GlobalBatch, count: int, greedy: bool) -> tuple[list[list[Rollout]], list[np.ndarray]]:
-        """For each micro-batch, `count` rollouts for each of its prompts in turn, and their rewards."""
-        prompts, seeds, ends = [], [], [0]
+    def _plan(self, batch: GlobalBatch, count: int) -> _Sampled:
+        """`count` rollouts for each prompt, still to be sampled."""
+        prompts, seeds, samples, ends = [], [], [], [0]
         for micro in batch.micro_batches:
             if not isinstance(micro.batch, list) or not all(isinstance(item, Prompt) for item in micro.batch):
                 raise DataError(f"{type(self).__name__} learns from prompts. Set the dataset's name to PromptDataset.")
@@ -123,11 +177,34 @@ class PolicyModule(PostTrainingModule):
                 keys = (self._seed, "rollout", batch.position["samples"], int(sample))
                 prompts += [prompt] * count
                 seeds += [derive_seed(*keys, copy) for copy in range(count)]
+                samples += [int(sample)] * count
             ends.append(len(prompts))
-        rollouts = self._collector.collect(prompts, seeds, greedy)
-        rewards = self._rewards(rollouts, seeds)
-        parts = [slice(start, stop) for start, stop in itertools.pairwise(ends)]
-        return [rollouts[part] for part in parts], [rewards[part] for part in parts]
+        return _Sampled(prompts, seeds, samples, [slice(start, stop) for start, stop in itertools.pairwise(ends)])
+
+    def _sample_ahead(self) -> Callable[[], SampledAhead | None]:
+        """Begin the next batch's rollouts, if that is asked for. The result waits for them."""
+        if not self.settings.rollout.ahead or (batch := self._peek_batch()) is None:
+            return lambda: None
+        plan = self._plan(batch, self.settings.group_size)
+        finish = self._collector.collect_ahead(plan.prompts, plan.seeds)
+        return lambda: SampledAhead.of(batch.position["samples"], plan.samples, finish(), self.settings.group_size)
+
+    def _choose(self, sampled: _Sampled, metrics: Totals) -> list[Rollout]:
+        """The rollouts to learn from, with `_LEFT_OUT` in the places of the others."""
+        return sampled.rollouts
+
+    def _experience(self, batch: GlobalBatch, groups: Sequence[Sequence[Rollout]]) -> GlobalBatch:
+        groups, packed = [group or [_FILLER] for group in groups], self._packed_length(groups)
+        batches = [Experience.of(group, packed) for group in groups]
+        for one, group in zip(batches, groups, strict=True):
+            one.per_token["sampled"] = np.concatenate([rollout.logprobs for rollout in group])
+            one.per_token["behaviour"] = np.concatenate([rollout.trainer_logprobs for rollout in group])
+        if (reference := self._reference) is not None:
+            temperature = self.settings.rollout.temperature
+            read = functools.partial(logprobs_from_output, reference.module, temperature=temperature)
+            for one, logprobs in zip(batches, read_batches(reference, batches, read), strict=True):
+                one.per_token["reference"] = logprobs
+        return batch.holding(batches)
 
     def _packed_length(self, groups: Sequence[Sequence[Rollout]]) -> int | None:
         """Attention may cost the square of this, so it is kept near the longest rollout."""
@@ -148,22 +225,66 @@ class GRPOModule(PolicyModule):
             mine.add("equal_groups", float((~advantages.any(axis=1)).sum()), len(advantages))
             each = advantages.reshape(-1) if micro.samples else np.zeros(1)
             micro.batch.per_token["advantages"] = np.repeat(each, micro.batch.lengths)
+        if self.settings.loss_average != "tokens":
+            self._scale_losses(batch)
         return Totals.of(topology.current().data.gather(mine))
+
+    def _scale_losses(self, batch: GlobalBatch) -> None:
+        """Factors that turn the mean over the global batch's tokens into the mean that is asked for."""
+        mine = [length for micro in batch.micro_batches if micro.samples for length in micro.batch.lengths if length]
+        tokens, count = np.sum(topology.current().data.gather([sum(mine), len(mine)]), axis=0)
+        longest = self.settings.rollout.max_new_tokens * self.settings.rollout.max_turns
+        for micro in batch.micro_batches:
+            lengths = np.repeat(micro.batch.lengths, micro.batch.lengths)
+            divisors = lengths if self.settings.loss_average == "rollouts" else np.full_like(lengths, longest)
+            micro.batch.per_token["scale"] = tokens / max(count, 1) / divisors
+
+    def _choose(self, sampled: _Sampled, metrics: Totals) -> list[Rollout]:
+        settings = self.settings
+        left_out = np.zeros(len(sampled.rollouts), bool)
+        if settings.resample_equal_groups:
+            left_out = self._resample(sampled, metrics)
+        return [
+            _LEFT_OUT if is_equal or (settings.mask_truncated and rollout.truncated) else rollout
+            for rollout, is_equal in zip(sampled.rollouts, left_out, strict=True)
+        ]
+
+    def _resample(self, sampled: _Sampled, metrics: Totals) -> np.ndarray:
+        """For each rollout, whether its group's rewards are still equal afterwards."""
+        size, data, count = self.settings.group_size, topology.current().data, 0
+        sampled.rollouts, rewards = list(sampled.rollouts), sampled.rewards["reward"]
+
+        def equal() -> np.ndarray:
+            return np.repeat(~group_advantages(rewards.reshape(-1, size), scale=False).any(axis=1), size)
+
+        for attempt in range(self.settings.resample_equal_groups):
+            places = np.flatnonzero(equal()).tolist()
+            if not any(data.gather(bool(places))):
+                break
+            seeds = [derive_seed(sampled.seeds[place], "again", attempt) for place in places]
+            rollouts = self._collector.collect([sampled.prompts[place] for place in places], seeds)
+            rewards[places] = self._rewards.by_name(rollouts, seeds, size)["reward"]
+            for place, rollout in zip(places, rollouts, strict=True):
+                sampled.rollouts[place] = rollout
+            count += len(places)
+        metrics.add("resampled", *np.sum(data.gather([count, len(rewards)]), axis=0).tolist())
+        return equal()
 
 
 def token_logprobs(module: Any, experience: Experience, temperature: float) -> paddle.Tensor:
-    """Of the own tokens, under the distribution that sampling at `temperature` draws from. The head is chunked."""
-    hidden = module.model.norm(module._run_layers(experience))
-    if temperature != 1:  # The head has no bias, so this divides the logits.
-        hidden = ops.to_float32(hidden) / temperature
-    return -experience.pick(module._token_losses(hidden, experience))
+    """Of the own tokens, for a subclass's `training_step`."""
+    return logprobs_from_output(module, module._run_layers(experience), experience, temperature)
 
 
-def repeat_updates(learner: Learner, batch: GlobalBatch, count: int) -> Update:
+def repeat_updates(
+    learner: Learner, batch: GlobalBatch, count: int, before_change: Callable[[], None] = lambda: None
+) -> Update:
     """They are one step: the schedule advances once, if any of them is applied."""
-    updates = []
+    updates: list[Update] = []
     for _ in range(count):
         learner.backward(batch)
+        if not updates:
+            before_change()
         updates.append(learner.step(advance_schedule=False))
     applied = [update for update in updates if not update.skipped]
     if not applied:
@@ -172,8 +293,3 @@ def repeat_updates(learner: Learner, batch: GlobalBatch, count: int) -> Update:
     totals = Totals.of(update.totals for update in applied)
     totals.tokens = applied[0].totals.tokens
     return dataclasses.replace(applied[-1], totals=totals)
-
-
-def _rollout_metrics(groups: Sequence[Sequence[Rollout]], rewards: Sequence[np.ndarray]) -> Totals:
-    rollouts = [rollout for group in groups for rollout in group]
-    return rollout_totals(rollouts, reward=(float(sum(part.sum() for part in rewards)), len(rollouts)))

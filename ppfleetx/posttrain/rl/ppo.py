@@ -15,19 +15,20 @@ from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.errors import CheckpointError
 from ppfleetx.log import logger
 from ppfleetx.optims.optimizer import create_optimizer, optimizer_settings
-from ppfleetx.posttrain.rl.experience import Experience
 from ppfleetx.posttrain.rl.formulas import generalised_advantages, value_loss, whitened
 from ppfleetx.posttrain.rl.module import PolicyModule, repeat_updates
 from ppfleetx.posttrain.rl.rewards import ScoringModule
 from ppfleetx.posttrain.roles import build_role, check_reads_same_tokens, role_keys
+from ppfleetx.posttrain.rollout.experience import Experience
+from ppfleetx.posttrain.rollout.scoring import read_batches
 
 
 class CriticModule(ScoringModule):
     clip_range: float
     _learns_added_tokens = False
 
-    def training_step(self, batch: Experience) -> Loss:
-        values = batch.pick(self.scores(batch))
+    def loss_from_output(self, output: Any, batch: Experience) -> Loss:
+        values = self.pick_scores(output, batch)
         return batch.loss(value_loss(values, batch.tensor("values"), batch.tensor("returns"), self.clip_range))
 
     def count_tokens(self, batch: Any) -> int:
@@ -63,10 +64,11 @@ class PPOModule(PolicyModule):
 
     def find_advantages(self, batch: GlobalBatch, rewards: Sequence[np.ndarray]) -> Totals:
         settings = self.settings
-        for micro, part in zip(batch.micro_batches, rewards, strict=True):
+        batches = [micro.batch for micro in batch.micro_batches]
+        estimates = read_batches(self._critic, batches, self._critic.module.pick_scores)
+        for micro, part, estimate in zip(batch.micro_batches, rewards, estimates, strict=True):
             experience, per_token = micro.batch, micro.batch.per_token
-            with self._critic.predicting():
-                per_token["values"] = experience.pick(self._critic.module.scores(experience)).numpy()
+            per_token["values"] = estimate
             pairs = zip(part if micro.samples else [0.0], experience.by_row(per_token["values"]), strict=True)
             per_token["advantages"] = np.concatenate(
                 [
@@ -81,8 +83,10 @@ class PPOModule(PolicyModule):
         for micro in batch.micro_batches:
             per_token = micro.batch.per_token
             per_token["advantages"] = whitened(per_token["advantages"], everyones.mean(), everyones.var())
+        return Totals()
 
-        update, totals = repeat_updates(self._critic, batch, settings.updates_per_rollout), Totals()
+    def update_critic(self, batch: GlobalBatch) -> Totals:
+        update, totals = repeat_updates(self._critic, batch, self.settings.updates_per_rollout), Totals()
         if update.skipped:
             logger.warning("The critic's update is skipped: %s.", update.skipped)
         else:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +10,12 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from ppfleetx import ops
+from ppfleetx import device, ops
 from ppfleetx.config import Config
 from ppfleetx.config.schema.posttrain import RewardKeys
 from ppfleetx.core import Learner
-from ppfleetx.data.datasets.collate import gpt_collate_fn, next_token_sample
-from ppfleetx.data.loading.fetcher import blame
 from ppfleetx.data.text.tokenizer import Tokenizer
-from ppfleetx.distributed import topology
 from ppfleetx.distributed.plan import Plan
-from ppfleetx.distributed.rng import preserved_streams, seed_streams
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.distributed.topology import all_or_none
 from ppfleetx.errors import ConfigError, DataError
@@ -31,9 +26,13 @@ from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.hf.pretrained import Pretrained, spec_of
 from ppfleetx.models.hf.weight_names import Weights
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
+from ppfleetx.posttrain.rl.functions import RewardFunctions, finite
 from ppfleetx.posttrain.roles import build_role
 from ppfleetx.posttrain.rollout import Rollout
-from ppfleetx.posttrain.rollout.collector import load_function
+from ppfleetx.posttrain.rollout.experience import Experience
+from ppfleetx.posttrain.rollout.scoring import join_shares, own_share, read_rows
+from ppfleetx.posttrain.servers.command import Purpose
+from ppfleetx.posttrain.servers.replicas import Replicas, logs_folder, servable
 
 
 class ScoringModule(CausalLMModule):
@@ -44,7 +43,13 @@ class ScoringModule(CausalLMModule):
 
     def scores(self, batch: Any) -> paddle.Tensor:
         """Of shape [batch, length]."""
-        hidden = ops.to_float32(self.model.norm(self._run_layers(batch)))
+        return self.scores_from_output(self._run_layers(batch))
+
+    def pick_scores(self, output: Any, batch: Experience) -> paddle.Tensor:
+        return batch.pick(self.scores_from_output(output))
+
+    def scores_from_output(self, output: Any) -> paddle.Tensor:
+        hidden = ops.to_float32(self.model.norm(output))
         with ops.autocast("float32"):  # Advantages are small differences of these.
             return self.model.score(hidden).squeeze(-1)
 
@@ -94,64 +99,69 @@ def _with_score(model: CausalLM) -> CausalLM:
 
 
 class Rewards:
+    """All ranks build and call it together."""
+
     def __init__(self, settings: RewardKeys, config: Config, tokenizer: Tokenizer | None) -> None:
         self._batch_size, self._policy_tokenizer = settings.batch_size, tokenizer
-        self._function: Any = None
-        if settings.function is not None:
-            self._function = load_function(settings.function, {}, "Model.reward.function")
+        self._functions = RewardFunctions(settings)
+        self._weights = self._functions.weights | ({"model": settings.model_weight} if settings.pretrained else {})
         self._learner: Any = None
-        if settings.pretrained is not None:
+        self._servers: Replicas | None = None
+        idle, reason = {"attn_implementation", "batch_size"}, "with Model.reward.server"
+        if settings.pretrained is None:
+            idle, reason = idle | {"model_weight"}, "without Model.reward.pretrained"
+        elif settings.server is None:
             keys = written(settings.model_dump(include={"pretrained", "attn_implementation"}))
-            self._learner = Learner(build_role(RewardModule, config, "reward", keys), config)
-            theirs = self._learner.module.tokenizer
-            if theirs is not None and tokenizer is None:
-                raise ConfigError("Model.reward reads text, but the model has no tokenizer. Set Model.tokenizer.")
-            self._reads_text = theirs is not None and not theirs.agrees_with(tokenizer)
-            has_template = theirs is not None and theirs.chat_template
-            self._reads_chats = has_template and (self._reads_text or not theirs.chats_like(tokenizer))
+            self._learner, idle = Learner(build_role(RewardModule, config, "reward", keys), config), set()
+            self._describe(self._learner.module.model.spec, self._learner.module.tokenizer)
         else:
-            for key in sorted(settings.model_fields_set & {"attn_implementation", "batch_size"}):
-                notice(f"Model.reward.{key} has no effect without Model.reward.pretrained.")
+            published = Pretrained(settings.pretrained, scoring=True)
+            self._describe(spec_of(published, LanguageSpec), published.tokenizer)
+            model = None if settings.server.url else servable(settings.pretrained, "Model.reward.pretrained")
+            purpose = Purpose("reward", settings.server.engine, device.is_gpu())
+            self._servers = Replicas(purpose, settings.server, logs_folder(config), model)
+        for key in sorted(settings.model_fields_set & idle):
+            notice(f"Model.reward.{key} has no effect {reason}.")
+
+    def _describe(self, spec: LanguageSpec, theirs: Tokenizer | None) -> None:
+        ours: Any = self._policy_tokenizer
+        self._spec = spec
+        self._tokenizer: Any = theirs
+        if theirs is not None and ours is None:
+            raise ConfigError("Model.reward reads text, but the model has no tokenizer. Set Model.tokenizer.")
+        self._reads_text = theirs is not None and not theirs.agrees_with(ours)
+        self._reads_chats = theirs and theirs.chat_template and (self._reads_text or not theirs.chats_like(ours))
 
     def __call__(self, rollouts: Sequence[Rollout], seeds: Sequence[int]) -> np.ndarray:
-        """All ranks call this together."""
-        rewards = np.zeros(len(rollouts))
-        if self._function is not None:
-            # Once for each tensor-parallel group, since a function may be slow, or answer differently each time.
-            group = topology.current().same_samples
-            mine = list(zip(rollouts, seeds, strict=True))[group.rank :: group.size]
-            with preserved_streams():
-                values = all_or_none(lambda: [self._call(rollout, seed) for rollout, seed in mine])
-            for rank, part in enumerate(group.gather(values)):
-                rewards[rank :: group.size] += part
-        if self._learner is not None:
-            scores = self._score(all_or_none(lambda: [self._tokens(rollout) for rollout in rollouts]))
-            rewards += all_or_none(
-                lambda: [_finite(score, one, "pretrained") for score, one in zip(scores, rollouts, strict=True)]
-            )
-        return rewards
+        return self.by_name(rollouts, seeds)["reward"]
 
-    def _call(self, rollout: Rollout, seed: int) -> float:
-        seed_streams(seed, "reward")
-        try:
-            value = self._function(rollout)
-        except Exception as error:
-            raise blame(f"Model.reward.function failed on {rollout.prompt.place}", error) from error
-        return _finite(value, rollout, "function")
+    def by_name(self, rollouts: Sequence[Rollout], seeds: Sequence[int], group_size: int = 1) -> dict[str, np.ndarray]:
+        """The `reward`, and each of its terms without its weight, under the names that the log gives them."""
+        terms = self._functions(rollouts, seeds, group_size)
+        if "model" in self._weights:
+            scores = self._score(all_or_none(lambda: [self._tokens(rollout) for rollout in rollouts]))
+            pairs = list(zip(scores, rollouts, strict=True))
+            terms["model"] = np.array(all_or_none(lambda: [finite(*pair, "Model.reward.pretrained") for pair in pairs]))
+        total = sum((self._weights[name] * values for name, values in terms.items()), np.zeros(len(rollouts)))
+        is_plain = self._weights in ({"function": 1}, {"model": 1})
+        return {"reward": total} | {f"reward_{name}": values for name, values in terms.items() if not is_plain}
+
+    def close(self) -> None:
+        if self._servers is not None:
+            self._servers.close()
 
     def _tokens(self, rollout: Rollout) -> list[int]:
-        module, ids = self._learner.module, rollout.token_ids
+        spec, ids = self._spec, rollout.token_ids
         if self._reads_chats and rollout.prompt.messages is not None:
             messages = list(rollout.prompt.messages)
             for index, turn in enumerate(rollout.turns):
                 messages.append({"role": "assistant", "content": turn})
                 messages += [{"role": "user", "content": reply} for reply in rollout.replies[index : index + 1]]
-            _, text = module.tokenizer.template(rollout.prompt.variables).fit(messages)
-            ids = module.tokenizer.encode(text, special_tokens=False)
+            _, text = self._tokenizer.template(rollout.prompt.variables).fit(messages)
+            ids = self._tokenizer.encode(text, special_tokens=False)
         elif self._reads_text:
             assert self._policy_tokenizer is not None
-            ids = module.tokenizer.encode(self._policy_tokenizer.decode(ids))
-        spec = module.model.spec
+            ids = self._tokenizer.encode(self._policy_tokenizer.decode(ids))
         # transformers trains the score at the last token that is not padding, and many pad with their end token.
         while len(ids) > 1 and ids[-1] == spec.carried.get("pad_token_id"):
             ids = ids[:-1]
@@ -164,20 +174,9 @@ class Rewards:
 
     def _score(self, rows: list[list[int]]) -> list[float]:
         """The model's output at each row's last token."""
-        scores: list[float] = []
-        with self._learner.predicting():
-            for start in range(0, len(rows), self._batch_size):
-                part = [np.array(ids) for ids in rows[start : start + self._batch_size]]
-                batch = gpt_collate_fn([next_token_sample(ids, ids, np.ones(len(ids))) for ids in part])
-                found = self._learner.module.scores(batch).numpy()
-                scores += [float(found[row, len(ids) - 1]) for row, ids in enumerate(part)]
-        return scores
-
-
-def _finite(value: Any, rollout: Rollout, key: str) -> float:
-    if not isinstance(value, int | float | np.number | np.bool_) or not math.isfinite(value):
-        raise DataError(
-            f"Model.reward.{key} gave {value!r:.60} for {rollout.prompt.place}, where the model wrote "
-            f"{rollout.completion!r:.200}. A reward must be a finite number."
-        )
-    return float(value)
+        if (servers := self._servers) is not None:
+            mine = own_share(rows)
+            return join_shares(servers.asking(lambda: servers.share_out(lambda api, ids: api.classify(ids), mine)))
+        read = self._learner.module.pick_scores
+        found = read_rows(self._learner, rows, self._batch_size, Experience.of_last_tokens, read)
+        return [float(score) for (score,) in found]

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import paddle
 
 from ppfleetx.config import load_named
-from ppfleetx.config.schema.posttrain import RolloutKeys
+from ppfleetx.config.schema.posttrain import SERVER_ENGINES, RolloutKeys, ServerKeys
 from ppfleetx.core import Learner
 from ppfleetx.core.weights import each_whole_tensor
 from ppfleetx.data.datasets.prompts import Prompt
@@ -18,11 +22,17 @@ from ppfleetx.distributed import topology
 from ppfleetx.distributed.rng import derive_seed, preserved_streams, seed_streams
 from ppfleetx.distributed.timers import span
 from ppfleetx.distributed.topology import all_or_none
-from ppfleetx.errors import ConfigError, DataError
-from ppfleetx.generation import Sampling
+from ppfleetx.errors import ConfigError, DataError, RunError
+from ppfleetx.generation import Completion, Sampling
+from ppfleetx.log import notice
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.posttrain.rollout.engine import LocalEngine, RolloutEngine
+from ppfleetx.posttrain.rollout.experience import Experience
 from ppfleetx.posttrain.rollout.record import Rollout
+from ppfleetx.posttrain.rollout.scoring import join_shares, logprobs_from_output, own_share, read_rows
+from ppfleetx.posttrain.rollout.served import ServedEngine, default_gap_limit
+
+T = TypeVar("T")
 
 Scheduler = Callable[[Rollout], str | None]
 """From a rollout so far to the reply, or to None if it is over."""
@@ -75,32 +85,103 @@ _Job = tuple[Rollout, int]
 
 
 class Collector:
-    """`max_positions` bounds a rollout, for every model that will read it."""
+    """`max_positions` bounds a rollout, for every model that will read it. `group_size` are run for each prompt."""
 
-    def __init__(self, learner: Learner, settings: RolloutKeys, max_positions: int) -> None:
+    def __init__(self, learner: Learner, settings: RolloutKeys, max_positions: int, group_size: int = 1) -> None:
         self._learner, self._settings, self._max_positions = learner, settings, max_positions
+        self._rows = learner.config.Global.micro_batch_size * group_size
         self._module: Any = learner.module
         self._scheduler = None
         if settings.scheduler is not None:
             self._scheduler = load_function(settings.scheduler, {"follow_ups": follow_ups}, "Model.rollout.scheduler")
         self.engine = _build_engine(learner, settings)
+        self._served = self.engine if isinstance(self.engine, ServedEngine) else None
+        self._gap_limit = settings.max_logprob_gap
+        if self._served is not None and self._gap_limit is None:
+            self._gap_limit = default_gap_limit(learner.precision.dtype)
+        self.checks_gap = self._gap_limit is not None
         if settings.offload_optimizer and learner.optimizer is not None:
             learner.offload_optimizer("Model.rollout.offload_optimizer")
 
     def collect(self, prompts: Sequence[Prompt], seeds: Sequence[int], greedy: bool = False) -> list[Rollout]:
         """One rollout for each of this data rank's prompts, from the current weights. All ranks call it together."""
-        group = topology.current().same_samples
-        jobs = [(Rollout.start(prompt), seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-        mine = jobs[group.rank :: group.size]  # Each rank of a tensor-parallel group has the whole model here.
+        return self._surviving(lambda: self._collect(_jobs(prompts, seeds), greedy))
+
+    def collect_ahead(self, prompts: Sequence[Prompt], seeds: Sequence[int]) -> Callable[[], list[Rollout]]:
+        """Have the server begin. All ranks call the result together, before the weights change, for the rollouts.
+
+        Only the first turn runs meanwhile: a scheduler shares the random generators with training.
+        """
         with span("forward"), preserved_streams():
-            self.engine.wake()
+            self._surviving(self._update_engine)
+        jobs = _jobs(prompts, seeds)
+        pool = ThreadPoolExecutor(1)
+        begun = [pool.submit(self._generate, jobs, 0, False).result]
+        pool.shutdown(wait=False)
+
+        def attempt() -> list[Rollout]:
+            return self._collect(jobs, False, begun.pop()) if begun else self._collect(_jobs(prompts, seeds), False)
+
+        return lambda: self._surviving(attempt)
+
+    def close(self) -> None:
+        if self._served is not None:
+            self._served.close()
+
+    def _surviving(self, action: Callable[[], T]) -> T:
+        return action() if self._served is None else self._served.servers.surviving(action)
+
+    def _update_engine(self) -> None:
+        self.engine.wake()
+        self.engine.update_weights(self._weights())
+
+    def _collect(
+        self, jobs: list[_Job], greedy: bool, first_turn: Callable[[], list[Completion]] | None = None
+    ) -> list[Rollout]:
+        with span("forward"), preserved_streams():
             try:
-                self.engine.update_weights(self._weights())
-                all_or_none(lambda: self._converse(mine, greedy))
-            finally:
-                self.engine.sleep()
-        parts = group.gather([rollout for rollout, _ in mine])
-        return [parts[index % group.size][index // group.size] for index in range(len(jobs))]
+                if first_turn is None:
+                    self._update_engine()
+                all_or_none(lambda: self._converse(jobs, greedy, first_turn))
+            except BaseException:
+                if self._served is None:  # A server's sleep takes all ranks, and they may not all be here.
+                    self.engine.sleep()
+                raise
+            self.engine.sleep()
+            rollouts = join_shares([rollout for rollout, _ in jobs])
+            if self._gap_limit is not None:
+                self._check(rollouts, self._gap_limit)
+        return rollouts
+
+    def _check(self, rollouts: list[Rollout], limit: float) -> None:
+        """Before anything learns from them, so that a checkpoint made on failure is sound."""
+        if self._served is not None:
+            self._served.check_weights(lambda probes: [row[:, 0] for row in self._score(probes, [1.0])], limit)
+        scores = self._score(rollouts, list(dict.fromkeys([1.0, self._settings.temperature])))
+        for rollout, ours in zip(rollouts, scores, strict=True):
+            rollout.gap = float(np.abs(ours[:, 0] - np.array(rollout.logprobs)).sum())
+            rollout.trainer_logprobs = ours[:, -1].tolist()
+        mine = [sum(rollout.gap or 0.0 for rollout in rollouts), sum(len(rollout.logprobs) for rollout in rollouts)]
+        total, count = np.sum(topology.current().world.gather(mine), axis=0)
+        if count and not total / count <= limit:
+            error = RunError(
+                f"The rollout engine's log-probabilities are {total / count:.3g} from the trainer's for the same "
+                f"weights, and Model.rollout.max_logprob_gap is {limit:g}. "
+                + ("Check the engine, or raise that." if self._served is None else self._served.advice())
+            )
+            error.on_all_ranks = True
+            raise error
+
+    def _score(self, rollouts: list[Rollout], temperatures: list[float]) -> list[np.ndarray]:
+        """For each rollout, a row for each own token and a column for each temperature."""
+
+        def read(output: paddle.Tensor, batch: Experience) -> paddle.Tensor:
+            return paddle.stack([logprobs_from_output(self._module, output, batch, one) for one in temperatures], 1)
+
+        order = sorted(range(len(rollouts)), key=lambda index: len(rollouts[index].token_ids))  # For less padding.
+        rows = [rollouts[index] for index in order]
+        found = read_rows(self._learner, rows, self._rows, lambda part: Experience.of(part, None), read)
+        return [found[place] for place in np.argsort(order)]
 
     def _weights(self) -> Iterator[tuple[str, Any]]:
         """Our own engine takes them on the device. Other engines, and what merges adapters, get arrays."""
@@ -111,12 +192,15 @@ class Collector:
         else:
             yield from module.plain_weights(learner.each_whole_weight())
 
-    def _converse(self, jobs: list[_Job], greedy: bool) -> None:
+    def _generate(self, jobs: list[_Job], turn: int, greedy: bool) -> list[Completion]:
+        samplings = [self._sampling(rollout, derive_seed(seed, turn), greedy) for rollout, seed in jobs]
+        return self.engine.generate([rollout.token_ids for rollout, _ in jobs], samplings)
+
+    def _converse(self, jobs: list[_Job], greedy: bool, first_turn: Callable[[], list[Completion]] | None) -> None:
         for turn in range(self._settings.max_turns):
             if not jobs:
                 return
-            samplings = [self._sampling(rollout, derive_seed(seed, turn), greedy) for rollout, seed in jobs]
-            completions = self.engine.generate([rollout.token_ids for rollout, _ in jobs], samplings)
+            completions = first_turn() if first_turn and not turn else self._generate(jobs, turn, greedy)
             for (rollout, _), completion in zip(jobs, completions, strict=True):
                 if not 0 < len(completion.token_ids) == len(completion.logprobs):
                     raise ConfigError("Model.rollout.engine must give at least one token, and a logprob for each.")
@@ -127,12 +211,17 @@ class Collector:
             if turn + 1 < self._settings.max_turns:
                 jobs = [(rollout, seed) for rollout, seed in jobs if self._reply(rollout, seed)]
 
+    @property
+    def _positions(self) -> int:
+        context = self._served and self._served.context
+        if context and context < self._max_positions:
+            notice(f"The rollout engine takes {context} tokens, fewer than the model. Rollouts end there.")
+        return min(context or self._max_positions, self._max_positions)
+
     def _sampling(self, rollout: Rollout, seed: int, greedy: bool) -> Sampling:
-        settings, room = self._settings, self._max_positions - len(rollout.token_ids)
+        settings, room = self._settings, self._positions - len(rollout.token_ids)
         if room < 1:
-            raise DataError(
-                f"{rollout.prompt.place}: the prompt fills all {self._max_positions} positions. Shorten it."
-            )
+            raise DataError(f"{rollout.prompt.place}: the prompt fills all {self._positions} positions. Shorten it.")
         return Sampling(
             max_new_tokens=min(settings.max_new_tokens, room),
             temperature=0.0 if greedy else settings.temperature,
@@ -156,7 +245,7 @@ class Collector:
         if not isinstance(reply, str):
             raise DataError(f"Model.rollout.scheduler gave a {type(reply).__name__}. Return a reply's text, or None.")
         ids = reply_ids(rollout, reply, self._module.tokenizer)
-        if len(rollout.token_ids) + len(ids) >= self._max_positions:
+        if len(rollout.token_ids) + len(ids) >= self._positions:
             rollout.truncated = True
             return False
         rollout.extend(ids, own=False)
@@ -164,9 +253,19 @@ class Collector:
         return True
 
 
+def _jobs(prompts: Sequence[Prompt], seeds: Sequence[int]) -> list[_Job]:
+    return own_share([(Rollout.start(prompt), seed) for prompt, seed in zip(prompts, seeds, strict=True)])
+
+
 def _build_engine(learner: Learner, settings: RolloutKeys) -> RolloutEngine:
     key = "Model.rollout.engine"
-    engine = instantiate(load_named(settings.engine, {"local": LocalEngine}, key), key, learner, settings)
+    kind = load_named(settings.engine, {"local": LocalEngine, **dict.fromkeys(SERVER_ENGINES, ServedEngine)}, key)
+    idle = {LocalEngine: [*ServerKeys.model_fields, "sleep", "weights_dir", "merge_lora"], ServedEngine: ["cache_gb"]}
+    for name in settings.changed(idle.get(kind, ())):
+        notice(f"Model.rollout.{name} has no effect on the engine {settings.engine}.")
+    if kind is ServedEngine:
+        return ServedEngine(learner, settings)
+    engine = instantiate(kind, key, learner, settings)
     if missing := [name for name in ("wake", "update_weights", "generate", "sleep") if not hasattr(engine, name)]:
         raise ConfigError(f"{key}: {type(engine).__name__} lacks {', '.join(missing)}. Follow RolloutEngine.")
     return engine

@@ -1,4 +1,4 @@
-"""What generates rollouts, behind a protocol that another server could take over."""
+"""What generates rollouts, and the engine that is our own generation."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ppfleetx import ops
 from ppfleetx.config import axes
 from ppfleetx.config.schema.posttrain import RolloutKeys
 from ppfleetx.core import Learner
+from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError
 from ppfleetx.generation import Completion, Generator, Sampling
 from ppfleetx.models.common.blocks import Execution
@@ -38,7 +39,8 @@ class LocalEngine:
     """Our own generation: on the learner's weights where a rank has them all, else on a copy that sleep frees."""
 
     def __init__(self, learner: Learner, settings: RolloutKeys) -> None:
-        self._shared = None if axes.splits_weights(learner.config) else learner.module.model
+        is_split = axes.splits_weights(learner.config) or topology.current().pp.size > 1
+        self._shared = None if is_split else learner.module.model
         self._module: Any = learner.module
         self._dtype = learner.precision.dtype
         self._budget = settings.cache_gb * 2**30

@@ -26,6 +26,10 @@ class Rollout:
     """What the scheduler answered to each turn but the last."""
     truncated: bool = False
     """Whether the last turn ran out of tokens or positions."""
+    trainer_logprobs: list[float] = field(default_factory=list)
+    """Of the same tokens at `rollout.temperature`, from the trainer's copy of the weights that sampled, if checked."""
+    gap: float | None = None
+    """The sum of the differences between `logprobs` and the trainer's, if checked."""
 
     @staticmethod
     def start(prompt: Prompt) -> Rollout:
@@ -60,6 +64,9 @@ def rollout_totals(rollouts: Sequence[Rollout], **others: tuple[float, float]) -
     totals.add("length", sum(sum(rollout.own) for rollout in rollouts), len(rollouts))
     totals.add("turns", sum(len(rollout.turns) for rollout in rollouts), len(rollouts))
     totals.add("truncated", sum(rollout.truncated for rollout in rollouts), len(rollouts))
+    for rollout in rollouts:
+        if rollout.gap is not None:
+            totals.add("logprob_gap", rollout.gap, len(rollout.logprobs))
     return Totals.of(topology.current().data.gather(totals))
 
 

@@ -11,12 +11,12 @@ import paddle
 
 from ppfleetx import device, ops
 from ppfleetx.core import Loss
-from ppfleetx.data.datasets.collate import gpt_collate_fn, pack, shifted_sample
+from ppfleetx.data.datasets.collate import gpt_collate_fn, next_token_sample, pack, shifted_sample
 from ppfleetx.data.loading.batches import to_tensors
 from ppfleetx.data.loading.language_batch import CheckedBatch, LanguageBatch, check_batch
 from ppfleetx.data.text.encoding import IGNORED
 from ppfleetx.errors import ModuleError
-from ppfleetx.posttrain.rollout import Rollout
+from ppfleetx.posttrain.rollout.record import Rollout
 
 E = TypeVar("E", bound="Experience")
 
@@ -50,6 +50,13 @@ class Experience(LanguageBatch):
         lengths = [sum(rollout.own) for rollout in rollouts]
         return cls(check_batch(to_tensors(batch)), places[np.argsort(numbers[places])], lengths)
 
+    @classmethod
+    def of_last_tokens(cls: type[E], rows: Sequence[Sequence[int]]) -> E:
+        """With one place in each row, at its last token."""
+        batch = gpt_collate_fn([next_token_sample(ids, ids, np.ones(len(ids))) for ids in map(np.array, rows)])
+        lengths = np.array([len(ids) for ids in rows])
+        return cls(check_batch(to_tensors(batch)), np.arange(len(rows)) * lengths.max() + lengths - 1, [1] * len(rows))
+
     @functools.cached_property
     def _index(self) -> paddle.Tensor:
         """A batch without places gets one of weight 0, so that its rank takes part in every collective."""
@@ -79,7 +86,7 @@ class Experience(LanguageBatch):
             return Loss((losses * weights).sum(), float(on_host.sum(dtype=np.float64)), sums)
 
     def tensor(self, name: str) -> paddle.Tensor:
-        return device.to_tensor(self.per_token[name], "float32")
+        return device.to_tensor(self.per_token[name] if len(self.places) else [0.0], "float32")
 
     def by_row(self, values: np.ndarray) -> list[np.ndarray]:
         return np.split(values, np.cumsum(self.lengths))[:-1]

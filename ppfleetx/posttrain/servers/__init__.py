@@ -1,0 +1,1 @@
+"""vLLM and SGLang, for rollouts, teachers and reward models."""

@@ -1,0 +1,66 @@
+"""A small process that tidies up after the job, however that ends. It runs as a script, on the standard library alone.
+
+Its orders are one line of JSON on standard input. It waits until a second line comes or its parent is gone. Then it
+ends the server that it has started by `command`, or sends the requests `wake`, which leave a running one awake.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import urllib.request
+from typing import Any
+
+_GRACE_SECONDS, _WAKE_SECONDS, _POLL_SECONDS = 15.0, 120.0, 0.1
+_signals: list[int] = []
+
+
+def is_over(parent: int) -> bool:
+    """The pipe alone does not tell, as the parent's forks keep it open."""
+    return bool(select.select([0], [], [], _POLL_SECONDS)[0] or os.getppid() != parent or _signals)
+
+
+def run_server(command: list[str], parent: int) -> int:
+    try:
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    except OSError as error:
+        print(f"{command[0]} cannot be run: {error.strerror}")
+        return 1
+    while server.poll() is None and not is_over(parent):
+        pass
+    server.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        server.wait(_GRACE_SECONDS)
+    with contextlib.suppress(ProcessLookupError):  # Its workers may outlive it.
+        os.killpg(server.pid, signal.SIGKILL)
+    return abs(server.wait())
+
+
+def wake_servers(urls: list[str], headers: dict[str, str], parent: int) -> int:
+    while not is_over(parent):
+        pass
+    opener = urllib.request.OpenerDirector()  # It follows no proxy or redirect.
+    opener.add_handler(urllib.request.HTTPHandler())
+    opener.add_handler(urllib.request.HTTPSHandler())
+    for url in urls:
+        request = urllib.request.Request(url, b"{}", headers | {"Content-Type": "application/json"})
+        with contextlib.suppress(OSError):
+            opener.open(request, timeout=_WAKE_SECONDS)
+    return 0
+
+
+def main(orders: dict[str, Any]) -> int:
+    signal.signal(signal.SIGTERM, lambda number, _: _signals.append(number))
+    if "command" in orders:
+        return run_server(orders["command"], orders["parent"])
+    return wake_servers(orders["wake"], orders["headers"], orders["parent"])
+
+
+if __name__ == "__main__":
+    with open(0, "rb", buffering=0) as pipe:
+        sys.exit(main(json.loads(pipe.readline())))
