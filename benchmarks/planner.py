@@ -38,6 +38,8 @@ MODELS: dict[str, dict[str, Any]] = {
     },
 }
 MODELS["Llama, LoRA"] = {**MODELS["Llama"], "lora": {"rank": 8}}
+MODELS["Mixture"] = MODELS["Llama"] | {"name": "Ernie4.5-MoE", "vocab_size": 4096, "dense_layers": [0]}
+MODELS["Mixture"] |= {"num_experts": 16, "num_experts_per_tok": 4, "moe_ffn_hidden_size": 128, "num_shared_experts": 1}
 LAYOUTS: dict[str, dict[str, Any]] = {
     "one process": {},
     "dp2": {"dp_degree": 2},
@@ -46,6 +48,8 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "mp2, sequence": {"mp_degree": 2, "sequence_parallel": True},
     "pp2": {"pp_degree": 2},
 }
+DENSE_LAYOUTS = list(LAYOUTS)
+LAYOUTS |= {f"{name}, ep2": LAYOUTS[name] | {"ep_degree": 2} for name in ("dp2", "stage 3")}
 LENGTH = 256
 # Model, layout, global batch, micro-batch, precision, recompute.
 Case = tuple[str, str, int, int, str, bool]
@@ -63,10 +67,13 @@ MEMORY_CASES: list[Case] = [
     ("Llama", "stage 3", 8, 2, "bfloat16", False),
     ("Llama", "mp2, sequence", 4, 4, "bfloat16", False),
     ("Llama", "pp2", 4, 1, "float32", False),
+    ("Mixture", "one process", 8, 4, "float32", False),
+    ("Mixture", "dp2, ep2", 8, 2, "bfloat16", False),
+    ("Mixture", "stage 3, ep2", 4, 1, "bfloat16", True),
 ]
 # The stand-in's formula for attention stores the scores, which a GPU's kernel does not. Recomputing keeps that small.
 STANDIN_CASES: list[Case] = [
-    *(("Llama", layout, 4, 1, "bfloat16", True) for layout in LAYOUTS),
+    *(("Llama", layout, 4, 1, "bfloat16", True) for layout in DENSE_LAYOUTS),
     ("Llama, LoRA", "one process", 2, 1, "bfloat16", True),
 ]
 TIME_CASES: list[Case] = [

@@ -5,15 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ppfleetx.config import axes
-from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, block_products, pairs_in_row
+from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, BlockSpec, block_products, pairs_in_row
 from ppfleetx.ops.loss import default_chunk_size
 from ppfleetx.planner.layouts import Layout
-from ppfleetx.planner.workload import Weight, Workload
+from ppfleetx.planner.workload import Layer, Weight, Workload
 
 _FLOAT = 4
 _BUCKETS = 32
@@ -31,7 +32,7 @@ class Memory:
 
 
 class Unit(NamedTuple):
-    """Counts of elements, after tensor parallelism and before sharding. Stage 3 gathers the matrices of one at once."""
+    """Counts of elements, after splitting and before sharding. Stage 3 gathers the matrices of one at once."""
 
     trained: float
     frozen: float
@@ -41,9 +42,14 @@ class Unit(NamedTuple):
 
     @staticmethod
     def of(weights: Sequence[Weight], layout: Layout) -> Unit:
-        sizes = [(one.matrix, one.trained, one.size / (layout.mp if one.split else 1)) for one in weights]
+        sizes = [(one.matrix, one.trained, one.size / layout.mp**one.split / layout.ep**one.expert) for one in weights]
         kinds = itertools.product((True, False), repeat=2)
         return Unit(*(sum(size for *its, size in sizes if tuple(its) == kind) for kind in kinds))
+
+    @staticmethod
+    def sum(units: Iterable[tuple[float, Unit]]) -> Unit:
+        """Of so many of each."""
+        return Unit(*map(sum, zip(*([count * size for size in unit] for count, unit in units), strict=True)))
 
     @property
     def matrices(self) -> float:
@@ -53,11 +59,21 @@ class Unit(NamedTuple):
 class Holding(NamedTuple):
     """What one pipeline stage holds."""
 
-    layers: int
+    kinds: list[tuple[int, Layer]]
+    """Its layers, each with how many there are."""
     embedding: Unit
     block: Unit
+    """The largest, without experts that are not sharded."""
     head: Unit
     total: Unit
+    """Without the experts, which other ranks shard and sum."""
+    experts: Unit
+    active: Unit
+    """What a token passes in the blocks."""
+
+    @property
+    def layers(self) -> int:
+        return sum(count for count, _ in self.kinds)
 
     @property
     def two_units(self) -> float:
@@ -68,17 +84,27 @@ class Holding(NamedTuple):
     @property
     def largest_bucket(self) -> float:
         """A bucket holds whole weights, so the embedding's or the head's is usually the largest."""
-        return max(self.embedding.trained, self.head.trained, self.total.trained / _BUCKETS)
+        stack = self.block.trained * 2 / 3 * bool(self.experts.trained)  # Most of a sparse block is one weight.
+        return max(self.embedding.trained, self.head.trained, self.total.trained / _BUCKETS, stack)
 
 
 def holding(workload: Workload, layout: Layout, stage: int) -> Holding:
     each, remainder = divmod(workload.layers, layout.pp)
-    layers = each + (stage < remainder)
+    first = stage * each + min(stage, remainder)
+    counts = Counter(workload.layer_kinds[first : first + each + (stage < remainder)])
+    kinds = [(count, workload.kinds[kind]) for kind, count in counts.items()]
     last = [*workload.head_weights, *([workload.tied] if workload.tied and stage else [])]
     embedding = Unit.of(workload.embedding_weights if stage == 0 else (), layout)
-    block, head = Unit.of(workload.block_weights, layout), Unit.of(last if stage == layout.pp - 1 else (), layout)
-    total = Unit(*(first + layers * each + last for first, each, last in zip(embedding, block, head, strict=True)))
-    return Holding(layers, embedding, block, head, total)
+    head = Unit.of(last if stage == layout.pp - 1 else (), layout)
+    dense, experts, routed, blocks = [], [], [], []
+    for count, (spec, weights) in kinds:
+        rest, own = (Unit.of([one for one in weights if one.expert == wanted], layout) for wanted in (False, True))
+        dense.append((count, rest))
+        experts.append((count, own))
+        routed.append((count * layout.ep * spec.experts.per_token / spec.experts.count if spec.experts else 0, own))
+        blocks.append(Unit.sum([(1, rest), (layout.expert_shards > 1, own)]))
+    block, total = max(blocks, key=lambda unit: unit.matrices), Unit.sum([(1, embedding), *dense, (1, head)])
+    return Holding(kinds, embedding, block, head, total, Unit.sum(experts), Unit.sum([*dense, *routed]))
 
 
 def estimate_memory(workload: Workload, layout: Layout, on_cpu: bool) -> Memory:
@@ -92,10 +118,12 @@ def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> M
     micro_batches, tokens = layout.micro_batches(workload.global_batch), layout.micro_batch * workload.length
     operand = _FLOAT if workload.dtype == "float32" or (on_cpu and workload.dtype == "float16") else 2
 
-    total, stored = held.total, _stored_bytes(workload)
-    shard, gathers = total.trained / layout.sharding, layout.stage == 3
+    total, stored = Unit.sum([(1, held.total), (1, held.experts)]), _stored_bytes(workload)
+    shares = Unit.sum([(1 / layout.sharding, held.total), (1 / layout.expert_shards, held.experts)])
+    shard, gathers = shares.trained, layout.stage == 3
     # Stage 3 gathers trained weights from their masters, and a float32 weight is its own master.
-    resident = total.frozen / layout.sharding if gathers else total.matrices
+    unsharded = held.experts.trained * (layout.expert_shards == 1)
+    resident = shares.frozen + unsharded * workload.half_weights if gathers else total.matrices
     masters = shard if gathers or workload.half_weights else 0
     weights = stored * resident + _FLOAT * (masters + total.trained_vectors + total.frozen_vectors)
     gradients = _FLOAT * ((shard if layout.stage >= 2 else total.trained) + total.trained_vectors)
@@ -104,15 +132,15 @@ def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> M
     updated = shard + total.trained_vectors - copied / layout.mp / layout.sharding
     optimizer = 0 if layout.offload and not on_cpu else _FLOAT * workload.optimizer_slots * max(updated, 0)
 
-    whole_block, kept_block = _block_bytes(workload, layout, operand, on_cpu)
+    sizes = [(count, *_block_bytes(workload, kind.block, layout, operand, on_cpu)) for count, kind in held.kinds]
+    whole_block, kept_block = (sum(size[0] * size[at] for size in sizes) / held.layers for at in (1, 2))
     in_flight = min(layout.pp - stage + (layout.pp - 1) / layout.virtual_pp * (layout.virtual_pp > 1), micro_batches)
     spared = min(layout.no_recompute_layers, held.layers)  # As if all lay on this stage.
     kept = spared * whole_block + (held.layers - spared) * kept_block
     activations = tokens * in_flight * kept
-    width, ffn = workload.block.width, workload.block.ffn_width * (2 if workload.block.gated else 1) / layout.mp
     # A block's backward pass holds what it recomputes, and a few more tensors for a moment.
-    recomputed = (whole_block - kept_block) * (spared < held.layers)
-    in_block = tokens * (recomputed + 2 * _FLOAT * width + (_FLOAT + operand) * ffn)
+    recomputed = max(whole - kept for _, whole, kept in sizes) * (spared < held.layers)
+    in_block = tokens * (recomputed + max(_passing_bytes(kind.block, layout, operand) for _, kind in held.kinds))
     in_loss = _loss_bytes(workload, layout, operand, on_cpu) if is_last else 0
     # Without half weights, an accelerator keeps a half-precision copy of each that a backward pass will need.
     is_cast = not on_cpu and operand < stored and (layout.stage, layout.recompute) != (3, "full")
@@ -124,8 +152,9 @@ def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> M
     # The first micro-batch frees its activations while the gradients appear.
     in_passes = activations + max(in_block, in_loss) + (gradients + travelling) * (micro_batches > 1)
     # Stage 1's shards of the sums arrive beside the unsharded gradients.
-    at_end = gradients + max(in_block + travelling + filling, _FLOAT * shard * (layout.stage == 1))
-    buffers = copies + travelling + max(in_block + filling, in_loss, _FLOAT * shard * (layout.stage == 1))
+    arriving = _FLOAT * (shard - unsharded) * (layout.stage == 1)
+    at_end = gradients + max(in_block + travelling + filling, arriving)
+    buffers = copies + travelling + max(in_block + filling, in_loss, arriving)
     peak = weights + optimizer + copies + max(in_passes, at_end)
     return Memory(*(round(size) for size in (weights, gradients, optimizer, activations, buffers, peak)))
 
@@ -148,9 +177,18 @@ def _stored_bytes(workload: Workload) -> int:
     return 2 if workload.half_weights else _FLOAT
 
 
-def _block_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool) -> tuple[float, float]:
+def _passing_bytes(block: BlockSpec, layout: Layout, operand: int) -> float:
+    """For each token, the gradients within an MLP's backward pass."""
+    copies, routed = (block.experts.per_token, block.experts.ffn_width) if block.experts else (1, 0)
+    ffn = max(block.ffn_width, copies * routed) * (2 if block.gated else 1) / layout.mp
+    return 2 * _FLOAT * block.width * copies + (_FLOAT + operand) * ffn
+
+
+def _block_bytes(
+    workload: Workload, block: BlockSpec, layout: Layout, operand: int, on_cpu: bool
+) -> tuple[float, float]:
     """For each token: all that a block's backward pass needs, and what of it is kept from the forward pass."""
-    block, along = workload.block, layout.mp if layout.sequence_parallel else 1
+    along = layout.mp if layout.sequence_parallel else 1
     residual = _FLOAT * block.width / along
     # The CPU's kernels compute a norm's and an activation's result again, unless an exchange has handed it on.
     remade = on_cpu and workload.dtype != "float16"
@@ -159,6 +197,10 @@ def _block_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool)
     qkv, attended = operand * sum(block.qkv_widths) / layout.mp, operand * block.qkv_widths[0] / layout.mp
     scores = workload.stores_attention_scores * 2 * _FLOAT * block.heads * workload.length / layout.mp
     mlp = operand * block.ffn_width * (2 + block.gated - remade) / layout.mp
+    if experts := block.experts:  # Each copy of a token has an input and a result. The router works in float32.
+        hidden = experts.ffn_width * (2 + block.gated - remade) / layout.mp
+        mlp += experts.per_token * operand * (2 * block.width + hidden) + 2 * _FLOAT * experts.count / along
+        mlp += _FLOAT * block.width / along * (not remade or operand < _FLOAT) - normed * (not block.ffn_width)
     whole = 2 * (residual + normed) + masks + qkv + attended + scores + mlp
     dropped = {None: 0, "core_attn": scores, "full_attn": qkv + attended + scores, "full": whole - residual}
     return whole, whole - dropped[layout.recompute]
@@ -213,6 +255,10 @@ class _Traffic:
             for axis, span in zip(order, spans, strict=True)
             if spans[-1] > hardware.per_node and hardware.per_node % span
         }
+        # Its ranks are neighbours among those of sharding, and then of dp.
+        reach = layout.mp * layout.ep * (layout.pp if layout.ep > layout.sharding else 1)
+        if spans[-1] > hardware.per_node and hardware.per_node % reach:
+            self.leaving_node.add("ep")
 
     def send(self, axis: str, size: float, messages: float, behind: float = 0, unhidden: float = 0) -> None:
         """It runs beside `behind` seconds of computation, except for the share `unhidden`, which has none."""
@@ -260,7 +306,9 @@ def _step_of_stage(workload: Workload, layout: Layout, hardware: Hardware, stage
     _send_weights(traffic, workload, layout, held, passes)
     if workload.tied and workload.tied.trained and layout.pp > 1 and stage in (0, layout.pp - 1):
         traffic.send("pp", _FLOAT * workload.tied.size / layout.mp, 2)
-    touched = _FLOAT * held.total.trained / layout.sharding * (4 + 2 * workload.optimizer_slots)
+    _send_experts(traffic, workload, layout, held, passes)
+    updated = held.total.trained / layout.sharding + held.experts.trained / layout.expert_shards
+    touched = _FLOAT * updated * (4 + 2 * workload.optimizer_slots)
     return computing + bubble + traffic.exposed + touched / hardware.memory_bandwidth, traffic
 
 
@@ -272,18 +320,20 @@ def _recomputed(workload: Workload, layout: Layout) -> float:
 def _passes(workload: Workload, layout: Layout, hardware: Hardware, stage: int) -> _Passes:
     held, block, tokens = holding(workload, layout, stage), workload.block, layout.micro_batch * workload.length
     product = TRAINING_FLOPS_PER_PRODUCT / 3 / hardware.flops
-    pairs = layout.micro_batch * pairs_in_row(block, workload.length)
-    attention = held.layers * block_products(block, 0, pairs) / layout.mp * product
-    blocks = held.layers * tokens * held.block.matrices * product + attention
+    pairs = layout.micro_batch * sum(count * pairs_in_row(kind.block, workload.length) for count, kind in held.kinds)
+    attention = block_products(block, 0, pairs) / layout.mp * product
+    blocks = tokens * held.active.matrices * product + attention
     head = (stage == layout.pp - 1) * tokens * block.width * workload.vocabulary / layout.mp * product
     # A frozen weight needs no matmul for its gradient.
-    weight_gradients = held.layers * tokens * held.block.trained * product
+    weight_gradients = tokens * held.active.trained * product
     again = _recomputed(workload, layout) * (layout.recompute == "full")
     backward = (1 + again) * blocks + attention + weight_gradients + head * (1 + _head_is_trained(workload))
     # Each pass reads the weights, and norms and sums, which mp does not split, read the hidden state four times.
     unsplit = 4 * _FLOAT * tokens * block.width * held.layers / (layout.mp if layout.sequence_parallel else 1)
-    reading = (_stored_bytes(workload) * held.total.matrices + unsplit) / hardware.memory_bandwidth
-    accumulating = 2 * _FLOAT * held.total.trained / hardware.memory_bandwidth
+    reading = (
+        _stored_bytes(workload) * (held.total.matrices + held.experts.matrices) + unsplit
+    ) / hardware.memory_bandwidth
+    accumulating = 2 * _FLOAT * (held.total.trained + held.experts.trained) / hardware.memory_bandwidth
     return _Passes(blocks + head + reading, backward + (2 + again) * reading + accumulating, weight_gradients)
 
 
@@ -291,19 +341,26 @@ def _send_activations(
     traffic: _Traffic, workload: Workload, layout: Layout, hardware: Hardware, stage: int, passes: _Passes
 ) -> None:
     """As "Messages" in docs/parallelism.md lists them."""
-    count, layers = layout.micro_batches(workload.global_batch), holding(workload, layout, stage).layers
+    count, held = layout.micro_batches(workload.global_batch), holding(workload, layout, stage)
+    layers, sparse = held.layers, [(number, kind.block) for number, kind in held.kinds if kind.block.experts]
     state = layout.micro_batch * workload.length * workload.block.width * (_FLOAT if workload.dtype == "float32" else 2)
     ends = (stage == 0) + (stage == layout.pp - 1)
 
     again = _recomputed(workload, layout) * {"full": 2, "full_attn": 1}.get(layout.recompute or "", 0)
     beside_matmuls = layers * (1 if layout.sequence_parallel else 2)
     blocking = layers * (4 + again + workload.adapter_ranks / workload.block.width) - beside_matmuls
+    passes_of_mlp = 2 + _recomputed(workload, layout) * (layout.recompute == "full")
+    blocking += passes_of_mlp * sum(number for number, block in sparse if block.ffn_width)  # Their shared experts'.
     blocking += ends * bool(workload.vocabulary) * (1.5 if layout.sequence_parallel else 1)
     blocking -= stage == 0 and not any(weight.trained for weight in workload.embedding_weights)  # It needs no gradient.
     size, messages = count * 2 * _ring(layout.mp) * state, count * (2 if layout.sequence_parallel else 1)
     traffic.send("mp", blocking * size, blocking * messages)
     # About half of a block's weights are in column layers.
     traffic.send("mp", beside_matmuls * size, beside_matmuls * messages, count * passes.weight_gradients / 2)
+
+    copies = sum(number * block.experts.per_token for number, block in sparse if block.experts)
+    trips = 2 * passes_of_mlp * count
+    traffic.send("ep", trips * copies * state * _ring(layout.ep), trips * sum(number for number, _ in sparse))
 
     messages = count * (2 * layout.virtual_pp - ends)
     size = messages * state / (layout.mp if layout.sequence_parallel else 1)
@@ -331,13 +388,27 @@ def _send_weights(traffic: _Traffic, workload: Workload, layout: Layout, held: H
         traffic.send("sharding", reductions * scattered, reductions * buckets, reductions * backward, first)
     traffic.send("sharding", 2 * ring * _FLOAT * total.trained_vectors, 1)
     if layout.sequence_parallel:  # Each rank has only its positions' term of an unsplit weight's gradient.
-        unsplit = held.layers * sum(one.size for one in workload.block_weights if one.trained and not one.split)
+        weights = ((number, one) for number, kind in held.kinds for one in kind.weights)
+        unsplit = sum(number * one.size for number, one in weights if one.trained and not one.split)
         traffic.send("mp", 2 * _ring(layout.mp) * _FLOAT * unsplit / layout.sharding, 1)
     summed = _FLOAT * (total.trained / layout.sharding + total.trained_vectors)
     if layout.sharding == 1:
         traffic.send("dp", 2 * _ring(layout.dp) * summed, buckets, backward, first)
     else:  # A shard's replicas sum it after the last pass.
         traffic.send("dp", 2 * _ring(layout.dp) * summed, 1)
+
+
+def _send_experts(traffic: _Traffic, workload: Workload, layout: Layout, held: Holding, passes: _Passes) -> None:
+    """As `_send_weights`, among the ranks that hold the same experts."""
+    count, own, shards = layout.micro_batches(workload.global_batch), held.experts, layout.expert_shards
+    reductions = count if layout.stage >= 2 else 1
+    gathered = _stored_bytes(workload) * (2 * count * own.matrices if layout.stage == 3 else own.trained)
+    behind = reductions * passes.backward + (count if layout.stage == 3 else 1) * passes.forward
+    # The other weights' traffic has the first call on that time.
+    spare = max(behind - traffic.seconds + traffic.exposed, 0)
+    traffic.send("sharding", _ring(shards) * (gathered + reductions * _FLOAT * own.trained), 3 * held.layers, spare)
+    replicas = layout.dp * layout.sharding // (layout.ep * shards)
+    traffic.send("dp", 2 * _ring(replicas) * _FLOAT * own.trained / shards, held.layers, spare * (shards == 1))
 
 
 def _tied_size(workload: Workload, layout: Layout) -> float:

@@ -49,6 +49,11 @@ class Layout:
     def micro_batches(self, global_batch: int) -> int:
         return global_batch // (self.dp * self.sharding * self.micro_batch)
 
+    @property
+    def expert_shards(self) -> int:
+        """The ranks that shard the same experts."""
+        return 1 if self.sharding % self.ep else self.sharding // self.ep
+
     def name(self) -> str:
         degrees = {name.replace("sharding", f"stage{self.stage}:"): getattr(self, name) for name in axes.AXES}
         parts = [f"{kind}{degree}" for kind, degree in degrees.items() if degree > 1] or ["one device"]
@@ -80,10 +85,11 @@ def valid_layouts(workload: Workload, devices: int) -> Iterator[Layout]:
         for pp in (degree for degree in _divisors(devices // mp) if degree <= workload.layers):
             data = devices // (mp * pp)
             if workload.global_batch % data == 0:
-                yield from _with_degrees(workload, data, mp, pp)
+                for ep in _divisors(math.gcd(data, workload.experts)):
+                    yield from _with_degrees(workload, data, mp, pp, ep)
 
 
-def _with_degrees(workload: Workload, data: int, mp: int, pp: int) -> Iterator[Layout]:
+def _with_degrees(workload: Workload, data: int, mp: int, pp: int, ep: int) -> Iterator[Layout]:
     local = workload.global_batch // data
     stages = (1,) if pp > 1 else (1, 2, 3)
     shardings = [(1, 0), *itertools.product(_divisors(data)[1:], stages)]
@@ -96,9 +102,8 @@ def _with_degrees(workload: Workload, data: int, mp: int, pp: int) -> Iterator[L
     ):
         for virtual in (1, 2, 4):
             if virtual == 1 or (pp > 1 and workload.layers % (pp * virtual) == 0 and local // micro % pp == 0):
-                yield Layout(
-                    data // sharding, sharding, stage, mp, pp, virtual, sequence, micro, recompute, workload.offload
-                )
+                degrees = data // sharding, sharding, stage, mp, pp, virtual
+                yield Layout(*degrees, sequence, micro, recompute, workload.offload, ep=ep)
 
 
 def _divisors(number: int) -> list[int]:

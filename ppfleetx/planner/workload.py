@@ -26,17 +26,24 @@ class Weight(NamedTuple):
     trained: bool
     matrix: bool
     """Only these are kept in half precision, and sharded."""
+    expert: bool = False
+
+
+class Layer(NamedTuple):
+    block: BlockSpec
+    weights: tuple[Weight, ...]
 
 
 @dataclass(frozen=True)
 class Workload:
-    block: BlockSpec
-    layers: int
+    kinds: tuple[Layer, ...]
+    """The layers that differ, such as dense and sparse ones."""
+    layer_kinds: tuple[int, ...]
+    """For each layer, its index in `kinds`."""
     length: int
     vocabulary: int
     """0 for a model whose output is small."""
     embedding_weights: tuple[Weight, ...]
-    block_weights: tuple[Weight, ...]
     head_weights: tuple[Weight, ...]
     tied: Weight | None
     """One of the embeddings' weights, if the head uses it too."""
@@ -57,9 +64,23 @@ class Workload:
     has_no_recompute_layers: bool
 
     @property
+    def block(self) -> BlockSpec:
+        """For the sizes that all layers share."""
+        return self.kinds[0].block
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_kinds)
+
+    @property
+    def experts(self) -> int:
+        """What `ep_degree` must divide."""
+        return math.gcd(*(kind.block.experts.count for kind in self.kinds if kind.block.experts)) or 1
+
+    @property
     def parameters(self) -> int:
         ends = sum(weight.size for weight in (*self.embedding_weights, *self.head_weights))
-        return ends + self.layers * sum(weight.size for weight in self.block_weights)
+        return ends + sum(weight.size for kind in self.layer_kinds for weight in self.kinds[kind].weights)
 
 
 def describe(config: Config, module: Any) -> Workload:
@@ -68,23 +89,30 @@ def describe(config: Config, module: Any) -> Workload:
     split = {id(layer.weight) for layer in find_layers(model, plan.row, "row").values()}  # Their biases stay whole.
     for layer in find_layers(model, [*plan.column, *plan.vocabulary], "column").values():
         split |= {id(parameter) for parameter in layer.parameters()}
+    stacks = find_layers(model, plan.experts, "experts").values()
+    experts = {id(parameter) for layer in stacks for parameter in layer.parameters()}
+    split |= experts - {id(layer.down.bias) for layer in stacks}
 
     def weights(*layers: Any) -> dict[int, Weight]:
         found = (parameter for layer in layers for parameter in layer.parameters())
-        return {id(one): Weight(math.prod(one.shape), id(one) in split, one.trainable, one.ndim == 2) for one in found}
+        return {
+            id(one): Weight(math.prod(one.shape), id(one) in split, one.trainable, one.ndim >= 2, id(one) in experts)
+            for one in found
+        }
 
     first, last = weights(model.embeddings), weights(*find_layers(model, plan.head, "head").values())
     is_language = isinstance(model.spec, LanguageSpec)
     precision = config.Engine.mix_precision
     adapters = [layer for layer in model.layers[0].sublayers() if isinstance(layer, LoraLinear)]
     sampler = (config.Data.get("Train") or {}).get("sampler") or {}
+    layers = [Layer(model.spec.block(at), tuple(weights(one).values())) for at, one in enumerate(model.layers)]
+    kinds = tuple(dict.fromkeys(layers))
     return Workload(
-        block=model.spec.block(),
-        layers=len(model.layers),
+        kinds=kinds,
+        layer_kinds=tuple(map(kinds.index, layers)),
         length=_length(config, model.spec) if is_language else model.spec.grid**2 + 1,
         vocabulary=model.spec.vocab_size if is_language else 0,
         embedding_weights=tuple(first.values()),
-        block_weights=tuple(weights(model.layers[0]).values()),
         head_weights=tuple(weight for key, weight in last.items() if key not in first),
         tied=next((weight for key, weight in last.items() if key in first), None),
         adapter_ranks=sum(one.rank * len(one.sections) for one in adapters),

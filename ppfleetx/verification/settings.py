@@ -63,13 +63,18 @@ def _shrink_model(config: Config) -> None:
         model.model = {**sizes, "depth": min(layers, sizes.get("depth") or layers)}
     else:
         model.num_layers = min(layers, model.get("num_layers") or layers)
-    if model.get("no_recompute_layers"):
-        model.no_recompute_layers = [index for index in model.no_recompute_layers if index < layers]
+    for key in ("no_recompute_layers", "dense_layers", "full_attention_layers"):
+        if model.get(key):
+            model[key] = [index for index in model[key] if index < layers]
+    if len(set(model.get("dense_layers") or ())) == layers:  # One sparse layer must remain.
+        model.dense_layers = list(range(layers - 1))
     heads = model.get("num_attention_heads")
     if schema is not None and heads and not model.get("pretrained"):
         model.hidden_size = min(heads * _SHRUNKEN_HEAD_WIDTH, model.get("hidden_size") or heads * _SHRUNKEN_HEAD_WIDTH)
         model.ffn_hidden_size = 4 * model.hidden_size
         model.pop("head_dim", None)
+        if model.get("moe_ffn_hidden_size"):
+            model.moe_ffn_hidden_size = min(model.moe_ffn_hidden_size, model.hidden_size)
 
 
 def _shrink_batch(config: Config) -> None:

@@ -105,6 +105,24 @@ def test_traffic_is_that_of_a_ring_and_leaves_the_node_only_when_it_must(tmp_pat
         assert sent == ((ring, 0) if inside else (0, ring))
 
 
+def test_experts_are_planned_with_their_own_degree(capsys):
+    assert main(["plan", "-c", "ernie_21b_a3b", "--devices", "16", "--memory", "80GiB", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    width, routed = 2560, 27 * 64 * 3 * 2560 * 1536
+    attention, sparse = 2 * width * (width + 4 * 128 + 1), 3 * width * 2 * 1536 + (width + 1) * 64
+    others = (103424 + 1) * width + 28 * attention + 3 * width * 12288 + 27 * sparse
+    assert found["parameters"] == routed + others
+    own = found["configured"]
+    assert (
+        own["fits"]
+        and own["ep"] == 8
+        and own["memory"]["optimizer"] == pytest.approx(8 * (routed + others) / 16, rel=0.01)
+    )
+    # There and back, in both passes: 6 copies of each token at 2 bytes, of which 7 in 8 go elsewhere in the node.
+    assert own["bytes_by_axis"]["ep"] == own["bytes_inside_node"] == 4 * 27 * 6 * 32 * 4096 * width * 2 * 7 / 8
+    assert {layout["ep"] for layout in found["layouts"]} == {1, 2, 4, 8, 16}
+
+
 def test_where_nothing_fits_it_says_how_many_devices_would(tmp_path, capsys):
     config = gpt(32, 4096, 32, 64, Distributed={"mp_degree": 8})  # Its own layout is not one for two devices.
     found = plan(tmp_path, capsys, config, 2, "16GiB")

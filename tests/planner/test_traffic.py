@@ -77,6 +77,23 @@ def test_each_kind_of_layout_sends_what_theory_and_the_plan_say(tmp_path, capsys
 
 @EXHAUSTIVE
 @pytest.mark.parametrize(
+    "layouts",
+    [
+        ["dp2+ep2", "stage1+ep2", "stage3+ep2", "stage3", "mp2", "pp2"],
+        ["dp2+stage2+ep2", "dp2+stage1+ep4", "stage3+shards4+ep2", "dp2+mp2+sequence+ep2"],
+    ],
+)
+def test_the_plan_follows_experts(tmp_path, capsys, layouts):
+    """Every token takes every expert, so the load is as even as the plan assumes."""
+    experts = {"name": "Ernie4.5-MoE", "num_experts": 4, "num_experts_per_tok": 4, "num_shared_experts": 1}
+    experts |= {"moe_ffn_hidden_size": 32, "dense_layers": [0], "use_recompute": True}
+    found = measured_and_planned(tmp_path, capsys, layouts, {f"Model.{key}": value for key, value in experts.items()})
+    ratios = {layout: sent / sum(planned.values()) for layout, sent, planned in found}
+    assert ratios == pytest.approx(dict.fromkeys(layouts, 1), abs=0.1)
+
+
+@EXHAUSTIVE
+@pytest.mark.parametrize(
     ("layouts", "variant"),
     [(COMBINED, None), *(([*KINDS, "mp2+sequence", "pp2+interleaved"], variant) for variant in VARIANTS)],
 )

@@ -13,7 +13,7 @@ def settings_of(folder, layout, changes):
     rows = folder / "rows.jsonl"
     rows.write_text((json.dumps({"input_ids": list(range(LENGTH + 1))}) + "\n") * 64)
     sizes = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "ffn_hidden_size": FFN, "num_layers": LAYERS}
-    readers = 2 ** (("dp" in layout) + ("stage" in layout))
+    readers = 2 ** (("dp" in layout) + ("stage" in layout) + ("shards4" in layout))
     keys = {
         "Global.device": standin.NAME,
         "Global.global_batch_size": readers * MICRO_BATCHES,
