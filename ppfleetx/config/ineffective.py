@@ -50,6 +50,8 @@ def _layout(config: Config) -> Idle:
         yield "Distributed.sequence_parallel", "while Distributed.mp_degree is 1"
     if layout.virtual_pp_degree > 1 and layout.pp_degree == 1:
         yield "Distributed.virtual_pp_degree", "while Distributed.pp_degree is 1"
+    if (shards := layout.sharding.sharding_degree) % layout.ep_degree and layout.ep_degree % shards:
+        yield "Distributed.sharding", "on the experts, as neither of sharding_degree and ep_degree divides the other"
     if layout.sharding.sharding_stage > 1 and layout.sharding.sharding_degree == 1 and layout.dp_degree > 1:
         yield "Distributed.sharding.sharding_stage", "while sharding_degree is 1: every rank keeps the whole state"
 

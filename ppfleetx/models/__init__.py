@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ppfleetx.models.build import build_module as build_module
     from ppfleetx.models.common.blocks import MLP as MLP
+    from ppfleetx.models.common.experts import WithExperts as WithExperts
     from ppfleetx.models.common.spec import LanguageSpec as LanguageSpec
     from ppfleetx.models.llama.model import Llama as Llama
     from ppfleetx.models.registry import register_family as register_family
@@ -26,6 +27,7 @@ _FILES = {
     "LanguageSpec": "common.spec",
     "MaskedLMModule": "tasks.masked_lm",
     "SequenceClassificationModule": "tasks.sequence_classification",
+    "WithExperts": "common.experts",
     "build_module": "build",
     "register_family": "registry",
 }

@@ -1,5 +1,6 @@
 """Mixtures of experts in every layout, against the figures of transformers and against one process."""
 
+import re
 from unittest import mock
 
 import numpy as np
@@ -12,10 +13,12 @@ from ppfleetx.models import build_module
 from ppfleetx.ops.layers import Experts
 from tests import standin
 from tests.models.helpers import WITH_EXPERTS, expected
-from tests.support import regression
+from tests.support import devices, regression
+from tests.support.distilling import distill_config
 from tests.support.layouts import TOLERANCE, delayed, layout_keys, ranks_of
-from tests.support.on_device import EXHAUSTIVE, every_device, grid, run_on
-from tests.support.runs import FIXTURES, tiny_config, tiny_settings, train
+from tests.support.on_device import EXHAUSTIVE, every_device, grid, on_device, run_on
+from tests.support.rewards import rl_config
+from tests.support.runs import FIXTURES, run_cli, tiny_config, tiny_settings, train, write_config
 
 BALANCED = {"Model.router_aux_loss_coef": 0.1, "Model.router_bias_update_rate": 0.01}
 PACKED = {"Data.Train.dataset.packing": True}
@@ -28,21 +31,22 @@ FOUR = [
     *("stage3+mp2+sequence+ep2", "stage1+pp2+ep2"),
 ]
 GROUPS = {"1": ONE, "2": TWO, "3": ["dp3+ep3"], "4": FOUR, "8": ["stage1+mp2+sequence+pp2+ep2"]}
+GROUPS["6"] = ["dp3+stage3+ep3", "dp3+stage2+ep2"]
 
 
 def config_of(folder, name, layout, optimizer="sgd", **changes):
     keys = layout_keys(layout)
     data = keys.get("Distributed.dp_degree", 1) * keys.get("Distributed.sharding.sharding_degree", 1)
-    # Three ranks take batches of 9, so the 8 rows leave one of them a filler.
-    sizes = {"Global.global_batch_size": 9} if data == 3 else {"Global.micro_batch_size": 4 // data}
+    # Where the ranks do not divide the 8 rows, the batch is larger, and some get fillers.
+    sizes = {"Global.global_batch_size": 8 + -8 % data} if 8 % data else {"Global.micro_batch_size": 4 // data}
     return tiny_config(folder, FIXTURES / name, optimizer, **keys | sizes | changes)
 
 
-def difference(records, figures, first=0):
+def difference(records, figures):
     gaps = [
-        abs(record[key] - value) / (value or 1)
+        abs((record[key] - value) / (value or 1))
         for key, values in figures.items()
-        for record, value in zip(records, values[first:], strict=False)
+        for record, value in zip(records, values, strict=False)
     ]
     return float(np.nan_to_num(gaps, nan=np.inf).max())
 
@@ -139,6 +143,52 @@ def test_a_gpt_whose_experts_have_biases_trains_as_in_one_process(device, tmp_pa
     layouts = ["dp2+ep2", "stage3+ep2", "stage3", "mp2", "mp2+sequence", "pp2"]
     for layout, records in zip(layouts, run_on(device, gpt_runs, 2, tmp_path, layouts, changes)[0], strict=True):
         assert difference(records, figures) < tolerance, layout
+
+
+@every_device()
+@on_device
+@pytest.mark.parametrize("name", ["gemma3", "ernie4_5", "qwen3_moe"])
+def test_bfloat16_follows_float32(device, tmp_path, name):
+    """One step: at the second, transformers' own bfloat16 is 5% from its float32 for this Gemma."""
+    half = {"Engine.mix_precision": {"enable": True, "dtype": "bfloat16"}, "Engine.max_steps": 1}
+    assert difference(train(config_of(tmp_path, name, "one", **half)).records, expected(name)["sgd"]) < 2e-2
+
+
+def post_training(folder, layout):
+    keys = {"Model.pretrained": str(FIXTURES / "ernie4_5_moe/model"), "Model.tokenizer": str(FIXTURES / "gpt2/model")}
+    keys |= BALANCED | layout_keys(layout)
+    dataset = {"name": "JsonlDataset", "path": str(FIXTURES / "gpt2/rows.jsonl"), "max_seq_len": 64}
+    configs = [
+        rl_config(folder / f"{layout}-grpo", Model__kl_coef=0.1, **keys),
+        rl_config(folder / f"{layout}-ppo", "PPOModule", **keys),
+        distill_config(
+            folder / layout, dataset, Model__teacher={"pretrained": str(FIXTURES / "mixtral/model")}, **keys
+        ),
+    ]
+    return [train(config).records for config in configs]
+
+
+@every_device()
+def test_references_critics_and_teachers_share_their_experts_too(device, tmp_path):
+    alone = run_on(device, post_training, 1, tmp_path, "one")[0]
+    for records, wanted in zip(run_on(device, post_training, 2, tmp_path, "stage3+ep2")[0], alone, strict=True):
+        figures = {key: [record[key] for record in wanted] for key in ("loss", "grad_norm", "balance_loss")}
+        assert difference(records, figures) < TOLERANCE
+
+
+@every_device()
+def test_verify_and_the_profiler_know_the_axis(device, tmp_path):
+    keys = {"Model": GPT | {"num_layers": 4, "dense_layers": [0, 1], "moe_ffn_hidden_size": 64}}
+    devices.require(device, 2)
+    keys |= {"Global.device": devices.paddle_name(device), "Distributed.ep_degree": 2}
+    keys |= {"Profiler": {"enable": True, "profiler_log": str(tmp_path / "trace")}}
+    config = write_config(tmp_path / "config.yaml", tiny_settings(tmp_path / "run", **keys))
+    variables = {**devices.environment(device), "STANDIN_DEVICES": "2"}
+    for command, words in ((["verify", "--shrink"], r"ep 2;.*matches one process"), (["train"], r"dispatch \d+%")):
+        done = run_cli(*command, "-c", config, "--nproc", 2, timeout=500, variables=variables)
+        assert done.returncode == 0 and re.search(words, done.stderr + done.stdout, re.DOTALL), (
+            done.stdout + done.stderr
+        )
 
 
 class Mixture(nn.Layer):

@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from ppfleetx.config import resolve
-from ppfleetx.errors import CheckpointError, ConfigError
+from ppfleetx.errors import CheckpointError, ConfigError, RunError
 from ppfleetx.generation import Generator
 from ppfleetx.models import build_module
 from ppfleetx.models.common.rotary import attention_factor, frequencies
@@ -16,7 +16,18 @@ from ppfleetx.models.hf.loading import load_language_model
 from ppfleetx.models.hf.pretrained import Pretrained
 from ppfleetx.serving import load_generator
 from tests.gpu.test_mistral import assert_greedy_tokens
-from tests.models.helpers import WITH_EXPERTS, edited, engine_for, folder, module_for, recipe, sample, train, whole
+from tests.models.helpers import (
+    FIXTURES,
+    WITH_EXPERTS,
+    edited,
+    engine_for,
+    folder,
+    module_for,
+    recipe,
+    sample,
+    train,
+    whole,
+)
 
 NAMES = [*WITH_EXPERTS, "ernie4_5", "gemma3"]
 SIZES = {"vocab_size": 257, "hidden_size": 16, "num_layers": 4, "num_attention_heads": 2, "initializer_range": 0.2}
@@ -109,6 +120,24 @@ def test_evaluation_has_no_balance_loss(tmp_path):
     evaluated = engine_for(config, "eval").evaluate()["loss"]
     (record,) = train(config)
     assert record["balance_loss"] > 2 and record["loss"] == pytest.approx(evaluated + 0.5 * record["balance_loss"])
+
+
+def test_an_update_that_is_skipped_leaves_the_biases(tmp_path):
+    def poisoned(tensors):
+        return tensors | {"model.layers.0.input_layernorm.weight": np.full(16, np.inf, "float32")}
+
+    source = edited(tmp_path, "ernie4_5_moe", poisoned)
+    engine = engine_for(recipe(tmp_path / "run", "ernie4_5_moe", pretrained=source, router_bias_update_rate=0.1))
+    with pytest.raises(RunError, match="finite"):
+        engine.fit()
+    name = "layers.1.mlp.router.bias"
+    np.testing.assert_array_equal(engine.learner.whole_weights()[name], whole(Pretrained(source).weights())[name])
+
+
+def test_a_released_gpt_with_experts_opens():
+    model, _ = load_language_model(FIXTURES / "experts_v1")
+    wanted = np.array(json.loads((FIXTURES / "experts_v1/expected.json").read_text()))
+    np.testing.assert_allclose(model(paddle.to_tensor([[1, 2, 3]])).numpy(), wanted, atol=1e-5)
 
 
 def test_lora_leaves_the_experts_and_their_biases(tmp_path):

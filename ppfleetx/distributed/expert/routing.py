@@ -30,20 +30,23 @@ class Rows:
     """[batch, length]: each token's row, from 1. Row 0 is the padding."""
     scales: paddle.Tensor
     """[rows, 1]: a row's weight in the loss, divided by the square of its length."""
+    has_loss: bool = True
     shared_by: tuple[Axis, ...] = ()
     """The ranks that hold the other positions."""
 
     @staticmethod
-    def of(starts: np.ndarray | None, loss_mask: np.ndarray, weighted: bool = True) -> Rows:
+    def of(starts: np.ndarray | None, loss_mask: np.ndarray, has_loss: bool = True) -> Rows:
         """A row ends with its last label, and weighs as much as its labels do."""
         places = np.arange(loss_mask.size).reshape(loss_mask.shape)
         index = np.cumsum(places == places[:, :1] + (0 if starts is None else starts))
         ends = np.full(index[-1] + 1, -1)
         np.maximum.at(ends, index[loss_mask.ravel() > 0], places[loss_mask > 0])
         index *= places.ravel() <= ends[index]
-        scales = np.bincount(index, loss_mask.ravel()) * weighted / np.maximum(np.bincount(index), 1) ** 2
+        scales = np.bincount(index, loss_mask.ravel()) * has_loss / np.maximum(np.bincount(index), 1) ** 2
         return Rows(
-            device.to_tensor(index.reshape(places.shape), "int64"), device.to_tensor(scales[:, None], "float32")
+            device.to_tensor(index.reshape(places.shape), "int64"),
+            device.to_tensor(scales[:, None], "float32"),
+            has_loss,
         )
 
     def part(self, axis: Axis) -> Rows:
@@ -52,7 +55,8 @@ class Rows:
         each, index = -(-length // axis.size), self.index
         if padding := each * axis.size - length:
             index = paddle.concat([index, paddle.zeros([batch, padding], "int64")], axis=1)
-        return Rows(index[:, axis.rank * each : (axis.rank + 1) * each], self.scales, (*self.shared_by, axis))
+        mine = index[:, axis.rank * each : (axis.rank + 1) * each]
+        return dataclasses.replace(self, index=mine, shared_by=(*self.shared_by, axis))
 
 
 class _MicroBatch(NamedTuple):
@@ -116,7 +120,9 @@ class Router(nn.Layer):
         return chosen, gates
 
     def _choose(self, probabilities: paddle.Tensor) -> paddle.Tensor:
-        return paddle.topk(probabilities if self.bias is None else probabilities + self.bias, self.k)[1]
+        scores = probabilities if self.bias is None else probabilities + self.bias
+        # After an overflow the choices must still be experts, so that the update is skipped as any other is.
+        return paddle.topk(paddle.where(scores.isnan(), paddle.zeros_like(scores), scores), self.k)[1]
 
     def _balanced(self, gates: Any, probabilities: Any, chosen: Any, rows: Rows | None, micro: _MicroBatch) -> Any:
         """A row's loss is E times the sum over experts of their share of its tokens and their mean probability."""
@@ -141,7 +147,7 @@ class Router(nn.Layer):
             return slopes
 
         slopes = ops.once(count)
-        if not self.loss_coefficient or probabilities.stop_gradient:
+        if not (self.loss_coefficient and rows.has_loss) or probabilities.stop_gradient:
             return gates
         aside = {"slopes": slopes * self.loss_coefficient, "rows": rows, "factor": micro.factor}
         return _WithLoss.apply(gates, probabilities, aside)

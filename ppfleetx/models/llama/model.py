@@ -122,7 +122,7 @@ def _read_rope(config: PublishedConfig, positions: int) -> tuple[float, dict[str
         config.refuse(f"{key}.rope_type", kind, ", ".join(SCALING_KEYS))
     needed, optional = SCALING_KEYS[kind]
     if "original_max_position_embeddings" in needed:
-        rope["original_max_position_embeddings"] = config.count(
+        rope["original_max_position_embeddings"] = config.take(
             "original_max_position_embeddings", rope.get("original_max_position_embeddings", positions)
         )
     scaling = {entry: rope.pop(entry, None) for entry in (*needed, *optional) if entry in needed or entry in rope}

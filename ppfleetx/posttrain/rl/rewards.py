@@ -80,6 +80,11 @@ class RewardModule(ScoringModule):
     def pretrained_weights(self) -> TensorSource:
         return self._published.weights()
 
+    def parallel_plan(self) -> Plan:
+        """Data ranks score unequally many batches, so they cannot share experts."""
+        plan = super().parallel_plan()
+        return plan if topology.current().ep.size == 1 else dataclasses.replace(plan, experts=())
+
 
 class _Score(nn.Layer):
     """Not a `Linear`, whose weight would be kept in half precision."""
