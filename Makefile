@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 test: checks
 	$(PYTEST) -m "not exhaustive and not download" $(PYTEST_ARGS)
 
-test-all: checks .venv/peers-installed
+test-all: checks .venv/peers-installed .venv-paddleformers/installed
 	$(PYTEST) --no-skips -rs $(PYTEST_ARGS)
 
 checks: .venv/installed
@@ -41,7 +41,9 @@ demo: .venv-demo/installed
 
 .venv/installed: EXTRAS := cpu,dev
 .venv-demo/installed: EXTRAS := cpu
-.venv/installed .venv-demo/installed: $(BUILT_FROM)
+# paddleformers needs an older transformers than the other tests compare with.
+.venv-paddleformers/installed: EXTRAS := cpu,paddleformers
+.venv/installed .venv-demo/installed .venv-paddleformers/installed: $(BUILT_FROM)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) ".[$(EXTRAS)]"
 	touch $@

@@ -88,9 +88,13 @@ class _Untied:
         self._source = source
         self._theirs: dict[str, str] = {}
         shapes = source.shapes()
+
+        def whole(name: str) -> np.ndarray:
+            return source.read(name, Box.whole(shapes[name]))
+
         for name in shapes:
             other = self._theirs.setdefault(first.get(name, name), name)
-            if other != name and not np.array_equal(*(source.read(n, Box.whole(shapes[n])) for n in (name, other))):
+            if other != name and not np.array_equal(whole(name), whole(other)):
                 raise CheckpointError(
                     f"{other} and {name} differ in Model.pretrained, but are one weight in this model. Untie them."
                 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,7 +33,7 @@ def run_examples(module: nn.Layer, inputs: Sequence[TensorInfo], language: Langu
     failure: Exception | None = None
     for sizes in _SIZES:
         try:
-            examples = [_run_example(module, _make_inputs(inputs, language, *size)) for size in sizes]
+            examples = [run_example(module, _make_inputs(inputs, language, *size)) for size in sizes]
         except Exception as error:
             failure = failure or error
             continue
@@ -70,7 +70,7 @@ def _make_inputs(
     return arrays
 
 
-def _run_example(module: nn.Layer, inputs: list[np.ndarray]) -> Example:
+def run_example(module: nn.Layer, inputs: list[np.ndarray]) -> Example:
     with paddle.no_grad():
         outputs = named_outputs(module(*map(paddle.to_tensor, inputs)), "")
     if not outputs or not all(isinstance(output, paddle.Tensor) for output in outputs.values()):
@@ -78,8 +78,15 @@ def _run_example(module: nn.Layer, inputs: list[np.ndarray]) -> Example:
     return Example(inputs, {name: output.numpy() for name, output in outputs.items()})
 
 
-def compare(what: str, got: Sequence[np.ndarray], expected: Sequence[np.ndarray], hint: str = "") -> float:
-    """The largest difference. Raises if it is beyond the tolerance."""
+def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
+    finite = np.isfinite(theirs)
+    return float(np.abs(ours[finite].astype(np.float64) - theirs[finite]).max(initial=0))
+
+
+def compare(
+    what: str, got: Sequence[np.ndarray], expected: Sequence[np.ndarray], why: Callable[[float], str] = lambda _: ""
+) -> float:
+    """The largest difference. If it is beyond the tolerance, this raises with what `why` makes of it."""
     shapes = [[list(array.shape) for array in arrays] for arrays in (got, expected)]
     if shapes[0] != shapes[1]:
         raise RunError(
@@ -87,15 +94,14 @@ def compare(what: str, got: Sequence[np.ndarray], expected: Sequence[np.ndarray]
         )
     largest = 0.0
     for ours, theirs in zip(got, expected, strict=True):
-        finite = np.isfinite(theirs)
-        difference = float(np.abs(ours[finite].astype(np.float64) - theirs[finite]).max(initial=0))
+        finite, found = np.isfinite(theirs), difference(ours, theirs)
         allowed = TOLERANCE * float(np.abs(theirs[finite]).max(initial=1)) if theirs.dtype.kind == "f" else 0
-        if not difference <= allowed or not np.array_equal(ours[~finite], theirs[~finite]):
+        if not found <= allowed or not np.array_equal(ours[~finite], theirs[~finite]):
             raise RunError(
-                f"{what} differs from the model by {difference:.2g}, where {allowed:.2g} is allowed, "
-                f"so nothing was published. {hint}".rstrip()
+                f"{what} differs from the model by {found:.2g}, where {allowed:.2g} is allowed, "
+                f"so nothing was published. {why(found)}".rstrip()
             )
-        largest = max(largest, difference)
+        largest = max(largest, found)
     return largest
 
 

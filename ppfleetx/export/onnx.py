@@ -6,11 +6,14 @@ import importlib.util
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ppfleetx import device
 from ppfleetx.errors import InstallError, RunError
 from ppfleetx.export.checking import Example, compare
+from ppfleetx.export.diagnosis import from_conversion, from_rounding
 from ppfleetx.export.folder import MODEL, Manifest
 
 OPSET = 17
@@ -39,7 +42,7 @@ def require_onnx() -> None:
         )
 
 
-def write_onnx(folder: Path, manifest: Manifest, examples: Sequence[Example]) -> float:
+def write_onnx(module: Any, folder: Path, manifest: Manifest, examples: Sequence[Example]) -> float:
     """Write model.onnx beside the program, and return its largest difference from the examples."""
     import onnxruntime
 
@@ -52,21 +55,25 @@ def write_onnx(folder: Path, manifest: Manifest, examples: Sequence[Example]) ->
             f"paddle2onnx cannot convert the model, so nothing was published: {cause} "
             f"Export without Export.onnx; {MODEL}.json then lists the model's operators."
         )
-    hint = "paddle2onnx turns gelu(approximate=True) into the exact GELU; write the tanh formula out in its place."
-    names = [info.name for info in manifest.inputs]
+    file, names = folder / f"{MODEL}.onnx", [info.name for info in manifest.inputs]
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # Errors only: it warns once for every constant that it folds away.
     options.intra_op_num_threads = device.threads()
-    try:
-        session = onnxruntime.InferenceSession(folder / f"{MODEL}.onnx", options, providers=["CPUExecutionProvider"])
-        used = {node.name for node in session.get_inputs()}
-        results = [
-            session.run(None, {name: array for name, array in zip(names, example.inputs, strict=True) if name in used})
-            for example in examples
-        ]
-    except Exception as error:  # Its errors share no narrower class.
-        raise RunError(f"onnxruntime cannot run the converted model, so nothing was published: {error}") from error
+
+    def run(model: Path | bytes, some: Sequence[Example]) -> list[Any]:
+        try:
+            session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+            used = {node.name for node in session.get_inputs()}
+            feeds = (dict(zip(names, example.inputs, strict=True)) for example in some)
+            return [session.run(None, {name: feed[name] for name in used}) for feed in feeds]
+        except Exception as error:  # Its errors share no narrower class.
+            raise RunError(f"onnxruntime cannot run the converted model, so nothing was published: {error}") from error
+
+    def why(example: Example, found: float) -> str:
+        cause = from_rounding(module, example, found)
+        return cause or from_conversion(module, example, file, lambda model: run(model, [example])[0])
+
     return max(
-        compare("The ONNX model", result, list(example.outputs.values()), hint)
-        for result, example in zip(results, examples, strict=True)
+        compare("The ONNX model", result, list(example.outputs.values()), partial(why, example))
+        for result, example in zip(run(file, examples), examples, strict=True)
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import tempfile
@@ -37,6 +38,10 @@ class Traced(nn.Layer):
         }
         self._function = (lambda *arguments: function(*arguments)) if homes <= {"ppfleetx", "paddle"} else function
         paddle.jit.ignore_module([ops])  # Under a user's layer, the rewrite would turn checks of shapes into branches.
+        # The rewrite of a `__getattribute__` calls itself without end. Paddleformers' configs have one.
+        held = {type(value) for part in layer.sublayers(include_self=True) for value in (part, *vars(part).values())}
+        for method in filter(inspect.isfunction, (kind.__getattribute__ for kind in held)):
+            paddle.jit.not_to_static(method)
 
     def forward(self, inputs: list[paddle.Tensor]) -> list[paddle.Tensor]:
         return self._function(self.layer, inputs)

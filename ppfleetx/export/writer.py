@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import filecmp
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ppfleetx.config import Config
 from ppfleetx.distributed import topology
 from ppfleetx.errors import ConfigError, ModuleError, RunError
 from ppfleetx.export.checking import Example, compare, compare_decoding, run_examples
+from ppfleetx.export.diagnosis import from_rounding
 from ppfleetx.export.folder import DECODE, MANIFEST, MODEL, Export, LanguageInfo, Manifest, TensorInfo, checksum
 from ppfleetx.export.inference import ExportedDecoder, Predictor, decoding_step, step_inputs, summary
 from ppfleetx.export.onnx import require_onnx, write_onnx
@@ -47,13 +49,13 @@ def export_model(module: Any, config: Mapping[str, Any]) -> Path:
             seed=resolved.Global.seed,
         )
         save_program(module, flat_forward, inputs, folder / MODEL)
-        differences = [_compare_model(folder, examples)]
+        differences = [_compare_model(module, folder, examples)]
         if language is not None:
             _save_decoding_step(module.model, language, folder)
             manifest.sizes = _sizes(folder)
             differences.append(compare_decoding(ExportedDecoder(Export(folder, manifest)), module.model))
         if resolved.Export.onnx:
-            differences.append(write_onnx(folder, manifest, examples))
+            differences.append(write_onnx(module, folder, manifest, examples))
         manifest.sizes = _sizes(folder)
         manifest.crc32 = {name: checksum(folder / name) for name in manifest.sizes}
         if (tokenizer := getattr(module, "tokenizer", None)) is not None and hasattr(tokenizer, "files"):
@@ -86,9 +88,13 @@ def _language_of(model: Any) -> LanguageInfo | None:
     return LanguageInfo.model_validate(model.spec, from_attributes=True) if is_language_model(model) else None
 
 
-def _compare_model(folder: Path, examples: Sequence[Example]) -> float:
+def _compare_model(module: Any, folder: Path, examples: Sequence[Example]) -> float:
     predictor = Predictor(folder / f"{MODEL}.json", folder / f"{MODEL}.pdiparams")
     hint = "A static program keeps Python's numbers and branches as they were when it was written, and nothing random."
+
+    def why(example: Example, found: float) -> str:
+        return from_rounding(module, example, found) or hint
+
     differences = []
     for example in examples:
         try:
@@ -96,7 +102,7 @@ def _compare_model(folder: Path, examples: Sequence[Example]) -> float:
         except (RuntimeError, ValueError, OSError) as error:
             raise RunError(f"The exported model does not run, so nothing was published: {summary(error)}") from error
         arrays = [output.numpy() for output in outputs]
-        differences.append(compare("The exported model", arrays, list(example.outputs.values()), hint))
+        differences.append(compare("The exported model", arrays, list(example.outputs.values()), partial(why, example)))
     return max(differences)
 
 

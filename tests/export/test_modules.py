@@ -154,3 +154,67 @@ def test_a_folder_that_is_not_an_export_is_not_replaced(tmp_path, name):
 def test_a_missing_or_wrong_input_spec_is_named(tmp_path, spec, message):
     with pytest.raises(ModuleError, match=message):
         engine_for(tmp_path, Custom(plain, spec)).export()
+
+
+class Recurrent(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.before, self.lstm, self.after = nn.Linear(1, 4), nn.LSTM(4, 4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        lengths = (x[:, 0] > 9).astype("int64") + 2
+        return self.after(self.lstm(self.before(x.unsqueeze(2)), sequence_length=lengths)[0])
+
+
+def magnifying():
+    """Each layer multiplies a small difference in its input."""
+    wide = nn.initializer.Normal(std=1.0)
+    blocks = (part for _ in range(10) for part in (nn.Linear(64, 64, wide), nn.Tanh()))
+    return nn.Sequential(nn.Linear(4, 64), *blocks)
+
+
+def tanh_gelu():
+    return nn.Sequential(nn.Linear(4, 64, nn.initializer.Uniform(-1.5, -0.5)), nn.GELU(approximate=True))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Recurrent, r"before model.lstm \(LSTM\)\. paddle2onnx leaves out .* sequence_length"),
+        (tanh_gelu, r"before model.1 \(GELU\)\. paddle2onnx turns gelu"),
+        (magnifying, "magnifies rounding"),
+    ],
+)
+def test_a_wrong_onnx_model_is_given_its_true_cause(tmp_path, model, message):
+    pytest.importorskip("paddle2onnx")
+    paddle.seed(0)
+    module = Custom(plain)
+    module.model = model()
+    with pytest.raises(RunError, match=message):
+        engine_for(tmp_path, module, onnx=True).export()
+
+
+class Settings:
+    def __init__(self):
+        self.gain = 2.0
+
+    def __getattribute__(self, key):
+        return super().__getattribute__(key)
+
+    def get(self, key):
+        return self.__getattribute__(key)
+
+
+class Configured(Custom):
+    def forward(self, x):
+        return self.model(x) * self.settings.get("gain")
+
+
+def test_a_config_with_its_own_getattribute_is_exported(tmp_path):
+    module = Configured(plain)
+    module.settings = Settings()
+    exported = InferenceEngine(str(engine_for(tmp_path, module).export()))
+    module.eval()
+    x = np.ones((2, 4), "float32")
+    np.testing.assert_allclose(exported.predict([x])["output"], 2 * module.model(paddle.to_tensor(x)), atol=1e-5)

@@ -54,8 +54,9 @@ def test_a_reranker_gives_the_scores_and_converts_back(tmp_path, transformers):
     print(f"{scores}: largest difference {np.abs(scores - wanted).max():.1e}")
     np.testing.assert_allclose(scores, wanted, atol=1e-4, rtol=0)
     convert_to_hf(RERANKER, out := tmp_path / "hf")
-    again = kind.from_pretrained(out).requires_grad_(False)(**their_batch(transformers, out)).logits.numpy()[:, 0]
-    np.testing.assert_array_equal(again, wanted)
+    original, copy = (kind.from_pretrained(source).state_dict() for source in (RERANKER, out))
+    assert original.keys() == copy.keys() and all(copy[name].equal(value) for name, value in original.items())
+    assert all(part.equal(batch[name]) for name, part in their_batch(transformers, out).items())
 
 
 def test_a_vocabulary_alone_tokenizes_alike_here_and_saved(tmp_path, transformers):

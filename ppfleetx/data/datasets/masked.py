@@ -102,7 +102,8 @@ class MaskedLMDataset:
         self._mode, self._seed, self._epoch = mode, seed, 0
         others = [*TokenRows.PADDING, "labels", "next_sentence_label"]
         rows = Rows(path, [IDS, ("text", "text_pair"), ("text",)], others, mode=mode, **reading)
-        is_masked, orders = [], []
+        is_masked: list[bool] = []
+        orders: list[int] = []
         for row in self._rows.adding(rows, rows.name):
             is_masked.append(row.form == IDS and "labels" in row.fields)
             if not is_masked[-1] and self.tokenizer is None:

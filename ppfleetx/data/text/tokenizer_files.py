@@ -97,7 +97,7 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer:
 
 def _read_word_pieces(folder: Path) -> Loaded:
     """BERT's and ERNIE's vocab.txt."""
-    settings = _BERT_TOKENS | _read_settings(folder)
+    settings: dict[str, Any] = _BERT_TOKENS | _read_settings(folder)
     named = settings.pop("tokenizer_class", None) or "BertTokenizer"
     vocabulary = {piece: index for index, piece in enumerate(read_text(folder / "vocab.txt").rstrip("\n").split("\n"))}
     unknown, first, last = (_token(settings[f"{name}_token"], True).content for name in ("unk", "cls", "sep"))

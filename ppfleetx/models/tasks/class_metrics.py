@@ -13,7 +13,7 @@ def of_classes(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         for classes in (labels, guesses, labels[labels == guesses])
     )
     total = len(labels)
-    spread = np.sqrt((total**2 - guessed @ guessed) * (total**2 - true @ true))
+    spread = float(np.sqrt((total**2 - guessed @ guessed) * (total**2 - true @ true)))
     matthews = _ratio(right.sum() * total - true @ guessed, spread)
     if count > 2:
         occurs = true + guessed > 0
