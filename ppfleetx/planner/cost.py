@@ -115,7 +115,7 @@ def estimate_memory(workload: Workload, layout: Layout, on_cpu: bool) -> Memory:
 
 def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> Memory:
     held, is_last = holding(workload, layout, stage), stage == layout.pp - 1
-    micro_batches, tokens = layout.micro_batches(workload.global_batch), layout.micro_batch * workload.length
+    micro_batches, tokens = layout.micro_batches(workload.global_batch), layout.tokens(workload)
     operand = _FLOAT if workload.dtype == "float32" or (on_cpu and workload.dtype == "float16") else 2
 
     total, stored = Unit.sum([(1, held.total), (1, held.experts)]), _stored_bytes(workload)
@@ -161,7 +161,7 @@ def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> M
 
 def _loss_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool) -> float:
     """A chunk of logits, the head's gradient, and the hidden states with theirs."""
-    tokens, width, rows = layout.micro_batch * workload.length, workload.block.width, workload.vocabulary / layout.mp
+    tokens, width, rows = layout.tokens(workload), workload.block.width, workload.vocabulary / layout.mp
     chunks = math.ceil(tokens / (workload.loss_chunk or default_chunk_size(on_cpu, _head_is_trained(workload))))
     logits, gradient = rows * tokens / chunks, rows * width * _head_is_trained(workload)
     states = tokens * width * (3 * _FLOAT + operand)
@@ -175,6 +175,11 @@ def _loss_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool) 
 def _stored_bytes(workload: Workload) -> int:
     """Of a matrix's element, as the model uses it and as it is gathered."""
     return 2 if workload.half_weights else _FLOAT
+
+
+def _exchanged_width(block: BlockSpec, layout: Layout) -> float:
+    """Of q, k and v under context parallelism, where a key-value head may go to several ranks."""
+    return (block.heads // layout.mp + 2 * math.lcm(block.kv_heads // layout.mp, layout.cp)) * block.head_dim
 
 
 def _passing_bytes(block: BlockSpec, layout: Layout, operand: int) -> float:
@@ -201,6 +206,8 @@ def _block_bytes(
         hidden = experts.ffn_width * (2 + block.gated - remade) / layout.mp
         mlp += experts.per_token * operand * (2 * block.width + hidden) + 2 * _FLOAT * experts.count / along
         mlp += _FLOAT * block.width / along * (not remade or operand < _FLOAT) - normed * (not block.ffn_width)
+    if layout.cp > 1:  # Attention's output is kept by head and by position.
+        qkv, attended = operand * _exchanged_width(block, layout), 2 * attended
     whole = 2 * (residual + normed) + masks + qkv + attended + scores + mlp
     dropped = {None: 0, "core_attn": scores, "full_attn": qkv + attended + scores, "full": whole - residual}
     return whole, whole - dropped[layout.recompute]
@@ -247,8 +254,8 @@ class _Traffic:
 
     def __init__(self, layout: Layout, hardware: Hardware) -> None:
         self._hardware, self.sent, self.seconds, self.exposed = hardware, dict.fromkeys(axes.AXES, 0.0), 0.0, 0.0
-        # Fleet orders ranks as dp, pp, sharding, mp, with mp's next to each other.
-        order = ("mp", "sharding", "pp", "dp")
+        # Fleet orders ranks as dp, pp, sharding, cp, mp, with mp's next to each other.
+        order = ("mp", "cp", "sharding", "pp", "dp")
         spans = list(itertools.accumulate((getattr(layout, axis) for axis in order), operator.mul))
         self.leaving_node = {
             axis
@@ -256,7 +263,7 @@ class _Traffic:
             if spans[-1] > hardware.per_node and hardware.per_node % span
         }
         # Its ranks are neighbours among those of sharding, and then of dp.
-        reach = layout.mp * layout.ep * (layout.pp if layout.ep > layout.sharding else 1)
+        reach = layout.mp * layout.cp * layout.ep * (layout.pp if layout.ep > layout.sharding else 1)
         if spans[-1] > hardware.per_node and hardware.per_node % reach:
             self.leaving_node.add("ep")
 
@@ -318,10 +325,10 @@ def _recomputed(workload: Workload, layout: Layout) -> float:
 
 
 def _passes(workload: Workload, layout: Layout, hardware: Hardware, stage: int) -> _Passes:
-    held, block, tokens = holding(workload, layout, stage), workload.block, layout.micro_batch * workload.length
+    held, block, tokens = holding(workload, layout, stage), workload.block, layout.tokens(workload)
     product = TRAINING_FLOPS_PER_PRODUCT / 3 / hardware.flops
     pairs = layout.micro_batch * sum(count * pairs_in_row(kind.block, workload.length) for count, kind in held.kinds)
-    attention = block_products(block, 0, pairs) / layout.mp * product
+    attention = block_products(block, 0, pairs) / (layout.mp * layout.cp) * product
     blocks = tokens * held.active.matrices * product + attention
     head = (stage == layout.pp - 1) * tokens * block.width * workload.vocabulary / layout.mp * product
     # A frozen weight needs no matmul for its gradient.
@@ -343,7 +350,7 @@ def _send_activations(
     """As "Messages" in docs/parallelism.md lists them."""
     count, held = layout.micro_batches(workload.global_batch), holding(workload, layout, stage)
     layers, sparse = held.layers, [(number, kind.block) for number, kind in held.kinds if kind.block.experts]
-    state = layout.micro_batch * workload.length * workload.block.width * (_FLOAT if workload.dtype == "float32" else 2)
+    state = layout.tokens(workload) * workload.block.width * (_FLOAT if workload.dtype == "float32" else 2)
     ends = (stage == 0) + (stage == layout.pp - 1)
 
     again = _recomputed(workload, layout) * {"full": 2, "full_attn": 1}.get(layout.recompute or "", 0)
@@ -357,6 +364,13 @@ def _send_activations(
     traffic.send("mp", blocking * size, blocking * messages)
     # About half of a block's weights are in column layers.
     traffic.send("mp", beside_matmuls * size, beside_matmuls * messages, count * passes.weight_gradients / 2)
+
+    if layout.cp > 1:
+        block, trips = workload.block, count * layers * (2 + _recomputed(workload, layout))
+        by_head = (_exchanged_width(block, layout) + block.qkv_widths[0] / layout.mp) / block.width
+        # The last block's output is gathered, and its gradient scattered, in float32.
+        joined = 2 * count * (stage == layout.pp - 1) * _FLOAT * layout.tokens(workload) * layout.cp * block.width
+        traffic.send("cp", _ring(layout.cp) * (trips * by_head * state + joined), 2 * trips)
 
     copies = sum(number * block.experts.per_token for number, block in sparse if block.experts)
     trips = 2 * passes_of_mlp * count
@@ -393,9 +407,9 @@ def _send_weights(traffic: _Traffic, workload: Workload, layout: Layout, held: H
         traffic.send("mp", 2 * _ring(layout.mp) * _FLOAT * unsplit / layout.sharding, 1)
     summed = _FLOAT * (total.trained / layout.sharding + total.trained_vectors)
     if layout.sharding == 1:
-        traffic.send("dp", 2 * _ring(layout.dp) * summed, buckets, backward, first)
+        traffic.send("dp", 2 * _ring(layout.dp * layout.cp) * summed, buckets, backward, first)
     else:  # A shard's replicas sum it after the last pass.
-        traffic.send("dp", 2 * _ring(layout.dp) * summed, 1)
+        traffic.send("dp", 2 * _ring(layout.dp * layout.cp) * summed, 1)
 
 
 def _send_experts(traffic: _Traffic, workload: Workload, layout: Layout, held: Holding, passes: _Passes) -> None:
@@ -407,7 +421,7 @@ def _send_experts(traffic: _Traffic, workload: Workload, layout: Layout, held: H
     # The other weights' traffic has the first call on that time.
     spare = max(behind - traffic.seconds + traffic.exposed, 0)
     traffic.send("sharding", _ring(shards) * (gathered + reductions * _FLOAT * own.trained), 3 * held.layers, spare)
-    replicas = layout.dp * layout.sharding // (layout.ep * shards)
+    replicas = layout.dp * layout.cp * layout.sharding // (layout.ep * shards)
     traffic.send("dp", 2 * _ring(replicas) * _FLOAT * own.trained / shards, held.layers, spare * (shards == 1))
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ppfleetx.config import Config, axes
 from ppfleetx.planner.workload import Workload
 
 _LARGEST_MICRO_BATCH = 256
+_SHORTEST_PART = 8192  # Tokens. Below that, recomputation is the cheaper way to save memory.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Layout:
             offload=layout.sharding.sharding_offload,
             no_recompute_layers=len(set(model.get("no_recompute_layers") or ())),
         )
+
+    def tokens(self, workload: Workload) -> int:
+        """Of a micro-batch, on one rank."""
+        return self.micro_batch * math.ceil(workload.length / self.cp)
 
     def micro_batches(self, global_batch: int) -> int:
         return global_batch // (self.dp * self.sharding * self.micro_batch)
@@ -83,10 +88,11 @@ class Layout:
 def valid_layouts(workload: Workload, devices: int) -> Iterator[Layout]:
     for mp in _divisors(math.gcd(devices, *workload.divisible)):
         for pp in (degree for degree in _divisors(devices // mp) if degree <= workload.layers):
-            data = devices // (mp * pp)
-            if workload.global_batch % data == 0:
-                for ep in _divisors(math.gcd(data, workload.experts)):
-                    yield from _with_degrees(workload, data, mp, pp, ep)
+            shared = math.gcd(devices // (mp * pp), workload.block.heads // mp) if workload.block.causal else 1
+            for cp in (degree for degree in _divisors(shared) if degree <= max(workload.length / _SHORTEST_PART, 1)):
+                data = devices // (mp * pp * cp)
+                for ep in _divisors(math.gcd(data, workload.experts)) if workload.global_batch % data == 0 else ():
+                    yield from (replace(layout, cp=cp) for layout in _with_degrees(workload, data, mp, pp, ep))
 
 
 def _with_degrees(workload: Workload, data: int, mp: int, pp: int, ep: int) -> Iterator[Layout]:

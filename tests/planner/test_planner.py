@@ -198,3 +198,13 @@ def test_the_doctor_reports_fast_paths_and_trains_on_two_ranks(capsys):
     facts = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
     assert facts.keys() >= {"Paddle", "Device", "Threads", "CPU kernels", "CPU bfloat16", "GPU fused ops"}
     assert facts["Two ranks"].strip().startswith("passed")
+
+
+def test_a_long_context_fits_by_sharing_each_sequence(capsys):
+    assert main(["plan", "-c", "llama_8b_128k", "--devices", "64", "--memory", "80GiB", "--json"]) == 0
+    shared = json.loads(capsys.readouterr().out)["configured"]
+    alone = ["-o", "Distributed.cp_degree=1", "--devices", "8", "--memory", "80GiB", "--json"]
+    assert main(["plan", "-c", "llama_8b_128k", *alone]) == 0
+    whole = json.loads(capsys.readouterr().out)["configured"]
+    assert shared["memory"]["activations"] == whole["memory"]["activations"] / 8
+    assert shared["fits"] and not whole["fits"]

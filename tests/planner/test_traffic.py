@@ -18,7 +18,19 @@ from tests.support.runs import write_config
 EMBEDDING = VOCABULARY * WIDTH
 MATRICES = 2 * EMBEDDING + LAYERS * (4 * WIDTH**2 + 3 * WIDTH * FFN)
 KINDS = ["dp2", "stage1", "stage2", "stage3", "mp2", "pp2"]
-COMBINED = ["dp2+stage1", "dp2+stage2", "dp2+stage3", "mp2+sequence+stage3", "mp2+pp2", "pp2+stage1", "pp4", "mp4"]
+COMBINED = [
+    "cp2+stage3",
+    "cp2+mp2",
+    "cp4",
+    "dp2+stage1",
+    "dp2+stage2",
+    "dp2+stage3",
+    "mp2+sequence+stage3",
+    "mp2+pp2",
+    "pp2+stage1",
+    "pp4",
+    "mp4",
+]
 VARIANTS = {
     "float32": {"Engine.mix_precision": {}},
     "O1": {"Engine.mix_precision.level": "O1"},
@@ -95,7 +107,7 @@ def test_the_plan_follows_experts(tmp_path, capsys, layouts):
 @EXHAUSTIVE
 @pytest.mark.parametrize(
     ("layouts", "variant"),
-    [(COMBINED, None), *(([*KINDS, "mp2+sequence", "pp2+interleaved"], variant) for variant in VARIANTS)],
+    [(COMBINED, None), *(([*KINDS, "mp2+sequence", "pp2+interleaved", "cp2"], variant) for variant in VARIANTS)],
 )
 def test_the_plan_follows_combined_layouts_and_other_settings(tmp_path, capsys, layouts, variant):
     found = measured_and_planned(tmp_path, capsys, layouts, VARIANTS.get(variant, {}))

@@ -45,6 +45,8 @@ def split_blocks(model: Any) -> None:
 
 
 def _run_block(forward: Callable[..., Any], first: bool, last: bool, hidden: paddle.Tensor, context: Any) -> Any:
+    if context.cache is not None:  # Each rank decodes by itself.
+        return forward(hidden, context)
     hidden = own_part(hidden) if first else hidden
     tracker, token = get_rng_state_tracker(), whole_length.set(context.length)
     try:

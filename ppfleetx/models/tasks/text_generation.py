@@ -18,8 +18,8 @@ from ppfleetx.log import report
 from ppfleetx.models.tasks.language_modeling import TextModule
 
 _WHOLE_LAYERS = (
-    "GPTGenerationModule cannot generate with Distributed.pp_degree, cp_degree or ep_degree above 1, sharding_stage 3 "
-    "or sequence_parallel. Any checkpoint loads in any layout: use one process, dp_degree or mp_degree."
+    "GPTGenerationModule cannot generate with Distributed.pp_degree or ep_degree above 1, sharding_stage 3 or "
+    "sequence_parallel. Any checkpoint loads in any layout: use one process, dp_degree or mp_degree."
 )
 
 
@@ -67,7 +67,7 @@ class GPTGenerationModule(TextModule):
         sharded = axes.sharding_stage(self.configs) == 3
         if (
             sharded
-            or max(layout.pp_degree, layout.cp_degree, layout.ep_degree) > 1
+            or max(layout.pp_degree, layout.ep_degree) > 1
             or (layout.sequence_parallel and layout.mp_degree > 1)
         ):
             raise ConfigError(_WHOLE_LAYERS)
