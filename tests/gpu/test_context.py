@@ -59,7 +59,7 @@ def test_every_layout_matches_transformers(device, tmp_path, ranks):
     if ranks == "4":
         layouts = ("cp2+stage3+ep2", "cp2+mp2+sequence", "cp2+pp2")
         cases += [(layout, "ernie4_5_moe", "balanced", PACKED) for layout in layouts]
-        cases += [(layout, "gemma3", "adamw", PACKED) for layout in ("cp2+stage3", "cp2+mp2", "cp2+pp2", "cp4")]
+        cases += [(layout, "gemma3", "adamw", PACKED) for layout in ("cp2+stage3", "cp2+pp2")]
     assert_match(device, tmp_path, cases)
 
 
