@@ -12,7 +12,7 @@ import paddle.distributed as dist
 
 from ppfleetx import device
 from ppfleetx import paddle_private as private
-from ppfleetx.distributed import topology
+from ppfleetx.distributed import half_weights, topology
 from ppfleetx.distributed.slices import LocalTensor, Shape, Slicing
 
 HALF = (paddle.float16, paddle.bfloat16)
@@ -83,8 +83,7 @@ def _widened(values: Values) -> Values:
     """A half-precision weight that came with more bits keeps them as `unrounded`."""
     if isinstance(values, np.ndarray) or values.dtype not in HALF:
         return values
-    unrounded = getattr(values, "unrounded", None)
-    return values.detach().astype("float32") if unrounded is None else unrounded
+    return half_weights.with_all_bits(values)
 
 
 def _dtype(values: Values) -> np.dtype:

@@ -57,7 +57,10 @@ def share(tensor: paddle.Tensor, source: paddle.Tensor) -> None:
 
 
 def accept_float32(weight: paddle.Tensor, write: Callable[[paddle.Tensor, paddle.Tensor], None]) -> None:
-    """Have `set_value`, and so `set_state_dict`, call `write(weight, values)`. Paddle's own refuses another type."""
+    """Have `set_value`, `set_state_dict` and `copy_` call `write(weight, values)`.
+
+    Paddle's own refuse another type, and its `copy_` leaves no trace by which a master could follow.
+    """
     reference = weakref.ref(weight)
 
     def set_value(values: Any) -> None:
@@ -68,7 +71,11 @@ def accept_float32(weight: paddle.Tensor, write: Callable[[paddle.Tensor, paddle
         write(weight, device.to_tensor(widened(values).numpy() if is_tensor else values, "float32"))
         ops.weights_changed()
 
-    weight.set_value = set_value  # type: ignore[method-assign, assignment, unused-ignore]
+    def copy_(values: paddle.Tensor, *_: Any, **__: Any) -> Any:
+        set_value(values)
+        return reference()
+
+    vars(weight).update(set_value=set_value, copy_=copy_)
 
 
 # A frozen weight needs no master. If rounding loses bits, its float32 values wait on the host as `unrounded`.
@@ -93,13 +100,17 @@ def is_narrowed(weight: paddle.Tensor) -> bool:
 
 
 def widen(weight: paddle.Tensor) -> None:
-    share(weight, _float32(weight))
-    del weight.unrounded, weight.set_value
+    share(weight, with_all_bits(weight))
+    del weight.unrounded, weight.set_value, weight.copy_
 
 
-def _float32(weight: paddle.Tensor) -> paddle.Tensor:
-    values = getattr(weight, "unrounded", None)
-    return converted(weight, paddle.float32) if values is None else device.to_tensor(values)
+def with_all_bits(weight: paddle.Tensor) -> paddle.Tensor:
+    """In float32. What a script has since changed in place has no other bits than its own."""
+    now = converted(weight, paddle.float32)
+    if (values := getattr(weight, "unrounded", None)) is None:
+        return now
+    before = device.to_tensor(values)
+    return paddle.where(converted(converted(before, weight.dtype), paddle.float32) == now, before, now)
 
 
 @contextlib.contextmanager
@@ -118,4 +129,4 @@ def widen_state_dict(state_dict: dict[str, Any]) -> None:
         if tensor.dtype in HALF_TYPES.values() and private.has_memory(tensor):
             if not is_narrowed(tensor):
                 notice("state_dict() has weights rounded to half precision. learner.whole_weights() has the masters.")
-            state_dict[name] = _float32(tensor)
+            state_dict[name] = with_all_bits(tensor)

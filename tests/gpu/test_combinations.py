@@ -95,6 +95,24 @@ def check_writing_half_weights(folder, layout):
     fitted(Following, model, Samples(16), configured(folder, layout, 2, mix_precision=BFLOAT16), callbacks=[Follow()])
 
 
+class Overwrite(Callback):
+    def on_step_end(self, engine, step):
+        query, key = engine.module.model
+        with paddle.no_grad():
+            query[0].weight.copy_(paddle.full([6, 12], 0.25).astype(query[0].weight.dtype), False)
+            key[0].weight[:1] = 0.25
+
+
+def check_writing_half_weights_in_place(folder, layout):
+    model = nn.LayerList([mlp(4), mlp(4, 1)])
+    model[1][0].weight.trainable = False
+    expected = arrays(model)
+    expected["0.0.weight"][:] = expected["1.0.weight"][:1] = 0.25
+    config = configured(folder, layout.replace("stage3", "stage1"), 2, mix_precision=BFLOAT16)
+    engine = fitted(Following, model, Samples(16), config, rate=0.0, callbacks=[Overwrite()])
+    assert_close(engine.learner.whole_weights(), expected, atol=0)
+
+
 class Looking(Holder):
     def training_step(self, batch):
         return F.cross_entropy(self.model((8 * batch[0][:, 0].abs()).astype("int64") % 40), batch[2])
