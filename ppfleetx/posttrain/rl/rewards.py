@@ -15,6 +15,7 @@ from ppfleetx.config import Config
 from ppfleetx.config.schema.posttrain import RewardKeys
 from ppfleetx.core import Learner
 from ppfleetx.data.text.tokenizer import Tokenizer
+from ppfleetx.distributed import topology
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.distributed.topology import all_or_none
