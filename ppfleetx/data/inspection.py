@@ -59,7 +59,7 @@ def _sequences(sample: Any) -> Sequences:
     if isinstance(sample, Example):
         sides = {"": sample.student} if sample.student is sample.teacher else sample._asdict()
         return {name: (side.token_ids, side.response) for name, side in sides.items()}
-    if isinstance(sample, Mapping) and np.ndim(sample.get("input_ids")) == 1:  # An encoder's.
+    if isinstance(sample, Mapping) and np.ndim(sample.get("input_ids", 0)) == 1:  # An encoder's.
         ids, chosen = np.asarray(sample["input_ids"]), sample.get("label_positions")
         return {"": (ids, None if chosen is None else np.isin(np.arange(len(ids)), chosen))}
     if hasattr(sample, "_asdict") and all(isinstance(part, list | tuple) for part in sample):  # A preference pair.

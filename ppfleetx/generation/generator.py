@@ -115,14 +115,16 @@ class Generator:
             self._require_tokenizer("look for a stop string")
         room = self.max_positions - len(ids) + 1  # The last new token is not run, so it needs no position.
         end_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.eos_ids)}
-        tokenizer = self.tokenizer
+        tokenizer, text = self.tokenizer, None
+        if tokenizer is not None:
+            text = TextStream(tokenizer.decode, ids, sampling.stop, tokenizer.special_tokens)
         return Completion(
             ids,
             sampling,
             limit=room if sampling.max_new_tokens is None else min(room, sampling.max_new_tokens),
             end_ids=end_ids,
             sampler=Sampler(sampling, stream, ids, end_ids, self.vocab_size),
-            text=tokenizer and TextStream(tokenizer.decode, ids, sampling.stop, tokenizer.special_tokens),
+            text=text,
         )
 
     def new_batch(self) -> Batch:

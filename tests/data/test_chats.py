@@ -222,6 +222,16 @@ def test_further_forms_and_those_that_keep_their_meaning():
         assert shown({"text": "xy", **other}) == "x⟦y<|shut|>⟧"
 
 
+def test_a_system_column_is_the_first_turn_or_is_said_to_be_unread(notices):
+    row, tokenizer = {"system": "Be brief.", "prompt": "Tide?", "response": "High."}, chatting()
+    assert shown(row, chat=True) == shown({"messages": [SYSTEM, ASK, ANSWER]})
+    (mapped,) = PromptDataset([row], True, tokenizer, columns={"system": "system"})
+    assert mapped.messages == [SYSTEM, ASK] and not notices
+    assert PromptDataset([row], True, tokenizer)[0].messages == [ASK] and shown(row) == "Tide?⟦High.<|shut|>⟧"
+    assert ['"system" is not read' in notice for notice in notices] == [True, True]
+    assert PromptDataset([row | {"tools": "a field of the reward's"}], tokenizer=tokenizer)[0].messages is None
+
+
 def test_the_same_chats_give_the_same_samples_in_every_format(tmp_path, write_rows):
     other = turn("assistant", "", tool_calls=call({"day": 7}))
     rows = [{"messages": CHAT, "tools": [{"name": "tide"}]}, {"messages": [ASK, other], "tools": None}]

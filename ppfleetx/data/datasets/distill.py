@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppfleetx.data.datasets.collate import pure
-from ppfleetx.data.datasets.prompts import PROMPT_FIELDS, PROMPT_FORMS, Prompt, encode_prompt, refuse_two_forms
+from ppfleetx.data.datasets.prompts import PROMPT_FIELDS, PROMPT_FORMS, Prompt, encode_prompt, fields_to_read
 from ppfleetx.data.formats.jsonl import PathLike, check_text
 from ppfleetx.data.formats.rows import Row, Rows, Source, blamed_on
 from ppfleetx.data.text.chat import chat_of, instruction_of, template_variables
@@ -67,8 +67,9 @@ class DistillDataset:
         self.examples, warnings = [], RowWarnings()
         for row in Rows(path, PROMPT_FORMS, _FIELDS, **reading):
             with blamed_on(row.place):
-                refuse_two_forms(row.fields, row.form, reading.get("columns"))
-                self.examples.append(self._example(row, warnings.about(row.place)))
+                warn = warnings.about(row.place)
+                fields = fields_to_read(row.fields, row.form, chat, reading.get("columns"), warn)
+                self.examples.append(self._example(self._in_our_form(fields, row.form[0]), row, warn))
         warnings.report(len(self))
 
     def __len__(self) -> int:
@@ -96,8 +97,7 @@ class DistillDataset:
                     f"{prompt.place}: the row needs {needed} positions, but the {side} has {max_positions}. Shorten it."
                 )
 
-    def _example(self, row: Row, warn: Warn) -> Example:
-        side = self._in_our_form(row)
+    def _example(self, side: dict[str, Any], row: Row, warn: Warn) -> Example:
         student = self._read(side, row, warn)
         privileged = _teachers_row(side)
         if privileged is None:
@@ -109,9 +109,8 @@ class DistillDataset:
         _check_aligned(student, teacher)
         return Example(student, teacher)
 
-    def _in_our_form(self, row: Row) -> dict[str, Any]:
+    def _in_our_form(self, fields: dict[str, Any], name: str) -> dict[str, Any]:
         """With just one of `input_ids`, `messages`, and `prompt` as plain text."""
-        (name,), fields = row.form, row.fields
         side = {key: value for key, value in fields.items() if key == name or (key,) not in PROMPT_FORMS}
         if name == "input_ids":
             return side
@@ -141,8 +140,8 @@ class DistillDataset:
             response[0] = False  # Nothing predicts the first token.
             if "input_ids" in side:
                 asked = {"input_ids": ids[: response.argmax() or max(len(ids) - 1, 1)].tolist()}
-        variables = template_variables(row.fields, self._variables)
-        token_ids, chat = encode_prompt(asked, self.tokenizer, variables=variables, warn=warn)
+        token_ids, chat = encode_prompt(asked, self.tokenizer, variables=self._variables, warn=warn)
+        variables = template_variables(row.fields, self._variables) if chat else {}
         prompt = Prompt(token_ids, row.fields, row.place, chat, variables)
         return EncodedRow(prompt, ids if answered else np.array(prompt.token_ids, np.int32), response)
 

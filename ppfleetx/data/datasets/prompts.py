@@ -49,9 +49,10 @@ class PromptDataset:
         self._prompts, warnings = [], RowWarnings()
         for place, form, row in Rows(path, PROMPT_FORMS, PROMPT_FIELDS, **reading):
             with blamed_on(place):
-                refuse_two_forms(row, form, reading.get("columns"))
-                variables = template_variables(row, chat_template_kwargs)
-                ids, messages = encode_prompt(row, self.tokenizer, chat, form, variables, warnings.about(place))
+                warn = warnings.about(place)
+                fields = fields_to_read(row, form, chat, reading.get("columns"), warn)
+                ids, messages = encode_prompt(fields, self.tokenizer, chat, form, chat_template_kwargs, warn)
+                variables = template_variables(row, chat_template_kwargs) if messages else {}
             self._prompts.append(Prompt(ids, row, place, messages, variables))
         warnings.report(len(self))
 
@@ -87,10 +88,16 @@ def prompt_form(row: Mapping[str, Any]) -> str:
     return forms[0]
 
 
-def refuse_two_forms(row: Mapping[str, Any], form: Form, columns: Mapping[str, str] | None) -> None:
-    """Unless `columns` has chosen one."""
+def fields_to_read(
+    row: dict[str, Any], form: Form, chat: bool, columns: Mapping[str, str] | None, warn: Warn
+) -> dict[str, Any]:
+    """A row may have any fields for its reward. So only `columns` chooses among forms, or names a system message."""
     if form[0] in _FORMS and form[0] not in (columns or {}):
         prompt_form(row)
+    if chat and form == ("prompt",) and row.get("system") and "system" not in (columns or {}):
+        warn('"system" is not read: to make it the system message, set `columns: {system: system}`')
+        return {name: value for name, value in row.items() if name != "system"}
+    return row
 
 
 def encode_prompt(
@@ -109,7 +116,7 @@ def encode_prompt(
     elif tokenizer is None:
         raise DataError("a row of text needs a tokenizer. Set Model.tokenizer.")
     elif name == "prompt" and not chat and not isinstance(row["prompt"], list):
-        if variables and variables.keys() - {"tools"}:
+        if variables:
             warn("chat_template_kwargs has no effect, as a prompt is plain text without `chat: true`")
         ids = tokenizer.encode(check_text(row["prompt"], "prompt"))
     elif name == "instruction" and not (chat or tokenizer.chat_template or row.get("system") or row.get("history")):

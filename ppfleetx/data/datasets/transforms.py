@@ -230,8 +230,8 @@ def normalization(transforms: Sequence[Transform]) -> dict[str, Any] | None:
         if isinstance(transform, NormalizeImage):
             factor, offset = factor * transform._factor, offset * transform._factor + transform._offset
     channels = 1 if getattr(transforms[0], "_grayscale", False) else 3
-    std = 1 / (255 * factor)
-    mean, std = ([float(f"{one:.6g}") for one in np.resize(values, channels)] for values in (offset * std, std))
+    figures = (np.resize(values / (255 * factor), channels) for values in (offset, 1))
+    mean, std = ([float(f"{one:.6g}") for one in values] for values in figures)
     return {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True, "image_mean": mean, "image_std": std}
 
 

@@ -139,7 +139,7 @@ def _records(
             numbers.append(number)
             yield line + "\n"
 
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     try:
         for cells in csv.reader(texts(), delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True):
             if any(cell.strip() for cell in cells):

@@ -73,11 +73,10 @@ def chat_of(row: Mapping[str, Any], form: tuple[str, ...]) -> list[dict[str, Any
     if first == "messages":
         return check_messages(row[first])
     if first == "prompt":
-        messages = [
-            {**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in _turns(row, first, "user")
-        ]
-        return messages + [turn for name in answer for turn in _turns(row, name, "assistant")]
-    if first == "instruction":
+        given = _turns(row, first, "user")
+        messages = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in given]
+        messages += [turn for name in answer for turn in _turns(row, name, "assistant")]
+    elif first == "instruction":
         history = row.get("history") or []
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise DataError(f'"history" must be a list of [instruction, output] pairs, not {describe(history)}.')

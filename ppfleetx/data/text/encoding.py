@@ -102,6 +102,10 @@ class RowEncoder:
             prompt = instruction_of(row) + "\n"
         if self._variables:
             warn("chat_template_kwargs has no effect, as a prompt and a response are plain text without `chat: true`")
+        if row.get("system"):
+            warn('"system" is not read, as a prompt and a response are plain text without `chat: true`')
+        if not response:
+            warn("the response is empty, so the model is taught to say nothing")
         # The prompt is tokenized alone, as it will be when the model is asked.
         if (tokenizer := self._get_tokenizer()).adds_space:
             return Draft([prompt], lambda given: self._answered(given.ids, tokenizer.encode_after(prompt, response)))
@@ -130,6 +134,8 @@ class RowEncoder:
 
     def _chat(self, row: dict[str, Any], form: tuple[str, ...], warn: Warn) -> Draft:
         messages, variables = chat_of(row, form), template_variables(row, self._variables)
+        if row.get("system") and messages[0]["role"] != "system":
+            warn('"system" is not read beside "messages": make it the first message')
         text, spans = render_with_spans(self._get_tokenizer(), messages, warn, **variables)
 
         def finish(encoding: Any) -> Encoded:

@@ -147,7 +147,7 @@ class Tokenizer:
         return self._templates.get("default")
 
     @functools.cached_property
-    def _templates(self) -> dict[str, str]:
+    def _templates(self) -> dict[Any, Any]:
         template = self._settings.get("chat_template")
         if isinstance(template, list):
             return {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}

@@ -149,7 +149,7 @@ def _read_vocabulary_and_merges(folder: Path) -> Loaded:
     if end and kind != "Roberta" and backend.token_to_id(end) not in backend.get_added_tokens_decoder():
         backend.add_special_tokens([end])
 
-    def with_id(key: str) -> tuple[str, int]:
+    def with_id(key: str) -> tuple[str, Any]:
         text = _token(settings.get(key) or END_OF_TEXT, True).content
         return text, backend.token_to_id(text)
 

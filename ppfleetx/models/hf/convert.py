@@ -62,9 +62,11 @@ def _ending_as_trained(files: Mapping[str, bytes], spec: LanguageSpec, tokenizer
     for name in files.keys() & {"config.json", "generation_config.json"}:
         settings = json.loads(files[name])
         known = token_ids(settings.get("eos_token_id"))
-        # With a generation_config.json, transformers does not read config.json's.
-        if set(ends) - set(known) and (name != "config.json" or "generation_config.json" not in files):
-            both = list(dict.fromkeys((*known, *ends)))
+        # Beside a generation_config.json, config.json need name only the main one.
+        is_second = name == "config.json" and "generation_config.json" in files
+        needed = [end for end in ends if not is_second or (tokenizer and end == tokenizer.eos_id)]
+        if set(needed) - set(known):
+            both = list(dict.fromkeys((*known, *needed)))
             settings["eos_token_id"] = both[0] if len(both) == 1 else both
             changed[name] = json.dumps(settings, indent=2, sort_keys=True).encode() + b"\n"
     return changed
