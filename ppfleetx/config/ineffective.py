@@ -154,6 +154,8 @@ def notice_shared_documents(data: AttrDict) -> None:
 def notice_held_out(data: AttrDict) -> None:
     """Each section has its own `held_out`, and they must agree for the rows to be held out and used."""
     datasets = {mode: value_at(data, f"{mode}.dataset") or {} for mode in MODES}
+    named = data.get("EvalSets") or {}
+    datasets |= {f"EvalSets.{name}": value_at(section, "dataset") or {} for name, section in named.items()}
     training = datasets.pop("Train")
     if "held_out" not in training:
         return

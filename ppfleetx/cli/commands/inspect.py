@@ -28,8 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = get_config(args.config, args.override, world_size=1, one_process=True)
-    modes = [mode for mode in MODES if config.Data.get(mode) and args.mode in (None, mode)]
-    if not modes:
+    sections = [(mode, None) for mode in MODES if config.Data.get(mode)]
+    sections += [("Eval", name) for name in config.Data.get("EvalSets") or ()]
+    if not (sections := [(mode, name) for mode, name in sections if args.mode in (None, mode)]):
         raise ConfigError(f"The config has no Data.{args.mode or 'Train'}, so there is nothing to inspect.")
     device.prepare_process()
     require_paddle()
@@ -39,14 +40,13 @@ def run(args: argparse.Namespace) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack a character.
-    for mode in modes:
-        loader = build_dataloader(config.Data, mode)
+    for mode, name in sections:
+        title = f"Data.{mode}" if name is None else f"Data.EvalSets.{name}"
+        loader = build_dataloader(config.Data, mode, name)
         assert loader is not None
         tokenizer = getattr(loader.dataset, "tokenizer", None)
         if not isinstance(tokenizer, Tokenizer):
             source = config.Model.get("tokenizer")
             tokenizer = Tokenizer.load_if_present(source) if source else None
-        for line in describe_dataset(
-            f"Data.{mode}", loader.dataset, tokenizer, args.index or args.samples, args.tokens
-        ):
+        for line in describe_dataset(title, loader.dataset, tokenizer, args.index or args.samples, args.tokens):
             log.report(line)
