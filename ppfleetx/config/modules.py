@@ -24,7 +24,7 @@ from ppfleetx.config.naming import OWN_CODE_HINT, is_users_own, load_named
 from ppfleetx.config.schema import Config
 from ppfleetx.config.schema.encoders import MaskedLMKeys, SequenceClassificationKeys
 from ppfleetx.config.schema.model import ClassifierKeys, LanguageKeys, ModelKeys, OwnModelKeys
-from ppfleetx.config.schema.posttrain import DistillKeys, GRPOKeys, PPOKeys
+from ppfleetx.config.schema.posttrain import DistillKeys, DPOKeys, GRPOKeys, PPOKeys, RewardModelKeys
 from ppfleetx.errors import ConfigError, nearest, suggestion
 
 Schema = type[BaseModel]
@@ -48,6 +48,8 @@ MODULES = {
     "ErnieSeqClsModule": BuiltIn("models.tasks.sequence_classification", SequenceClassificationKeys),
     "GPTFinetuneModule": BuiltIn("models.tasks.sequence_classification", SequenceClassificationKeys),
     "DistillModule": BuiltIn("posttrain.distill", DistillKeys),
+    "DPOModule": BuiltIn("posttrain.preference", DPOKeys),
+    "RewardModule": BuiltIn("posttrain.preference", RewardModelKeys),
     "GRPOModule": BuiltIn("posttrain.rl", GRPOKeys),
     "PPOModule": BuiltIn("posttrain.rl", PPOKeys),
 }

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ppfleetx.data.datasets.jsonl import JsonlDataset as JsonlDataset
     from ppfleetx.data.datasets.masked import ErnieDataset as ErnieDataset
     from ppfleetx.data.datasets.masked import MaskedLMDataset as MaskedLMDataset
+    from ppfleetx.data.datasets.preference import PreferenceDataset as PreferenceDataset
     from ppfleetx.data.datasets.prompts import PromptDataset as PromptDataset
     from ppfleetx.data.loading.language_batch import LanguageBatch as LanguageBatch
     from ppfleetx.data.loading.loader import Loader as Loader
@@ -39,6 +40,7 @@ _HOMES = {
     "ErnieDataset": "datasets.masked",
     "MaskedLMDataset": "datasets.masked",
     "Loader": "loading.loader",
+    "PreferenceDataset": "datasets.preference",
     "PromptDataset": "datasets.prompts",
     "Tokenizer": "text.tokenizer",
     "build_dataloader": "build",

@@ -101,7 +101,9 @@ def role_keys(config: Config, role: str, start_from: str | None = None) -> dict[
     if source := start_from or (settings.weights_only and settings.ckpt_dir):
         start["pretrained"] = source
     elif config.Model.get("adapter"):
-        start |= {"adapter": config.Model.adapter, "merge_adapter": True}
+        # A frozen model keeps the form of the one in training, and so rounds as that does.
+        merges = role == "critic" or bool(config.Model.get("merge_adapter"))
+        start |= {"adapter": config.Model.adapter, "merge_adapter": merges}
     return start | _DROPOUT | own
 
 

@@ -9,7 +9,7 @@ from tests.support.on_device import every_device, on_device, run_on
 from tests.support.rewards import rl_config
 from tests.support.runs import FIXTURES, tiny_config, train
 
-LAYOUTS = ["dp2", "mp2", "mp2+sequence", "pp2", "pp2+interleaved", "stage1", "stage2", "stage3"]
+LAYOUTS = ["dp2", "mp2", "mp2+sequence", "pp2", "pp2+interleaved", "stage1", "stage2", "stage3", "cp2"]
 MODELS = {
     # The tokens are all the first tensor-parallel rank's, and tied to the output layer.
     "gpt2": {"lora": {"rank": 2, "targets": ["k", "o", "up"], "trainable_tokens": [69, 10]}},

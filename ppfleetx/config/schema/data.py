@@ -59,6 +59,13 @@ class PromptDatasetKeys(ChatRowsKeys):
     name: str = "PromptDataset"
 
 
+class PreferenceDatasetKeys(ChatRowsKeys):
+    """A prompt with a chosen and a rejected answer, for `DPOModule` and `RewardModule`."""
+
+    name: str = "PreferenceDataset"
+    max_seq_len: int = Field(1024, ge=2, description="A prompt with its answer is cut to this many tokens.")
+
+
 class DistillDatasetKeys(ChatRowsKeys):
     """Prompts for `DistillModule`. Each may have a response, and a privileged prompt for the teacher."""
 
@@ -245,6 +252,7 @@ class LoaderKeys(Section):
 DATASETS: dict[str, type[BaseModel]] = {
     "JsonlDataset": JsonlDatasetKeys,
     "PromptDataset": PromptDatasetKeys,
+    "PreferenceDataset": PreferenceDatasetKeys,
     "DistillDataset": DistillDatasetKeys,
     "GPTDataset": GPTDatasetKeys,
     "MaskedLMDataset": MaskedLMDatasetKeys,

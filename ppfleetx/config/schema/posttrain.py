@@ -170,7 +170,7 @@ class RewardKeys(Section):
     concurrency: PositiveInt = 64
     """Calls of `async` functions in flight from each rank."""
     pretrained: str | None = None
-    """A Hugging Face folder or hub name of a `ForSequenceClassification` model with one label."""
+    """A run of `RewardModule`, or the folder or hub name of a `ForSequenceClassification` model with one label."""
     model_weight: float = 1.0
     """The factor of that model's score in the sum."""
     server: RewardServerKeys | None = None
@@ -295,3 +295,23 @@ class DistillKeys(LanguageKeys):
         if self.rollout.ahead:
             raise ValueError("cannot sample ahead, which is for GRPO and PPO. Turn rollout.ahead off")
         return self
+
+
+class DPOKeys(LanguageKeys):
+    """Direct preference optimisation on a `PreferenceDataset`. Dropout is off unless it is written."""
+
+    beta: PositiveFloat = 0.1
+    """Scales the margin. A higher value keeps the model nearer its reference. SimPO needs about 2 or more."""
+    loss_type: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
+    """DPO's own loss, IPO's square, or SimPO's, which has no reference."""
+    simpo_gamma: NonNegativeFloat = 0.5
+    """The margin that SimPO aims for."""
+    reference: LanguageKeys | None = None
+    """The frozen model, with the keys of `Model`. By default the model that the run started from."""
+
+
+class RewardModelKeys(LanguageKeys):
+    """A reward model, trained on a `PreferenceDataset`. Dropout is off unless it is written."""
+
+    center_rewards_coefficient: NonNegativeFloat = 0.0
+    """The weight of the square of a pair's summed rewards, which keeps rewards near 0."""

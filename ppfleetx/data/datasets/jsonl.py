@@ -70,18 +70,7 @@ class JsonlDataset:
         return pack(batch, self.max_seq_len) if self.packing else gpt_collate_fn(batch)
 
     def check_fits(self, vocab_size: int, max_positions: int | None) -> None:
-        summary = self.summary
-        if summary.largest_id >= vocab_size:
-            raise DataError(
-                f"{summary.largest_id_row}: token {summary.largest_id} is beyond the model's "
-                f"vocabulary of {vocab_size}. Use the model's own tokenizer, or raise Model.vocab_size."
-            )
-        if max_positions is not None and summary.longest > max_positions:
-            raise DataError(
-                f"{summary.longest_row}: the row has {summary.longest} tokens, but the model has "
-                f"{max_positions} positions. Set max_seq_len to {max_positions} to cut such rows, "
-                "or raise Model.max_position_embeddings."
-            )
+        self.summary.check_fits(vocab_size, max_positions)
 
     def _needed_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

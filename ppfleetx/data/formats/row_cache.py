@@ -53,6 +53,19 @@ class Summary:
     largest_id_row: str = ""
     warnings: RowWarnings = field(default_factory=RowWarnings)
 
+    def check_fits(self, vocab_size: int, max_positions: int | None) -> None:
+        if self.largest_id >= vocab_size:
+            raise DataError(
+                f"{self.largest_id_row}: token {self.largest_id} is beyond the model's "
+                f"vocabulary of {vocab_size}. Use the model's own tokenizer, or raise Model.vocab_size."
+            )
+        if max_positions is not None and self.longest > max_positions:
+            raise DataError(
+                f"{self.longest_row}: the row has {self.longest} tokens, but the model has "
+                f"{max_positions} positions. Set max_seq_len to {max_positions} to cut such rows, "
+                "or raise Model.max_position_embeddings."
+            )
+
 
 class RowStore:
     def __init__(self, file: IO[bytes]) -> None:
@@ -194,7 +207,7 @@ def _encoded_rows(rows: Rows, encoder: RowEncoder, warnings: RowWarnings) -> Ite
     for place, form, row in rows:
         with blamed_on(place):
             drafts.append(encoder.check(row, form, warnings.about(place)))
-        places.append(place)
+        places += [place] * encoder.sequences_per_row
         characters += sum(map(len, drafts[-1].texts))
         if len(drafts) == _ROWS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
             yield from zip(places, encoder.finish(drafts), strict=True)

@@ -71,6 +71,9 @@ class RowWarnings:
 
 
 class RowEncoder:
+    sequences_per_row = 1
+    """How many `finish` gives for each draft."""
+
     def __init__(
         self,
         get_tokenizer: Callable[[], Tokenizer],

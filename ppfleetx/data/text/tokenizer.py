@@ -35,6 +35,7 @@ class Tokenizer:
         self.eos_token = self._special_text("eos_token")
         self.eos_id = self._special_id("eos_token")
         self.bos_id = self._special_id("bos_token")
+        self.pad_id = self._special_id("pad_token")
         self.vocab_size: int = backend.get_vocab_size()
 
     @classmethod

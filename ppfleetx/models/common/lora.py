@@ -104,23 +104,22 @@ class TokenRows(nn.Layer):
             return frozen
         with ops.autocast("float32"):
             frozen = ops.to_float32(frozen)
-            return self._in_matrix(frozen, shard) if ids is None else self._in_vectors(frozen, ids)
+            return self._in_matrix(frozen, shard) if ids is None else self._in_vectors(frozen, ids, self.weight)
 
-    def _in_vectors(self, vectors: paddle.Tensor, ids: paddle.Tensor) -> paddle.Tensor:
+    def _in_vectors(self, vectors: paddle.Tensor, ids: paddle.Tensor, rows: paddle.Tensor) -> paddle.Tensor:
         slots = paddle.gather(self._slots, ids.flatten())
-        own = paddle.gather(self.weight, slots.clip(min=0)).reshape(vectors.shape)
+        own = paddle.gather(rows, slots.clip(min=0)).reshape(vectors.shape)
         return paddle.where((slots >= 0).reshape([*ids.shape, 1]), own, vectors)
 
     def _in_matrix(self, matrix: paddle.Tensor, shard: VocabularyShard | None) -> paddle.Tensor:
         if shard is None:
             return paddle.scatter(matrix, device.to_tensor(self.ids), self.weight)
-        # Each rank finds the gradient of its own tokens' rows, and one that has none must still join the sum.
-        rows = private.mp_identity(self.weight, group=shard.group)
-        mine = np.flatnonzero((self.ids >= shard.start) & (self.ids < shard.start + shard.rows))
-        if not len(mine):
-            return paddle.scatter(matrix, device.to_tensor([0], "int64"), matrix[:1] + 0 * rows[:1])
-        places = device.to_tensor(self.ids[mine] - shard.start)
-        return paddle.scatter(matrix, places, paddle.gather(rows, device.to_tensor(mine)))
+        # Each rank finds the gradient of its own tokens' rows. All must build the same graph, or their backward
+        # passes would sum in different orders, so each also passes its first row through, whoever's it is.
+        own = self.ids[(self.ids > shard.start) & (self.ids < shard.start + shard.rows)]
+        ids = device.to_tensor(np.append(shard.start, own))
+        places, rows = ids - shard.start, private.mp_identity(self.weight, group=shard.group)
+        return paddle.scatter(matrix, places, self._in_vectors(paddle.gather(matrix, places), ids, rows))
 
     @functools.cached_property
     def _slots(self) -> paddle.Tensor:

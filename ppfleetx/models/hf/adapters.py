@@ -197,7 +197,7 @@ def peft_files(source: str) -> tuple[dict[str, bytes], dict[str, np.ndarray]]:
     if checkpoint is None or settings is None:
         raise CheckpointError(f"{source} is no run that trained with LoRA, so it has no adapter. Use --to hf.")
     model = Pretrained(checkpoint.path)
-    spec = spec_of(model, LanguageSpec)
+    spec = base_model.decoder_of(model.spec, source)
     keys = checkpoint.config.get("Model") or {}
     record = checkpoint.meta().get("base") or {"source": keys.get("pretrained"), "revision": None}
     if not record["source"]:
@@ -210,8 +210,11 @@ def peft_files(source: str) -> tuple[dict[str, bytes], dict[str, np.ndarray]]:
     except UserError as error:
         notice(f"The adapter is written without a check that {record['source']} has its frozen weights. ({error})")
     else:
-        _check_same_base(saved, spec, base, weights, source)
-        ids |= set(range(spec_of(base, LanguageSpec).vocab_size, spec.vocab_size))  # PEFT's would be random.
+        trained = base_model.decoder_of(base.spec, base.source)
+        # A reward model has no output layer, tied or not.
+        tied = spec.tie_word_embeddings if spec is model.spec else trained.tie_word_embeddings
+        _check_same_base(saved, dataclasses.replace(spec, tie_word_embeddings=tied), base, weights, source)
+        ids |= set(range(trained.vocab_size, spec.vocab_size))  # PEFT's would be random.
         record = record if record["revision"] else base_model.identify(base)
         if is_checkpoint(base.folder):
             notice(f"PEFT cannot load the adapter's base, {base.folder}. Convert that with --to hf.")
@@ -225,7 +228,9 @@ def peft_files(source: str) -> tuple[dict[str, bytes], dict[str, np.ndarray]]:
 def _check_same_base(
     saved: TensorSource, spec: LanguageSpec, base: Pretrained, weights: TensorSource, run: str
 ) -> None:
-    theirs = dataclasses.replace(spec_of(base, LanguageSpec), vocab_size=spec.vocab_size).architecture()
+    theirs = dataclasses.replace(
+        base_model.decoder_of(base.spec, base.source), vocab_size=spec.vocab_size
+    ).architecture()
     other = next((f"Model.{key}" for key, value in spec.architecture().items() if value != theirs.get(key)), None)
     if other is None:
         fitted = base_model.fit_base(weights, base, spec)

@@ -18,9 +18,10 @@ from ppfleetx.distributed.slices import Box, TensorSource
 from ppfleetx.distributed.topology import Axis
 from ppfleetx.errors import CheckpointError, UserError
 from ppfleetx.log import logger
+from ppfleetx.models.common.classifier import ClassifierSpec
 from ppfleetx.models.common.lora import plain_name
 from ppfleetx.models.common.spec import LanguageSpec
-from ppfleetx.models.hf.pretrained import Pretrained, spec_of
+from ppfleetx.models.hf.pretrained import Pretrained
 from ppfleetx.models.hf.resizing import fit_language_weights
 from ppfleetx.models.hf.weight_names import Weights
 from ppfleetx.models.registry import Family
@@ -63,7 +64,7 @@ def whole_weights(
 ) -> TensorSource:
     """`saved`, with what was left out. `also` is a place to look first. With `world`, all its ranks call this."""
     record = checkpoint.meta(learner).get("base")
-    if record is None or not isinstance(spec, LanguageSpec):
+    if record is None:
         return saved
     faults = []
     for source, revision in _places(checkpoint, record, also):
@@ -76,7 +77,7 @@ def whole_weights(
         parts = [(digests, fault)] if world is None else world.gather((digests, fault))
         fault = next((fault for _, fault in parts if fault), None)
         if fault is None and _checksum([digests for digests, _ in parts]) == record["checksum"]:
-            fitted, whole = fit_base(weights, base, spec), Weights()
+            fitted, whole = fit_base(weights, base, decoder_of(spec, checkpoint.path)), Weights()
             for name in record["weights"]:
                 if plain_name(name) in fitted.shapes():  # Otherwise it is another model, as loading will say.
                     whole.take(name, fitted, plain_name(name))
@@ -98,9 +99,16 @@ def open_revision(source: str, revision: str | None) -> Pretrained:
 
 def fit_base(weights: TensorSource, base: Pretrained, spec: LanguageSpec) -> TensorSource:
     """The base's weights at the sizes of a model that started from it."""
-    trained = spec_of(base, LanguageSpec)
+    trained = decoder_of(base.spec, base.source)
     tied = spec.tie_word_embeddings and trained.tie_word_embeddings
     return fit_language_weights(weights, trained, dataclasses.replace(spec, tie_word_embeddings=tied))
+
+
+def decoder_of(spec: Family, source: object) -> LanguageSpec:
+    """A reward model counts as its decoder."""
+    if not isinstance(decoder := spec.decoder if isinstance(spec, ClassifierSpec) else spec, LanguageSpec):
+        raise CheckpointError(f"{source} is {spec.kind}, and an adapter needs a language model.")
+    return decoder
 
 
 def row_blocks(shape: tuple[int, ...]) -> Iterator[Box]:

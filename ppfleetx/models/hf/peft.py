@@ -215,6 +215,9 @@ def as_peft(
         "bias": "none",
         "inference_mode": True,
     }
+    if "score.weight" in saved.shapes():  # A reward model's.
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+        tensors["score.weight"] = _whole(saved, "score.weight").T
     if tokens:
         config["trainable_token_indices"] = tokens if len(tokens) > 1 else list(ids)
     return config, {_PREFIX + name: np.ascontiguousarray(array, np.float32) for name, array in tensors.items()}

@@ -22,6 +22,7 @@ from ppfleetx.config.schema.model import LanguageKeys, LoraKeys
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.pretrained import weights_by_name
 from ppfleetx.core.types import Loss
+from ppfleetx.data.datasets.preference import PreferenceDataset
 from ppfleetx.data.formats.corpus import corpus_tokenizer
 from ppfleetx.data.loading.language_batch import CheckedBatch, read_batch
 from ppfleetx.data.text.tokenizer import Tokenizer
@@ -72,13 +73,13 @@ class CausalLMModule(BasicModule):
     _lora: LoraKeys | None = None
     _loaded_record: dict[str, Any] | None = None
     _inherits_dropout: ClassVar[bool] = True
+    _takes_pairs: ClassVar[bool] = False
     _learns_added_tokens: ClassVar[bool] = True
     _last: tuple[Any, CheckedBatch, Context] | None = None
 
     def get_model(self) -> CausalLM:
         self._keys = keys = written((self.configs or {}).get("Model"))
-        found = find_pretrained(self.configs or {}, described=bool(SIZE_KEYS & keys.keys()))
-        self._pretrained = adapters.with_adapter(found, self.configs or {})
+        self._pretrained = adapters.with_adapter(self._find_pretrained(), self.configs or {})
         base = None if self._pretrained is None else spec_of(self._pretrained, LanguageSpec)
         self.tokenizer = self._find_tokenizer()
         if base is None and "vocab_size" not in keys:
@@ -96,10 +97,18 @@ class CausalLMModule(BasicModule):
             notice(f"Model.z_loss_coef applies only to CausalLMModule's loss, and {type(self).__name__} has its own.")
         return model
 
+    def _find_pretrained(self) -> Pretrained | None:
+        return find_pretrained(self.configs or {}, described=bool(SIZE_KEYS & self._keys.keys()))
+
     def _find_tokenizer(self) -> Tokenizer | None:
         return find_tokenizer(self.configs or {}, self._keys, self._pretrained)
 
     def check_dataset(self, dataset: Any) -> None:
+        if isinstance(dataset, PreferenceDataset) and not (self._takes_pairs or self._has_own_loss()):
+            raise ConfigError(
+                f"{type(self).__name__} would learn PreferenceDataset's rejected answers too. "
+                "Set Model.module to DPOModule or RewardModule."
+            )
         theirs = getattr(dataset, "tokenizer", None)
         if isinstance(theirs, Tokenizer):
             if self.tokenizer is None:
@@ -326,7 +335,7 @@ def _tokenizer_of_data(configs: Mapping[str, Any]) -> Tokenizer | None:
     dataset = written(written(written(configs.get("Data")).get("Train")).get("dataset"))
     if dataset.get("name") == "GPTDataset":
         return corpus_tokenizer(dataset["input_dir"])
-    if dataset.get("name") == "JsonlDataset" and "tokenizer" in dataset:
+    if dataset.get("name") in ("JsonlDataset", "PreferenceDataset") and "tokenizer" in dataset:
         return Tokenizer.load(dataset["tokenizer"])
     return None
 
