@@ -3,11 +3,11 @@
 import sys
 import warnings
 
-from ppfleetx import _moved
+from ppfleetx import _fleetx_paths, _moved
 
 __version__ = "0.1.0"
 
-sys.meta_path.insert(0, _moved.Finder())
+sys.meta_path[:0] = [_moved.Finder(), _fleetx_paths.Finder()]
 
 # Paddle warns on import about a compiler cache that only its own extension builder uses.
 warnings.filterwarnings("ignore", message="No ccache found")

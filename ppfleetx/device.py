@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ppfleetx import log
 from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
 
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 _THREADS_AT_IMPORT = os.environ.get("OMP_NUM_THREADS")
 _PADDLE_CAME_FIRST = "paddle" in sys.modules
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+_CUDA_FLAGS = ("FLAGS_enable_cublas_tensor_op_math", "FLAGS_gemm_use_half_precision_compute_type")
+"""PaddleFleetX's vision recipes set these, and other builds of Paddle do not know them."""
 
 
 @functools.cache
@@ -146,6 +150,9 @@ def select(name: str, flags: Mapping[str, Any] | None = None) -> str:
         choices = ", ".join(["auto", "cpu", *accelerators])
         raise ConfigError(f"Global.device is {name!r}, but {cause}. Set Global.device to one of: {choices}.")
     for key, value in (flags or {}).items():
+        if key in _CUDA_FLAGS and not paddle.is_compiled_with_cuda():
+            log.notice(f"Global.flags.{key} has no effect: the installed Paddle is built without CUDA.")
+            continue
         try:
             paddle.set_flags({key: value})
         except (ValueError, TypeError, RuntimeError) as error:

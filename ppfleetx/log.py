@@ -13,6 +13,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ppfleetx import _fleetx_paths
+
 logger = logging.getLogger("ppfleetx")
 _noticed: set[str] = set()
 
@@ -84,3 +86,6 @@ class _StandardErrorHandler(logging.Handler):
 logger.addHandler(_StandardErrorHandler())
 logger.setLevel(logging.INFO)
 logger.propagate = False
+
+
+_fleetx_paths.add_names(globals())

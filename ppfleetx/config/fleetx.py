@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any, Literal, get_args
+
+from pydantic import PositiveInt
 
 from ppfleetx import log
 from ppfleetx.config.axes import data_ranks
 from ppfleetx.config.degrees import ranks_in_words
 from ppfleetx.config.derived import set_derived, value_at
-from ppfleetx.config.messages import as_mapping
+from ppfleetx.config.messages import as_mapping, check
 from ppfleetx.config.modules import MODULES, has_own_module
 from ppfleetx.config.schema import Config
 from ppfleetx.config.schema.data import MODES, GlueTask
+from ppfleetx.config.schema.section import Section
 from ppfleetx.errors import ConfigError
 
 GPT2 = "openai-community/gpt2"
@@ -48,6 +51,9 @@ def translate(written: dict[str, Any]) -> None:
         for key in ("loss", "metric"):  # One for both modes.
             if isinstance(model.get(key), dict) and "name" in model[key]:
                 model[key] = {"train": model[key], "eval": dict(model[key])}
+    if name == "MoEModule":
+        name = model["module"] = "GPTModule"
+        _translate_experts(written, model)
     if isinstance(name, str) and name in MODULES:
         _refuse_compression(written)
         if written.pop("Tuning", None) is not None:
@@ -57,6 +63,36 @@ def translate(written: dict[str, Any]) -> None:
             _translate_loader(section, f"Data.{mode}")
             if isinstance(section.get("dataset"), dict):
                 _translate_dataset(section["dataset"], f"Data.{mode}.dataset", model)
+
+
+class _GateKeys(Section):
+    expert_mode: bool = True
+    gate: Literal["gshard", "switch", "naive"] = "gshard"
+    top_k: PositiveInt = 2
+    num_experts: PositiveInt = 1
+
+
+def _translate_experts(written: dict[str, Any], model: dict[str, Any]) -> None:
+    """A key of ours that is written too stands."""
+    gate = check(_GateKeys, model.pop("moe_configs", None), "Model.moe_configs")
+    weight = written["Engine"].pop("balance_loss_weight", None) if isinstance(written.get("Engine"), dict) else None
+    if model.get("name") == "MoE":
+        model["name"] = "GPT"
+    if value_at(written, "Optimizer.grad_clip.name") == "ClipGradForMOEByGlobalNorm":
+        written["Optimizer"]["grad_clip"]["name"] = "ClipGradByGlobalNorm"  # Ours counts every expert.
+    if not gate.expert_mode:
+        return
+    ours = {
+        "num_experts": gate.num_experts,
+        "num_experts_per_tok": 1 if gate.gate == "switch" else gate.top_k,
+        "norm_topk_prob": gate.gate != "switch" and gate.top_k > 1,  # One gate of 1 would leave the router untrained.
+        "router_aux_loss_coef": 0.0 if gate.gate == "naive" else weight or 0.0,
+    }
+    model.update({key: value for key, value in ours.items() if model.get(key) is None})
+    log.notice(
+        f"Model.moe_configs.gate: {gate.gate} runs as top-{model['num_experts_per_tok']} routing that drops no token. "
+        f"A layer has {model['num_experts']} experts in all, where PaddleFleetX has as many on each rank."
+    )
 
 
 def _refuse_compression(written: dict[str, Any]) -> None:

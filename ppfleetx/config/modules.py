@@ -80,7 +80,6 @@ REFUSED_MODULES: dict[str, str] = {
     "ImagenModule": f"Imagen is not implemented. {_OWN_MODULE}",
     "MOCOModule": f"MoCo is not implemented. {_OWN_MODULE}",
     "MOCOClsModule": f"MoCo is not implemented. {_OWN_MODULE}",
-    "MoEModule": f"Mixtures of experts are not implemented. {_OWN_MODULE}",
 }
 
 

@@ -149,7 +149,10 @@ class _Loader(yaml.SafeLoader):
                     if other.id != "mapping":
                         raise _Mistake(_line(key), "`<<` merges a mapping, or a list of mappings.")
                     pairs |= {name: pair for pair in other.value if (name := _scalar(pair[0])) not in pairs}
-            elif (first := pairs.setdefault(_scalar(key), (key, item))[0]) is not key:
+                continue
+            first, value = pairs.setdefault(_scalar(key), (key, item))
+            is_repeated = item.id == value.id == "scalar" and (item.value, item.style) == (value.value, value.style)
+            if first is not key and not is_repeated:
                 earlier = f" (first on line {_line(first)})" if self._name_lines else ""
                 raise _Mistake(_line(key), f"{key.value} is set twice{earlier}. Keep one.")
         node.value = list(pairs.values())

@@ -1,5 +1,6 @@
 """The module that a user writes, and the engine that runs it."""
 
+from ppfleetx import _fleetx_paths
 from ppfleetx.core.callbacks import Callback, Run, Step
 from ppfleetx.core.engine import BasicEngine, EagerEngine, InferenceEngine, TensorRTConfig
 from ppfleetx.core.learner import Learner
@@ -29,3 +30,6 @@ __all__ = [
     "Update",
     "split_stream",
 ]
+
+
+_fleetx_paths.add_names(globals())

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ppfleetx import _fleetx_paths
+
 if TYPE_CHECKING:
     from ppfleetx.data.build import build_dataloader as build_dataloader
     from ppfleetx.data.datasets.cifar import CIFAR10 as CIFAR10
@@ -51,5 +53,5 @@ __all__ = list(_HOMES)
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _fleetx_paths.names_of(__name__)(name)
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -14,6 +14,7 @@ from typing import Any
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
+from ppfleetx import _fleetx_paths
 from ppfleetx import paddle_private as private
 from ppfleetx.config import construct, load_named
 from ppfleetx.config.resolving import check_schedule
@@ -287,3 +288,6 @@ def use_rate(optimizer: Optimizer, rate: LRScheduler | float) -> None:
     else:
         private.learning_rate.set(optimizer, float(rate))  # `set_lr` refuses to replace a schedule.
         optimizer.set_lr(float(rate))
+
+
+_fleetx_paths.add_names(globals())

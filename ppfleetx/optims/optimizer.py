@@ -11,6 +11,7 @@ from paddle import nn
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
+from ppfleetx import _fleetx_paths
 from ppfleetx.config import Config, construct, load_named, resolve
 from ppfleetx.config.attrdict import plain
 from ppfleetx.config.derived import is_derived
@@ -99,3 +100,6 @@ def _apply_groups(groups: list[Mapping[str, Any]], model: nn.Layer) -> dict[str,
                 if group["weight_decay"] is not None:
                     decays[weight.name] = float(group["weight_decay"])
     return decays
+
+
+_fleetx_paths.add_names(globals())

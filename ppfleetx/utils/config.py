@@ -8,7 +8,9 @@ from ppfleetx.cli.arguments import add_config_arguments
 from ppfleetx.config import AttrDict, get_config
 from ppfleetx.config.loading import print_config
 
-__all__ = ["AttrDict", "get_config", "parse_args", "print_config"]
+__all__ = ["AttrDict", "get_auto_config", "get_config", "parse_args", "print_config"]
+
+get_auto_config = get_config
 
 
 def parse_args() -> argparse.Namespace:

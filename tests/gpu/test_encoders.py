@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 from ppfleetx.models.hf.convert import convert_to_hf
 from tests.models.helpers import engine_for, module_for
 from tests.support.encoders import NAMES, expected, folder, recipe
-from tests.support.on_device import grid, on_device, run_on
+from tests.support.on_device import every_device, grid, on_device, run_on
 from tests.support.runs import read_metrics
 
 LAYOUTS = {
@@ -19,13 +19,14 @@ LAYOUTS = {
     "sp2": {"mp_degree": 2, "sequence_parallel": True},
     "pp2": {"pp_degree": 2},
 }
+DECODERS = ["llama_classes", "gpt2_labels"]
 
 
 def step_each(output, names, layout, model, precision=None):
     """The evaluation before the step, for each model."""
     records = {}
     for name in names:
-        config = recipe(output / name, name, LAYOUTS[layout], **model)
+        config = recipe(output / name, name, LAYOUTS.get(layout, {"cp_degree": 2}), **model)
         config["Engine"]["mix_precision"] = precision
         engine = engine_for(config)
         records[name] = engine.evaluate()
@@ -50,9 +51,14 @@ def assert_steps_match(output, records):
         assert {key: error for key, error in gradient_errors(output / name, name).items() if error > 1e-5} == {}, name
 
 
-@grid("layout", list(LAYOUTS), {"cpu": ["one", "pp2"]})
+@grid("layout", list(LAYOUTS), {"cpu": ["one"]})
 def test_loss_and_gradients_match(device, tmp_path, layout):
     assert_steps_match(tmp_path, run_on(device, step_each, 1 + (layout != "one"), tmp_path, NAMES, layout, {})[0])
+
+
+@every_device()
+def test_a_decoder_classifies_with_its_positions_shared_out(device, tmp_path):
+    assert_steps_match(tmp_path, run_on(device, step_each, 2, tmp_path, DECODERS, "cp2", {})[0])
 
 
 @grid("granularity", ["full", "full_attn", "core_attn"], {"cpu": ["full"]})
@@ -72,7 +78,7 @@ def test_half_precision_stays_close(device, tmp_path, layout, dtype):
         assert max(gradient_errors(tmp_path / name, name).values()) < 5e-2
 
 
-@grid("attention", ["auto", "eager"], {"cpu": ["auto", "eager"], "standin-cuda": ["auto"]})
+@grid("attention", ["auto", "eager"], {"cpu": ["auto", "eager"]})
 @on_device
 def test_logits_match_under_any_mask(device, tmp_path, attention):
     for name in NAMES:

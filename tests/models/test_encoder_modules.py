@@ -207,3 +207,54 @@ def test_a_bad_batch_is_refused(tmp_path, change, message):
     }
     with pytest.raises(DataError, match=message):
         module_for(recipe(tmp_path, "bert_classes")).training_step(batch)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["gemma3", "mistral", "mixtral", "qwen3_moe", "ernie4_5", "ernie4_5_moe"])
+def test_every_family_classifies_a_row_alike_with_and_without_padding(tmp_path, name):
+    config = recipe(tmp_path, "llama_classes", pretrained=str(helpers.folder(name)))
+    engine_for(config).fit()
+    module = module_for(recipe(tmp_path / "new", "llama_classes", pretrained=str(tmp_path)))
+    ids, mask = paddle.to_tensor([[5, 9, 8, 7, 6, 5, 9, 1, 1]]), paddle.to_tensor([[1] * 7 + [0] * 2])
+    np.testing.assert_allclose(module(ids, mask)["logits"], module(ids[:, :7])["logits"], atol=1e-5)
+
+
+# PaddleFleetX's weights, against what its own models compute
+
+
+def test_paddlefleetxs_ernie_gives_its_logits(tmp_path, notices):
+    arrays = load_file(helpers.FIXTURES / "fleetx/expected.safetensors")
+    inputs = [
+        paddle.to_tensor(one) for one in (arrays["input_ids"], arrays["input_ids"] != 0, arrays["token_type_ids"])
+    ]
+    keys = SIZES | {"name": "Ernie", "vocab_size": 37, "intermediate_size": 16, "max_position_embeddings": 20}
+    keys |= {"type_vocab_size": 4, "use_task_id": True, "task_id": 1}
+    pretraining, classes = (str(helpers.FIXTURES / f"fleetx/{name}.pdparams") for name in ("ernie", "ernie_classes"))
+    outputs = module_for(recipe(tmp_path, "ernie_pretraining", pretrained=pretraining, **keys))(*inputs)
+    real = arrays["input_ids"] != 0
+    np.testing.assert_allclose(outputs["logits"].numpy()[real], arrays["logits"][real], atol=1e-5)
+    np.testing.assert_allclose(outputs["binary_logits"], arrays["binary_logits"], atol=1e-5)
+
+    (tmp_path / "old").mkdir()
+    shutil.copy(classes, tmp_path / "old/model.pdparams")
+    config = recipe(tmp_path, "ernie_scores", pretrained=None, num_classes=3, **keys)
+    config["Engine"]["save_load"]["ckpt_dir"] = str(tmp_path / "old")
+    np.testing.assert_allclose(module_for(config)(*inputs)["logits"], arrays["class_logits"], atol=1e-5)
+    assert notices == []
+    weights_of(recipe(tmp_path, "ernie_scores", pretrained=pretraining, **keys))
+    assert "lack head.classifier.weight, head.classifier.bias," in notices[0]
+
+
+def test_paddlefleetxs_vit_gives_its_logits_and_starts_fine_tuning_alike(tmp_path):
+    def vit(side, finetune, **sizes):
+        source = {"prefix_path": str(helpers.FIXTURES / "fleetx/vit"), "finetune": finetune}
+        sizes |= {"img_size": side, "embed_dim": 16, "depth": 1, "num_heads": 2, "class_num": 5, "pretrained": source}
+        images = np.random.default_rng(0).normal(size=(2, 3, side, side)).astype("float32")
+        return module_for(helpers.recipe(tmp_path, "vit", pretrained=None, model=sizes)).model, paddle.to_tensor(images)
+
+    arrays = load_file(helpers.FIXTURES / "fleetx/expected.safetensors")
+    model, images = vit(32, False, representation_size=16)
+    np.testing.assert_allclose(model(images), arrays["vit"], atol=1e-5)
+    model, images = vit(48, True)
+    np.testing.assert_allclose(model.head.norm(model.run_layers(images)[:, 0]), arrays["vit_features_at_48"], atol=1e-5)
+    assert not model(images).any()

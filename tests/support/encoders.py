@@ -16,7 +16,7 @@ def expected(name):
     return load_file(folder(name).parent / "expected.safetensors")
 
 
-def recipe(output, name, layout=None, **model):
+def recipe(output, name, /, layout=None, **model):
     """One step of SGD at a rate of 1, after which a weight has changed by its gradient."""
     masks = name.endswith(("masked", "pretraining"))
     rows = str(folder(name).parent / "rows.jsonl")

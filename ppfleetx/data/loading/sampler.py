@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import paddle
 
+from ppfleetx import _fleetx_paths
 from ppfleetx.distributed import topology
 
 _LARGEST_TABLE = 2**16
@@ -118,3 +119,6 @@ class GPTBatchSampler(paddle.io.BatchSampler):
 
     def __len__(self) -> int:
         return self.order.count_local_batches(len(self.dataset), self.epoch)
+
+
+_fleetx_paths.add_names(globals())

@@ -47,17 +47,11 @@ class ClassifierSpec(Family):
         classes, decoder = config.classes(), family.from_config(config)
         return ClassifierSpec(decoder=decoder, num_classes=classes, carried=decoder.carried)
 
-    @property
-    def vocab_size(self) -> int:
-        return self.decoder.vocab_size
-
-    @property
-    def max_positions(self) -> int:
-        return self.decoder.max_positions
-
-    @property
-    def num_layers(self) -> int:
-        return self.decoder.num_layers
+    def __getattr__(self, name: str) -> Any:
+        """The decoder's sizes and options."""
+        if "decoder" not in vars(self):  # While it is copied.
+            raise AttributeError(name)
+        return getattr(self.decoder, name)
 
     def block(self, index: int = 0) -> BlockSpec:
         return self.decoder.block(index)

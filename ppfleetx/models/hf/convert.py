@@ -146,7 +146,7 @@ def _state_dict(source: str) -> tuple[TensorSource, dict[str, str]]:
             weights = whole_weights(checkpoint, weights, open_model(str(checkpoint.path)).spec)
     else:
         pretrained = open_model(source)
-        is_tied = getattr(pretrained.spec, "tie_word_embeddings", False)
+        is_tied = isinstance(pretrained.spec, LanguageSpec) and pretrained.spec.tie_word_embeddings
         weights, tied = pretrained.weights(), {"head.weight": "embeddings.tokens.weight"} if is_tied else {}
     saved = weights.shapes()
     if part := next((name for name in saved if "@" in name), None):

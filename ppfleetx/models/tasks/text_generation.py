@@ -38,6 +38,8 @@ class GPTGenerationModule(TextModule):
     def generate(self, input_text: str | Sequence[str]) -> list[str]:
         """`num_return_sequences` continuations of each text. The weights come from this module's engine."""
         self._require_tokenizer()
+        if self._engine is None and self.configs.Engine.save_load.ckpt_dir:  # PaddleFleetX's script builds none.
+            EagerEngine(self.configs, self, mode="eval")
         if self._engine is not None:  # Until it has loaded its checkpoint, they are random.
             self._engine.persistence.before_using_weights()
         prompts = [input_text] if isinstance(input_text, str) else input_text
