@@ -26,6 +26,7 @@ from ppfleetx.models.hf.pretrained import peek_checkpoint
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.posttrain.rollout import Collector
 from ppfleetx.posttrain.rollout.record import RolloutPlots
+from ppfleetx.posttrain.rollout.served import ServedEngine
 from ppfleetx.posttrain.servers.replicas import Closing
 
 M = TypeVar("M", bound=BasicModule)
@@ -65,7 +66,9 @@ class PostTrainingModule(CausalLMModule):
             raise ConfigError(f"{type(self).__name__} samples from the weights in training. Unset Engine.ema_decay.")
         self._collector = Collector(engine.learner, settings, max_positions, group_size)
         self._plots = RolloutPlots(settings.plot_every)
-        engine.callbacks += [self._plots, Closing(self._collector.close)]
+        engine.callbacks.append(self._plots)
+        if isinstance(served := self._collector.engine, ServedEngine):
+            engine.callbacks.append(Closing(served.servers, served.close))
 
     def extra_state(self) -> dict[str, Any]:
         return {self.frozen_role: self._frozen_record}

@@ -11,8 +11,9 @@ from ppfleetx.core import EagerEngine
 from ppfleetx.errors import DataError
 from ppfleetx.models import build_module
 from ppfleetx.models.hf.loading import load_language_model
+from tests.support import mock_engine
 from tests.support.on_device import every_device, grid, on_device, params, run_on
-from tests.support.rewards import TWO_TURNS, Keep, low_tokens, rl_config
+from tests.support.rewards import LLAMA, TWO_TURNS, Keep, low_tokens, rl_config
 from tests.support.runs import FIXTURES, read_metrics, train
 
 MODULES = ["GRPOModule", "PPOModule"]
@@ -144,3 +145,20 @@ def test_rollouts_in_half_precision_are_the_policys_own_while_the_moments_wait_o
     records = read_metrics(tmp_path / "run")
     assert len(records) == 2 and all(record["grad_norm"] > 0 for record in records)
     assert max(record["logprob_gap"] for record in records) < 0.15
+
+
+def on_a_server(folder, url, layout, dtype):
+    options = {"Model__pretrained": str(LLAMA), "Model__ratio": "sequence", "Distributed": layout}
+    options |= {"Model__rollout": {"max_new_tokens": 3, "engine": "vllm", "url": url, "ahead": True}}
+    precision = {"enable": dtype != "float32", "dtype": dtype.replace("32", "16"), "scale_loss": 8}
+    return train(rl_config(folder, Engine__mix_precision=precision, **options))
+
+
+@grid("layout, dtype", [(SHARDED[1], "bfloat16"), ({"pp_degree": 2}, "float32"), ({"mp_degree": 2}, "float16")], {})
+def test_a_server_gets_the_weights_in_the_type_that_training_computes_in(device, tmp_path, layout, dtype):
+    rl_config(tmp_path / "unused")
+    with mock_engine.running(LLAMA) as engine:
+        run = run_on(device, on_a_server, 2, tmp_path / "run", engine.url, layout, dtype)[0]
+    assert max(run.column("logprob_gap")) < (1e-5 if dtype == "float32" else 0.15) and min(run.column("grad_norm")) > 0
+    sent = engine.weights["model.layers.0.mlp.down_proj.weight"].astype(np.float32)
+    assert (sent.view(np.uint32) % 2**13).any() == (dtype == "float32")

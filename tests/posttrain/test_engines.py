@@ -1,33 +1,42 @@
 """Rollouts, teachers and reward models on servers: against a mock of both engines, and against `ppfleetx serve`."""
 
+import ast
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+import zipfile
 from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
+from safetensors.numpy import load_file
 
 from ppfleetx.checkpoint import open_checkpoint
 from ppfleetx.config.schema.posttrain import RolloutKeys
-from ppfleetx.core import Callback, EagerEngine
-from ppfleetx.errors import ConfigError, RunError
+from ppfleetx.core import EagerEngine, Learner
+from ppfleetx.data.datasets.prompts import Prompt
+from ppfleetx.errors import ConfigError, ModuleError, RunError
 from ppfleetx.generation import Generator, Sampling
 from ppfleetx.models import build_module
 from ppfleetx.models.hf.convert import convert_to_hf
 from ppfleetx.models.hf.loading import load_language_model
+from ppfleetx.posttrain.rollout import Rollout
+from ppfleetx.posttrain.rollout.ahead import SampledAhead
 from ppfleetx.posttrain.rollout.served import complete
+from ppfleetx.posttrain.rollout.transfer import write_model
 from ppfleetx.posttrain.servers import client
-from ppfleetx.posttrain.servers.api import Vllm
+from ppfleetx.posttrain.servers.api import Sglang, Vllm
+from ppfleetx.posttrain.servers.command import Purpose, server_command
 from tests.support import mock_engine
 from tests.support.distilling import ON_POLICY, distill_config, served_teacher, write_rows
 from tests.support.ranks import run_ranks
-from tests.support.rewards import LLAMA, SEVERAL, TWO_TURNS, assert_same_run, reward_model, rl_config
-from tests.support.runs import read_metrics, tiny_config, train
+from tests.support.rewards import LLAMA, SEVERAL, TWO_TURNS, AfterStep, assert_same_run, reward_model, rl_config
+from tests.support.runs import FIXTURES, read_metrics, tiny_config, train
 
 ROLLOUT = {**TWO_TURNS, "max_new_tokens": 2}
 LORA = {"Model__lora": {"rank": 2, "alpha": 8, "targets": ["all-linear"]}}
@@ -59,15 +68,6 @@ def config_for(folder, server=None, module="GRPOModule", rollout=(), **options):
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
     return train(config_for(tmp_path_factory.mktemp("local") / "run"))
-
-
-class AfterStep(Callback):
-    def __init__(self, action):
-        self.action = action
-
-    def on_step_end(self, engine, step):
-        if step.step == 1:
-            self.action()
 
 
 def test_the_clients_completions_from_ppfleetx_serve_are_those_of_our_generation():
@@ -182,6 +182,18 @@ def test_a_dead_engine_whose_health_is_fine_ends_the_run_with_a_checkpoint(tmp_p
     assert open_checkpoint(tmp_path / "run").step == 1 and not engine.asleep
 
 
+def test_a_server_that_ends_with_the_jobs_signal_is_not_awaited(tmp_path, engine):
+    def preempted(route, _):
+        if route == RELOAD:
+            os.kill(os.getpid(), signal.SIGTERM)
+            return 503, {}
+        return None
+
+    with pytest.raises(RunError, match="while the job was being stopped") as failure:
+        train(config_for(tmp_path / "run", engine), [AfterStep(lambda: setattr(engine, "before", preempted))])
+    assert failure.value.exit_status == 143 and open_checkpoint(tmp_path / "run").step == 1
+
+
 def test_rollouts_end_where_the_servers_context_does(tmp_path, engine, notices):
     engine.context = 14
     run = train(config_for(tmp_path / "run", engine, rollout={"max_new_tokens": 30}, Engine__max_steps=1))
@@ -196,6 +208,29 @@ def test_a_run_that_samples_ahead_resumes_exactly(tmp_path, engine):
     second.records[:0] = first.records
     assert_same_run(second, unbroken, "reward", "importance", "logprob_gap")
     assert abs(second.records[2]["importance"] - 1) > 1e-3
+
+
+def test_a_checkpoints_rollouts_serve_only_the_batch_that_they_were_sampled_for(notices):
+    """The stored form is that of released checkpoints."""
+    arrays = {"token_ids": [4, 5, 6], "own": [False, False, True], "logprobs": [-1.0], "trainer_logprobs": [-2.0]}
+    plain = {"turns": ["g"], "replies": [], "truncated": True, "gap": 0.5}
+    stored = {name: np.array(values) for name, values in arrays.items()} | plain
+    ahead, prompt = SampledAhead(position=8, groups={"3": [stored] * 2}), Prompt((4, 5), {}, "line 4")
+    assert ahead.take(8, [3, 3], [prompt] * 2, 2) == [Rollout(prompt, **arrays, **plain)] * 2 and not notices
+    assert ahead.take(9, [3, 3], [prompt] * 2, 2) is ahead.take(8, [3] * 4, [prompt] * 4, 4) is None
+    assert ahead.take(8, [2, 2], [prompt] * 2, 2) is ahead.take(8, [3, 3], [Prompt((4,), {}, "")] * 2, 2) is None
+    assert "for another batch" in notices[0]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mixtral", pytest.param("gemma3", marks=pytest.mark.exhaustive)])
+def test_the_folder_for_a_server_holds_the_published_tensors(tmp_path, family):
+    config = tiny_config(tmp_path / "run", FIXTURES / family)
+    learner = Learner(build_module(config), config)
+    write_model(learner, learner.each_whole_weight(), tmp_path)
+    found, expected = (load_file(one / "model.safetensors") for one in (tmp_path, FIXTURES / family / "model"))
+    assert found.keys() == expected.keys() and all(np.array_equal(found[name], expected[name]) for name in found)
+    with pytest.raises(ModuleError, match=r"needs .*norm\.weight next"):
+        write_model(learner, (pair for pair in learner.each_whole_weight() if pair[0] != "norm.weight"), tmp_path)
 
 
 # Servers that the job starts
@@ -241,16 +276,17 @@ def test_a_server_that_cannot_start_is_quoted(tmp_path):
 KILLED_JOB = """
 import pathlib, sys, time
 from ppfleetx.posttrain.servers.process import Guard, ServerProcess
-python, model, url, log = sys.argv[1:]
+python, model, url, log, weights = sys.argv[1:]
 server = ServerProcess([python, "-m", "vllm", "serve", model, "--port", "0"], {}, pathlib.Path(log))
-waker = Guard({"wake": [url + "/wake_up"], "headers": {}})
+waker = Guard({"wake": [url + "/wake_up"], "headers": {}, "remove": weights})
 time.sleep(600)
 """
 
 
 def test_a_killed_job_leaves_no_server_running_or_asleep(tmp_path, engine):
     engine.asleep = {"weights"}
-    arguments = [mock_engine.as_python(tmp_path), LLAMA, engine.url, tmp_path / "log"]
+    arguments = [mock_engine.as_python(tmp_path), LLAMA, engine.url, tmp_path / "log", tmp_path / "weights"]
+    (tmp_path / "weights").mkdir()
     with subprocess.Popen([sys.executable, "-c", KILLED_JOB, *arguments], start_new_session=True) as job:
         try:
             wait_until(lambda: (tmp_path / "starts").exists() and mock_engine.starts(tmp_path))
@@ -258,6 +294,7 @@ def test_a_killed_job_leaves_no_server_running_or_asleep(tmp_path, engine):
         finally:
             os.killpg(job.pid, signal.SIGKILL)
     wait_until(lambda: not engine.asleep)
+    assert not (tmp_path / "weights").exists()
     assert_ended(tmp_path)
 
 
@@ -376,3 +413,69 @@ def test_every_layout_sends_its_weights_and_agrees_with_one_process(tmp_path, ra
         run.records = read_metrics(tmp_path / str(number))
         assert_same_run(run, alone[case], "reward")
         assert max(run.column("logprob_gap")) < 1e-5
+
+
+def with_experts(folder, layout):
+    options = {"Model__pretrained": str(FIXTURES / "mixtral" / "model"), "Model__tokenizer": str(LLAMA)}
+    options |= {"Engine__run_mode": "epoch", "Global__micro_batch_size": 1, "Distributed": layout}
+    return train(config_for(folder, rollout={"max_logprob_gap": 1e-5}, **options))
+
+
+@pytest.mark.exhaustive
+def test_ranks_that_share_experts_check_unequally_many_rollouts(tmp_path):
+    alone = with_experts(tmp_path / "alone", {})
+    assert_same_run(run_ranks(with_experts, 2, tmp_path / "run", {"ep_degree": 2})[0], alone, "reward")
+
+
+# SGLang cannot run here. What we send it is compared with its source.
+
+
+def fields_of(source, name):
+    (found,) = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ClassDef) and node.name == name)
+    return {one.target.id: ast.unparse(one.annotation) for one in found.body if isinstance(one, ast.AnnAssign)}
+
+
+def assert_fits(body, fields):
+    kinds = {bool: "bool", int: "int|float", float: "float", str: "str", list: "List|Set", dict: "Dict"}
+    for name, value in body.items():
+        assert re.search(kinds.get(type(value), "Optional"), fields[name]), name
+
+
+@pytest.mark.download
+def test_our_requests_and_arguments_are_those_in_sglangs_wheel(tmp_path):
+    command = ["download", "--quiet", "--no-deps", "--only-binary", ":all:", "--dest", tmp_path, "sglang==1.0.1"]
+    subprocess.run([sys.executable, "-m", "pip", *command], check=True, timeout=500)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert "sglang/launch_server.py" in wheel.namelist()
+        wanted = r"sglang/srt/((?:managers/|entrypoints/|sampling/|arg_groups/fields/)?\w+)\.py"
+        source = {
+            found[1]: wheel.read(name).decode() for name in wheel.namelist() if (found := re.fullmatch(wanted, name))
+        }
+
+    with mock_engine.running(LLAMA, "sglang") as engine:
+        for name, options in (("adapter", LORA), ("whole", {})):
+            train(config_for(tmp_path / name, engine, **options))
+        api = Sglang(client.Client(RolloutKeys(engine="sglang", url=engine.url)))
+        api.likeliest([1, 2, 3], 2)
+        engine.before = lambda *_: (200, {"embedding": [0.5]})
+        api.classify([1, 2, 3])
+
+    request_types = {}
+    for node in ast.parse(source["entrypoints/http_server"]).body:
+        for decorator in getattr(node, "decorator_list", ()):
+            if route := re.match(r"app\.\w+\('(.*?)'", ast.unparse(decorator)):
+                request_types[route[1]] = re.findall(r"obj: (?:Annotated\[)?(\w+)", ast.unparse(node.args))
+    assert len(set(engine.routes())) == 9
+    for route, body in engine.requests:
+        kinds = request_types[route]
+        assert_fits(body, fields_of(source["managers/io_struct"], *kinds) if kinds else {})
+        assert_fits(body.get("sampling_params", {}), fields_of(source["sampling/sampling_params"], "SamplingParams"))
+        assert all(f'= "{tag}"' in source["constants"] for tag in body.get("tags", ()))
+    for key in ("output_token_logprobs", "input_token_logprobs", "input_top_logprobs", "finish_reason", "embedding"):
+        assert f'"{key}"' in source["managers/tokenizer_manager"]
+
+    arguments = "".join(text for name, text in source.items() if name.startswith("arg_groups"))
+    for purpose in (Purpose("rollout", "sglang", True, "bfloat16", True, 8), Purpose("reward", "sglang", True)):
+        words, variables = server_command(purpose, RolloutKeys(memory_fraction=0.5), "model", "127.0.0.1", 1)
+        assert all(f"\n    {word[2:].replace('-', '_')}: A[" in arguments for word in words if word.startswith("--"))
+        assert all(name in source["environ"] for name in variables if name.startswith("SGLANG"))

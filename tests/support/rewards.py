@@ -25,6 +25,15 @@ class Keep(Callback):
         self.rollouts = engine.module._plots.rollouts
 
 
+class AfterStep(Callback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_step_end(self, engine, step):
+        if step.step == 1:
+            self.action()
+
+
 def low_tokens(rollout):
     return sum(token < 128 for token in rollout.own_ids) / len(rollout.own_ids)
 

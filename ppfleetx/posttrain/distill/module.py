@@ -53,7 +53,7 @@ class DistillModule(PostTrainingModule):
         if settings.teacher_server is not None and settings.teacher_top_k is not None:
             served = ServedTeacher(settings.teacher_server, settings.teacher_top_k, self, logs_folder(engine.configs))
             self._teacher = served
-            engine.callbacks.append(Closing(served.servers.close))
+            engine.callbacks.append(Closing(served.servers))
         else:
             role = FrozenRole(engine.configs, "teacher", continued_checkpoint(engine))
             self._teacher = LocalTeacher(role, settings.teacher_top_k)

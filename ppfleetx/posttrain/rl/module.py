@@ -86,7 +86,8 @@ class PolicyModule(PostTrainingModule):
         self._start_sampling(engine, self.settings.rollout, self._max_positions, self.settings.group_size)
         self._rewards = Rewards(self.settings.reward, engine.configs, self.tokenizer)
         self._peek_batch = engine._peek_batch
-        engine.callbacks.append(Closing(self._rewards.close))
+        if self._rewards.servers is not None:
+            engine.callbacks.append(Closing(self._rewards.servers))
         if "importance_cap" in self.settings.model_fields_set and not self.settings.rollout.ahead:
             notice("Model.importance_cap has no effect without Model.rollout.ahead.")
 
@@ -102,7 +103,9 @@ class PolicyModule(PostTrainingModule):
 
     def run_update(self, learner: Learner, batch: GlobalBatch) -> Update:
         settings, sampled = self.settings, self._plan(batch, self.settings.group_size)
-        kept = self._ahead.take(batch.position["samples"], sampled.samples, sampled.prompts) if self._ahead else None
+        kept = None
+        if self._ahead is not None:
+            kept = self._ahead.take(batch.position["samples"], sampled.samples, sampled.prompts, settings.group_size)
         sampled.rollouts = self._collector.collect(sampled.prompts, sampled.seeds) if kept is None else kept
         # The server can begin at once, unless this step may need it again.
         resamples = getattr(settings, "resample_equal_groups", 0)

@@ -112,7 +112,7 @@ class Rewards:
         self._functions = RewardFunctions(settings)
         self._weights = self._functions.weights | ({"model": settings.model_weight} if settings.pretrained else {})
         self._learner: Any = None
-        self._servers: Replicas | None = None
+        self.servers: Replicas | None = None
         idle, reason = {"attn_implementation", "batch_size"}, "with Model.reward.server"
         if settings.pretrained is None:
             idle, reason = idle | {"model_weight"}, "without Model.reward.pretrained"
@@ -125,7 +125,7 @@ class Rewards:
             self._describe(spec_of(published, LanguageSpec), published.tokenizer)
             model = None if settings.server.url else servable(settings.pretrained, "Model.reward.pretrained")
             purpose = Purpose("reward", settings.server.engine, device.is_gpu())
-            self._servers = Replicas(purpose, settings.server, logs_folder(config), model)
+            self.servers = Replicas(purpose, settings.server, logs_folder(config), model)
         for key in sorted(settings.model_fields_set & idle):
             notice(f"Model.reward.{key} has no effect {reason}.")
 
@@ -152,10 +152,6 @@ class Rewards:
         is_plain = self._weights in ({"function": 1}, {"model": 1})
         return {"reward": total} | {f"reward_{name}": values for name, values in terms.items() if not is_plain}
 
-    def close(self) -> None:
-        if self._servers is not None:
-            self._servers.close()
-
     def _tokens(self, rollout: Rollout) -> list[int]:
         spec, ids = self._spec, rollout.token_ids
         if self._reads_chats and rollout.prompt.messages is not None:
@@ -180,7 +176,7 @@ class Rewards:
 
     def _score(self, rows: list[list[int]]) -> list[float]:
         """The model's output at each row's last token."""
-        if (servers := self._servers) is not None:
+        if (servers := self.servers) is not None:
             mine = own_share(rows)
             return join_shares(servers.asking(lambda: servers.share_out(lambda api, ids: api.classify(ids), mine)))
         read = self._learner.module.pick_scores

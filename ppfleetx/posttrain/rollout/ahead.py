@@ -38,14 +38,11 @@ class SampledAhead:
         parts = topology.current().data.gather(self.groups)
         return {"position": self.position, "groups": {key: group for part in parts for key, group in part.items()}}
 
-    def take(self, position: int, samples: Sequence[int], prompts: Sequence[Prompt]) -> list[Rollout] | None:
-        """A rollout for each of the prompts, if all ranks have theirs. They call it together."""
-        stored: list[dict[str, Any]] = []
-        while len(stored) < len(samples) and (group := self.groups.get(str(samples[len(stored)]))):
-            if list(samples[len(stored) :][: len(group)]) != [samples[len(stored)]] * len(group):
-                break
-            stored += group
-        fits = position == self.position and len(stored) == len(prompts)
+    def take(self, position: int, samples: Sequence[int], prompts: Sequence[Prompt], size: int) -> list[Rollout] | None:
+        """A rollout for each of the prompts, which come in groups of `size`, if all ranks have theirs."""
+        groups = [self.groups.get(str(sample), []) for sample in samples[::size]]
+        stored = [one for group in groups for one in group]
+        fits = position == self.position and all(len(group) == size for group in groups)
         fits = fits and all(map(_continues, stored, prompts))
         if not all(topology.current().world.gather(fits)):
             notice("The rollouts that were sampled ahead are for another batch, so this step samples its own.")

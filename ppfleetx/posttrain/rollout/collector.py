@@ -124,10 +124,6 @@ class Collector:
 
         return lambda: self._surviving(attempt)
 
-    def close(self) -> None:
-        if self._served is not None:
-            self._served.close()
-
     def _surviving(self, action: Callable[[], T]) -> T:
         return action() if self._served is None else self._served.servers.surviving(action)
 

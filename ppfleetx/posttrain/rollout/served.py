@@ -28,7 +28,7 @@ from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.ops import precision
 from ppfleetx.posttrain.rollout import transfer
 from ppfleetx.posttrain.rollout.record import Rollout
-from ppfleetx.posttrain.servers.api import ADAPTER_PREFIX, Api, Sample
+from ppfleetx.posttrain.servers.api import ADAPTER_PREFIX, APIS, Api, Sample
 from ppfleetx.posttrain.servers.client import Lost
 from ppfleetx.posttrain.servers.command import Purpose
 from ppfleetx.posttrain.servers.process import Guard
@@ -55,14 +55,14 @@ class ServedEngine:
         rank = transfer.gather_adapter(learner)[0]["r"] if self._sends_adapter else None
         purpose = Purpose("rollout", settings.engine, device.is_gpu(), learner.precision.dtype, self._sleeps, rank)
         self.servers = Replicas(purpose, settings, logs_folder(learner.config))
-        # Only one job trains in a folder, so it can clear away what a killed one left.
-        is_alone = learner.optimizer is not None and settings.weights_dir is None
-        name = f"weights-{topology.current().world.rank if is_alone else secrets.token_hex(4)}"
         parent = os.path.abspath(os.path.expanduser(settings.weights_dir or logs_folder(learner.config)))
-        self._folder = Path(parent, name)
+        # Only one job trains in an output_dir, so there it can clear away what a crashed machine has left.
+        self._owns_parent = learner.optimizer is not None and settings.weights_dir is None
+        self._prefix = f"{'train' if self._owns_parent else 'weights'}-{topology.current().world.rank}-"
+        self._folder = Path(parent, self._prefix + secrets.token_hex(4))
         self._sent = -1
         self._has_just_sent = False
-        self._waker: Guard | None = None
+        self._guard: Guard | None = None
         self._probes: list[Sample] = []
         self._earlier: dict[str, tuple[Sample, np.ndarray]] = {}
 
@@ -153,14 +153,13 @@ class ServedEngine:
 
     def close(self) -> None:
         """End the job's own servers, and leave a running one awake. It exchanges nothing with other ranks."""
-        if self._waker is not None:
-            self._waker.stop()
-            self._waker = None
+        if self._guard is not None and not self.servers.are_own:
             with contextlib.suppress(FleetXError):  # The next job does it otherwise.
                 self.servers.each(lambda api: api.unload_adapters())
         self.servers.close()
-        if self.servers.leads:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if self._guard is not None:
+            self._guard.stop()
+            self._guard = None
 
     def _can_send_adapter(self) -> bool:
         module, learner = self._module, self._learner
@@ -177,16 +176,23 @@ class ServedEngine:
     def _open(self, weights: Iterable[tuple[str, np.ndarray]]) -> None:
         servers, start = self.servers, self._folder / "start"
         self._earlier.clear()
-        if servers.leads:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        all_or_none(self._prepare_folder)
         if servers.are_own:
             first = transfer.frozen_weights(self._learner) if self._sends_adapter else weights
             transfer.write_model(self._learner, first, start if servers.leads else None, with_tokenizer=True)
             self.wake()
         servers.open(str(start))
-        if servers.leads and not servers.are_own and self._waker is None:
-            urls = [api.client.url + api.wake_route for api in servers.apis] if self._sleeps else []
-            self._waker = Guard({"wake": urls, "headers": servers.apis[0].client.headers})
+
+    def _prepare_folder(self) -> None:
+        if not self.servers.leads:
+            return
+        for stale in self._folder.parent.glob(f"{self._prefix}*") if self._owns_parent else [self._folder]:
+            shutil.rmtree(stale, ignore_errors=True)
+        if self._guard is None:
+            clients = [self.servers.client(url) for url in self._settings.urls if self._sleeps]
+            urls = [client.url + APIS[self._settings.engine].wake_route for client in clients]
+            headers = clients[0].headers if clients else {}
+            self._guard = Guard({"remove": str(self._folder), "wake": urls, "headers": headers})
 
     def _refresh(self, api: Api, folder: Path | None) -> Sample:
         """Also one that another job has left asleep is woken, as a request to it would hang."""

@@ -1,7 +1,8 @@
 """A small process that tidies up after the job, however that ends. It runs as a script, on the standard library alone.
 
 Its orders are one line of JSON on standard input. It waits until a second line comes or its parent is gone. Then it
-ends the server that it has started by `command`, or sends the requests `wake`, which leave a running one awake.
+ends the server that it has started by `command`. Or it removes the folder `remove`, and sends the requests `wake`,
+which leave a running server awake.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import contextlib
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -41,9 +43,11 @@ def run_server(command: list[str], parent: int) -> int:
     return abs(server.wait())
 
 
-def wake_servers(urls: list[str], headers: dict[str, str], parent: int) -> int:
+def tidy_up(folder: str | None, urls: list[str], headers: dict[str, str], parent: int) -> int:
     while not is_over(parent):
         pass
+    if folder is not None:
+        shutil.rmtree(folder, ignore_errors=True)
     opener = urllib.request.OpenerDirector()  # It follows no proxy or redirect.
     opener.add_handler(urllib.request.HTTPHandler())
     opener.add_handler(urllib.request.HTTPSHandler())
@@ -58,7 +62,7 @@ def main(orders: dict[str, Any]) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: _signals.append(number))
     if "command" in orders:
         return run_server(orders["command"], orders["parent"])
-    return wake_servers(orders["wake"], orders["headers"], orders["parent"])
+    return tidy_up(orders.get("remove"), orders["wake"], orders["headers"], orders["parent"])
 
 
 if __name__ == "__main__":

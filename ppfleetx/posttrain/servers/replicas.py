@@ -51,8 +51,11 @@ def servable(source: str | None, key: str) -> str:
 class Closing(Callback):
     """Servers end with `fit`, `evaluate` or `predict`, and start again if another follows."""
 
-    def __init__(self, close: Callable[[], None]) -> None:
-        self._close = close
+    def __init__(self, servers: Replicas, close: Callable[[], None] | None = None) -> None:
+        self._servers, self._close = servers, close or servers.close
+
+    def on_start(self, engine: Run, task: Task) -> None:
+        self._servers.received_signal = lambda: int(engine.requests.ballot()[2])
 
     def on_end(self, engine: Run, task: Task) -> None:
         self._close()
@@ -82,6 +85,8 @@ class Replicas:
         self.apis: list[Api] = []
         """Empty until `open`, and after a loss."""
         self._processes: list[ServerProcess] = []
+        self.received_signal: Callable[[], int] = int
+        """The number of one that asks this rank to stop, or 0."""
 
     def open(self, model: str | None = None) -> None:
         """Connect, unless that is done. `model` is what the job's own servers are to load."""
@@ -113,8 +118,13 @@ class Replicas:
                 ended = [process for process in self._processes if process.status is not None]
                 fault = f"it ended, saying: {ended[0].last_words()}" if ended else str(error)
             self.close()
-            if attempt > self._settings.retries:
+            # A scheduler that ends the job signals its servers too, and leaves no time to start others.
+            stop = max(topology.current().world.gather(self.received_signal()))
+            if stop or attempt > self._settings.retries:
                 failure = gave_up(name, attempt, fault, self.key)
+                if stop:
+                    failure = RunError(f"{name} failed ({fault}) while the job was being stopped.")
+                    failure.exit_status = 128 + stop
                 failure.on_all_ranks = True
                 raise failure
             verb = "Starting it" if self.are_own else "Asking"
@@ -157,11 +167,11 @@ class Replicas:
         where = f"with its log in {self._logs}" if self.are_own else f"at {', '.join(self._settings.urls)}"
         return f"The {self._role} {where}"
 
-    def _client(self, url: str) -> Client:
+    def client(self, url: str) -> Client:
         return Client(self._settings, url, role=self._role, key=self.key, retries=self._asks_again)
 
     def _connect(self, url: str) -> Api:
-        api = APIS[self.purpose.engine](self._client(url))
+        api = APIS[self.purpose.engine](self.client(url))
         api.connect(self._settings.model)
         return api
 
@@ -180,7 +190,7 @@ class Replicas:
             logger.info("Starting %s as the %s. Its log is %s.", self.purpose.engine, self._role, log)
             deadline = time.monotonic() + settings.start_timeout
             for url, process in zip(urls, self._processes, strict=True):
-                self._await(self._client(url), process, deadline)
+                self._await(self.client(url), process, deadline)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
