@@ -57,7 +57,7 @@ def test_every_layout_matches_transformers(device, tmp_path, ranks):
     if ranks == "2":
         cases += [("cp2", name, "adamw", one) for name in FAMILIES for one in changes]
     if ranks == "4":
-        layouts = ("cp2+stage3+ep2", "cp2+mp2+sequence", "cp2+pp2")
+        layouts = ("cp2+stage3+ep2", "cp2+pp2")
         cases += [(layout, "ernie4_5_moe", "balanced", PACKED) for layout in layouts]
         cases += [(layout, "gemma3", "adamw", PACKED) for layout in ("cp2+stage3", "cp2+pp2")]
     assert_match(device, tmp_path, cases)
@@ -92,6 +92,24 @@ def test_awkward_shapes_and_half_precision_equal_one_process(device, tmp_path):
     shared, alone = (run_on(device, odd_runs, ranks_of(one), tmp_path / one, one)[0] for one in ("cp2", "one"))
     for (dtype, found), (_, wanted) in zip(shared, alone, strict=True):
         np.testing.assert_allclose(found, wanted, {None: TOLERANCE, "float16": 5e-3, "bfloat16": 2e-2}[dtype])
+
+
+def windowed_experts(folder, layout):
+    model = {**ODD, "name": "Mixtral", "num_attention_heads": 4, "num_key_value_heads": 2, "sliding_window": 5}
+    keys = {
+        "Model": model | {"num_experts": 4, "router_aux_loss_coef": 0.1},
+        "Engine.max_steps": 2,
+        "Global.micro_batch_size": 4,
+    }
+    records = train(tiny_config(folder, **keys, **PACKED, **layout_keys(layout))).records
+    return [record[key] for record in records for key in ("loss", "grad_norm", "balance_loss")]
+
+
+@every_device()
+def test_balancing_and_windows_hold_where_two_axes_split_the_positions(device, tmp_path):
+    layouts = "cp2+mp2+sequence", "one"
+    runs = [run_on(device, windowed_experts, ranks_of(one), tmp_path / one, one)[0] for one in layouts]
+    np.testing.assert_allclose(*runs, TOLERANCE)
 
 
 def dropout_and_refusals(folder):
