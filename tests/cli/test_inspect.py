@@ -49,3 +49,9 @@ def test_prompts_and_a_teachers_side_are_shown(inspect):
         f"student: 4 tokens, 2 with loss\nab⟦c{END}⟧" in shown
         and f"teacher: 5 tokens, 2 with loss\nxyz⟦c{END}⟧" in shown
     )
+
+
+def test_both_answers_of_a_pair_are_shown(inspect):
+    shown = inspect([{"prompt": "ab", "chosen": "c", "rejected": "defg"}], name="PreferenceDataset", max_seq_len=5)
+    assert f"chosen: 4 tokens, 2 with loss\nab⟦c{END}⟧" in shown and "rejected: 5 tokens, 3 with loss\nab⟦def⟧" in shown
+    assert "Cut answers: 1, losing 2 tokens" in shown
