@@ -165,6 +165,7 @@ def _loss_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool) 
     chunks = math.ceil(tokens / (workload.loss_chunk or default_chunk_size(on_cpu, _head_is_trained(workload))))
     logits, gradient = rows * tokens / chunks, rows * width * _head_is_trained(workload)
     states = tokens * width * (3 * _FLOAT + operand)
+    states += 4 * _FLOAT * tokens * workload.masked_logits  # With their bias, their softmax and its gradient.
     if on_cpu:
         return states + _FLOAT * (logits + gradient) + rows * width * operand * (operand < _stored_bytes(workload))
     # First the logits and their softmax; then that, rounded, and this chunk's term of the gradient, in both types.
@@ -330,7 +331,8 @@ def _passes(workload: Workload, layout: Layout, hardware: Hardware, stage: int) 
     pairs = layout.micro_batch * sum(count * pairs_in_row(kind.block, workload.length) for count, kind in held.kinds)
     attention = block_products(block, 0, pairs) / (layout.mp * layout.cp) * product
     blocks = tokens * held.active.matrices * product + attention
-    head = (stage == layout.pp - 1) * tokens * block.width * workload.vocabulary / layout.mp * product
+    outputs = workload.vocabulary + workload.masked_logits
+    head = (stage == layout.pp - 1) * tokens * block.width * outputs / layout.mp * product
     # A frozen weight needs no matmul for its gradient.
     weight_gradients = tokens * held.active.trained * product
     again = _recomputed(workload, layout) * (layout.recompute == "full")

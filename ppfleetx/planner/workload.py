@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ppfleetx.config import Config
-from ppfleetx.config.derived import is_derived
+from ppfleetx.config.derived import is_derived, value_at
 from ppfleetx.distributed.plan import find_layers
 from ppfleetx.errors import ConfigError
 from ppfleetx.models.common.blocks import BlockSpec
 from ppfleetx.models.common.lora import LoraLinear
 from ppfleetx.models.common.spec import LanguageSpec
+from ppfleetx.models.vit.model import ViTSpec
 from ppfleetx.ops.precision import HALF_TYPES, KINDS
 
-PLANNED_MODULES = ("CausalLMModule", "GPTModule", "GeneralClsModule")
+PLANNED_MODULES: tuple[str, ...] = ("CausalLMModule", "GPTModule", "GeneralClsModule", "MaskedLMModule", "ErnieModule")
+PLANNED_MODULES += ("SequenceClassificationModule", "ErnieSeqClsModule", "GPTFinetuneModule")
 _OPTIMIZER_SLOTS = {"SGD": 0, "Momentum": 1}  # Muon has one for its matrices, so its figure is an upper bound.
 
 
@@ -43,6 +45,8 @@ class Workload:
     length: int
     vocabulary: int
     """0 for a model whose output is small."""
+    masked_logits: float
+    """An encoder's, for each token of a row. Every tensor-parallel rank has them all."""
     embedding_weights: tuple[Weight, ...]
     head_weights: tuple[Weight, ...]
     tied: Weight | None
@@ -110,8 +114,9 @@ def describe(config: Config, module: Any) -> Workload:
     return Workload(
         kinds=kinds,
         layer_kinds=tuple(map(kinds.index, layers)),
-        length=_length(config, model.spec) if is_language else model.spec.grid**2 + 1,
+        length=model.spec.grid**2 + 1 if isinstance(model.spec, ViTSpec) else _length(config, model.spec),
         vocabulary=model.spec.vocab_size if is_language else 0,
+        masked_logits=_masked_logits(config, model.spec),
         embedding_weights=tuple(first.values()),
         head_weights=tuple(weight for key, weight in last.items() if key not in first),
         tied=next((weight for key, weight in last.items() if key in first), None),
@@ -144,6 +149,11 @@ def _has_half_weights(config: Config, module: Any) -> bool:
     is_half = precision.enable and precision.level == "O2" and precision.dtype in HALF_TYPES and not is_emulated
     multiplies_in_half = KINDS["product"].isdisjoint(precision.custom_black_list or ())
     return bool(getattr(module, "half_weights", False) and is_half and multiplies_in_half)
+
+
+def _masked_logits(config: Config, spec: Any) -> float:
+    share = value_at(config, "Data.Train.dataset.masked_lm_prob") or 1.0
+    return share * spec.vocab_size if getattr(spec, "masked_lm", False) else 0.0
 
 
 def _length(config: Config, spec: LanguageSpec) -> int:

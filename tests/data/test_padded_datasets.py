@@ -87,6 +87,13 @@ def test_a_wrong_label_is_named_with_its_row(label, model, message):
         TextClassificationDataset([{"input_ids": [5], "label": one} for one in (0, label)]).number_labels(*model)
 
 
+def test_another_column_never_stands_in_for_a_missing_label():
+    rows = [{"input_ids": [5], "label": 1, "score": 0}, {"input_ids": [5], "score": 0}]
+    for ordered in (rows, rows[::-1]):
+        with pytest.raises(DataError, match=r"row 2: .* no label"):
+            TextClassificationDataset(ordered)
+
+
 def test_only_test_data_may_lack_labels():
     for row in ({"input_ids": [5]}, {"input_ids": [5], "label": -1}):
         dataset = TextClassificationDataset([row], mode="Test")

@@ -6,6 +6,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from ppfleetx.models.hf.convert import convert_to_hf
+from tests import standin
+from tests.gpu.test_budgets import counted_updates
 from tests.models.helpers import engine_for, module_for
 from tests.support.encoders import NAMES, expected, folder, recipe
 from tests.support.on_device import every_device, grid, on_device, run_on
@@ -85,3 +87,13 @@ def test_logits_match_under_any_mask(device, tmp_path, attention):
         module, arrays = module_for(recipe(tmp_path, name, attn_implementation=attention)), expected(name)
         logits = module(*(paddle.to_tensor(arrays[spec.name]) for spec in module.input_spec()))["logits"]
         np.testing.assert_allclose(logits.numpy(), arrays["logits"], atol=1e-5, rtol=0, err_msg=name)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("layout", ["dp2", "mp2"])
+def test_an_update_has_one_download(tmp_path, layout):
+    runs = [recipe(tmp_path / name, name, LAYOUTS[layout]) for name in NAMES]
+    for run in runs:
+        run["Global"]["device"], run["Engine"]["max_steps"] = standin.NAME, 4
+    for rank in run_on("standin", counted_updates, 2, runs, (), timeout=300):
+        assert dict(zip(NAMES, (calls["d2h"] for calls in rank), strict=True)) == dict.fromkeys(NAMES, 1)

@@ -9,6 +9,7 @@ from ppfleetx.cli.main import main
 from ppfleetx.config import get_config
 from ppfleetx.errors import OutOfMemory
 from ppfleetx.planner.layouts import Layout
+from tests.support import encoders
 from tests.support.ranks import run_ranks
 from tests.support.regression import Points, Regression, fit, loader, settings
 from tests.support.runs import FIXTURES, tiny_settings, train, write_config
@@ -141,6 +142,15 @@ def test_parameter_counts_are_those_of_the_stored_model(tmp_path, capsys, model)
     config = {"Model": {"module": module, "pretrained": str(FIXTURES / model / "model")}}
     stored = load_file(FIXTURES / model / "model" / "model.safetensors")
     assert plan(tmp_path, capsys, config, 1, "1GiB")["parameters"] == sum(weight.size for weight in stored.values())
+
+
+@pytest.mark.parametrize("name", ["ernie_pretraining", "bert_classes", "llama_classes"])
+def test_encoders_and_classifiers_are_planned(tmp_path, capsys, name):
+    from safetensors.numpy import load_file
+
+    found = plan(tmp_path, capsys, {"Model": encoders.recipe(tmp_path, name)["Model"]}, 2, "1GiB")
+    stored = load_file(encoders.folder(name) / "model.safetensors")
+    assert found["best"] and found["parameters"] == sum(weight.size for weight in stored.values())
 
 
 def peak_of_a_run(path):

@@ -53,7 +53,12 @@ class TextClassificationDataset:
         self._distinct: dict[Label | None, tuple[int, str]] = {}
         """Each label's number here, and the first row that has it."""
         kept = self._rows.adding(_agreed(rows, rows.name), rows.name)
-        which = [self._distinct.setdefault(_label_of(row), (len(self._distinct), row.place))[0] for row in kept]
+        which, field = [], None
+        for row in kept:  # One field for all rows, or a blank label would give way to a column such as `score`.
+            field = field or next((name for name in _LABELS if name in row.fields), None)
+            which.append(self._distinct.setdefault(_label_of(row, field), (len(self._distinct), row.place))[0])
+            if field and any(name in row.fields for name in _LABELS[: _LABELS.index(field)]):
+                raise DataError(f"{row.place}: the rows above have no label, only {field}. Give each row its label.")
         self._which = np.array(which, np.int64)
         # Published test sets have -1 in place of every label.
         self._is_labelled = not (mode == "Test" and self._distinct.keys() <= {None, -1.0})
@@ -107,8 +112,8 @@ def _agreed(rows: Iterable[Row], name: str) -> Iterator[Row]:
         log.notice(f"{name}: {skipped:,} rows have the gold_label {_NO_CONSENSUS}, and are left out.")
 
 
-def _label_of(row: Row) -> Label | None:
-    value = next((row.fields[name] for name in _LABELS if name in row.fields), None)
+def _label_of(row: Row, field: str | None) -> Label | None:
+    value = row.fields.get(field) if field else None
     parts = value if isinstance(value, list) else [] if value is None else [value]
     if not all(isinstance(part, str) or (isinstance(part, int | float) and math.isfinite(part)) for part in parts):
         raise DataError(f"{row.place}: a label is a number, a name or a list of those, not {describe(value)}.")
