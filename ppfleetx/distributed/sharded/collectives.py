@@ -14,7 +14,7 @@ import paddle
 import paddle.distributed as dist
 
 from ppfleetx import device
-from ppfleetx.distributed.buckets import TransientBucket
+from ppfleetx.distributed.sharded.transient import TransientBucket
 from ppfleetx.distributed.topology import Axis
 
 # A need is a unit's number to gather it, or its negative to reduce its gradients. A script has two more items.

@@ -15,12 +15,13 @@ from ppfleetx import ops
 from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.distributed import topology
-from ppfleetx.distributed.buckets import ShardedBucket, TransientBucket
+from ppfleetx.distributed.buckets import ShardedBucket
 from ppfleetx.distributed.data_parallel import on_gradient
 from ppfleetx.distributed.executor import Executor, MakeOptimizer, MicroBatchRunner, needs_whole_weights, watch_weights
 from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.plan import find_blocks
 from ppfleetx.distributed.sharded.collectives import Script, Unit, can_replay, order_of
+from ppfleetx.distributed.sharded.transient import TransientBucket
 from ppfleetx.errors import ModuleError
 from ppfleetx.log import notice
 from ppfleetx.ops.layers import OutputHead
