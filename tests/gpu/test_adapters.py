@@ -52,7 +52,7 @@ def test_a_run_of_adapter_checkpoints_moves_between_layouts(device, tmp_path):
     assert max(rollout_gaps) < 1e-4
 
 
-@every_device("cpu")
+@every_device()
 @on_device
 def test_adapters_in_half_precision_follow_float32(device, tmp_path):
     for model in ("gpt2", "llama"):

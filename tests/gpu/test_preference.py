@@ -1,11 +1,12 @@
 """DPO and reward modelling in every layout, and in half precision."""
 
+import numpy as np
 import pytest
 
 from tests.support.layouts import layout_keys, ranks_of
 from tests.support.on_device import every_device, grid, on_device, run_on
 from tests.support.preferences import CASES, pair_config, worst_difference
-from tests.support.runs import train
+from tests.support.runs import FIXTURES, train
 
 # The tokens are all the second tensor-parallel rank's, and one is its first row.
 LORA = {
@@ -43,7 +44,6 @@ def test_every_layout_matches_trl(device, tmp_path, layouts):
     cases = list(CASES) if layouts == "two ranks" else ["sigmoid", "reward"]
     adapted = train(pair_config(tmp_path / "one", "sigmoid", **LORA))
     runs = run_on(device, in_layouts, ranks_of(LAYOUTS[layouts][0]), tmp_path, LAYOUTS[layouts], cases, timeout=500)[0]
-    print(max(worst_difference(run, case) for (_, case), run in runs.items() if case != "lora"))
     for (layout, case), run in runs.items():
         if case == "lora":
             for name in ("loss", "grad_norm", "margin"):
@@ -52,7 +52,27 @@ def test_every_layout_matches_trl(device, tmp_path, layouts):
             assert worst_difference(run, case) < 1e-4, (layout, case)
 
 
-@every_device("cpu")
+def with_experts(folder, layout):
+    keys = {"Model__pretrained": str(FIXTURES / "qwen3_moe/model"), **layout_keys(layout)}
+    variants = [
+        ("simpo", {"Model__loss_type": "sigmoid", "Model__beta": 0.1}),
+        ("simpo", {"Model__lora": {"rank": 2}, "Model__loss_type": "ipo"}),
+        ("reward", {}),
+    ]
+    rows = CASES["simpo"]["rows"]
+    return [
+        train(pair_config(folder / str(n), case, rows, **keys | own)).column("loss")
+        for n, (case, own) in enumerate(variants)
+    ]
+
+
+@every_device()
+def test_experts_may_be_spread_over_ranks(device, tmp_path):
+    spread = run_on(device, with_experts, 2, tmp_path / "spread", "dp2+ep2")[0]
+    np.testing.assert_allclose(spread, with_experts(tmp_path / "one", "one"), rtol=1e-4)
+
+
+@every_device()
 @on_device
 def test_half_precision_starts_at_a_margin_of_zero_and_follows_trl(device, tmp_path):
     for dtype in ("bfloat16", "float16"):

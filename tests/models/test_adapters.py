@@ -14,6 +14,7 @@ from ppfleetx.errors import CheckpointError, UserError
 from ppfleetx.models import build_module
 from ppfleetx.models.hf.convert import convert_to_hf, convert_to_peft
 from ppfleetx.models.hf.loading import load_language_model
+from tests.support.rewards import rl_config
 from tests.support.runs import FIXTURES, tiny_config, train
 
 TOKENS = [[5, 9, 200, 31, 7, 256, 1]]
@@ -68,6 +69,8 @@ def test_an_adapter_is_written_back_as_peft_wrote_it(tmp_path):
 
 
 RUNS = {
+    "scaled embeddings": ("gemma3", {"Model__lora": {"rank": 2, "targets": "all-linear", "trainable_tokens": [9]}}),
+    "experts": ("mixtral", {"Model__lora": {"rank": 2, "targets": ["q", "v"]}}),
     "fused": ("llama", {"Model__lora": {"rank": 3, "alpha": 7}}),
     "separate": ("qwen2", {"Model__lora": {"rank": 2, "targets": ["q_proj", "v", "o", "up"], "layers": [1]}}),
     "parts of a fused layer": ("gpt2", {"Model__lora": {"rank": 2, "targets": "all-linear", "trainable_tokens": [5]}}),
@@ -85,7 +88,7 @@ def trained_adapter(folder, case):
     return expected
 
 
-@pytest.mark.parametrize("case", RUNS)
+@pytest.mark.parametrize("case", ["fused", "separate", "parts of a fused layer"])
 def test_a_run_its_merged_weights_and_its_adapter_agree(tmp_path, case):
     expected = trained_adapter(tmp_path, case)
     for source in ("run", "adapter"):
@@ -102,9 +105,9 @@ def test_an_adapter_makes_the_round_trip_through_peft(tmp_path, case):
     theirs = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     logits = theirs(torch.tensor(TOKENS)).logits.detach().numpy()
     theirs.save_pretrained(tmp_path / "again")
-    print(case, np.abs(logits - expected).max())
     np.testing.assert_allclose(logits, expected, atol=1e-5)
-    np.testing.assert_allclose(logits_of(tmp_path / "again"), expected, atol=1e-5)
+    for source in ("run", "adapter", "again"):
+        np.testing.assert_allclose(logits_of(tmp_path / source), expected, atol=1e-5)
 
 
 @pytest.mark.exhaustive
@@ -157,7 +160,7 @@ def added_tokens_config(folder, model, steps, **lora):
     return config_of(folder / "run", model, optimizer="adamw", Data=data, **settings | batch)
 
 
-@pytest.mark.parametrize("model", ["llama", "gpt2"])
+@pytest.mark.parametrize("model", [pytest.param("llama", marks=pytest.mark.exhaustive), "gpt2"])
 def test_added_tokens_are_learnt(tmp_path, model):
     config = added_tokens_config(tmp_path, model, 12)
     train(config)
@@ -183,6 +186,14 @@ def test_frozen_layers_can_be_recomputed(tmp_path, granularity):
     recompute = {"Model__use_recompute": True, "Model__recompute_granularity": granularity}
     runs = [train(config_of(tmp_path / str(len(keys)), Model__lora=lora, **keys)) for keys in ({}, recompute)]
     assert runs[1].column("grad_norm") == pytest.approx(runs[0].column("grad_norm"), rel=1e-6)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("module", ["GRPOModule", "PPOModule"])
+def test_an_adapter_is_part_of_the_model_that_reinforcement_starts_from(tmp_path, module):
+    keys = {"Model__adapter": str(FIXTURES / "gpt2/adapter"), "Model__save_adapter_only": True}
+    first, second = (train(rl_config(tmp_path, module, Engine__max_steps=steps, **keys)) for steps in (1, 2))
+    assert first.column("kl") == pytest.approx([0], abs=1e-7) and second.column("kl")[0] > 0
 
 
 # Checkpoints without the base
@@ -241,6 +252,13 @@ def test_the_first_checkpoint_of_an_adapter_alone_still_opens(monkeypatch):
 
 
 # Bad input
+
+
+def test_experts_are_left_out_with_a_warning(tmp_path, notices):
+    build_module(config_of(tmp_path, "mixtral", Model__lora={"targets": "all-linear"}))
+    assert any("LoRA leaves out mlp.down and mlp.up" in notice for notice in notices)
+    with pytest.raises(UserError, match="no plain layer up"):
+        build_module(config_of(tmp_path, "mixtral", Model__lora={"targets": ["q", "up"]}))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,10 @@ from tests.support.runs import FIXTURES, train
 LORA = {"rank": 2, "targets": ["q", "down"]}
 
 
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.exhaustive) for case in cases]
+
+
 def engine_of(config, mode="eval"):
     engine = EagerEngine(config, build_module(config), mode=mode)
     engine.load()
@@ -26,12 +30,11 @@ def engine_of(config, mode="eval"):
 @pytest.mark.parametrize("case", CASES)
 def test_three_steps_match_trl(tmp_path, case):
     run = train(pair_config(tmp_path, case))
-    print(case, worst_difference(run, case))
     assert worst_difference(run, case) < 1e-4
 
 
 @pytest.mark.parametrize(
-    "start", [{}, {"Model__adapter": str(FIXTURES / "llama/adapter"), "Model__merge_adapter": True}]
+    "start", [{}, *slow({"Model__adapter": str(FIXTURES / "llama/adapter"), "Model__merge_adapter": True})]
 )
 def test_under_a_new_adapter_the_reference_needs_no_copy(tmp_path, start):
     keys = {"Model__lora": LORA | {"trainable_tokens": [220]}, **start}
@@ -47,6 +50,7 @@ def test_under_a_new_adapter_the_reference_needs_no_copy(tmp_path, start):
     assert engine.module._reference is engine.learner
 
 
+@pytest.mark.exhaustive
 def test_an_adapter_from_another_run_is_part_of_the_reference(tmp_path):
     train(pair_config(tmp_path / "first", "sigmoid", Model__lora=LORA))
     origin = {"Engine__save_load__ckpt_dir": str(tmp_path / "first/run"), "Engine__save_load__weights_only": True}
@@ -55,7 +59,7 @@ def test_an_adapter_from_another_run_is_part_of_the_reference(tmp_path):
     )
 
 
-@pytest.mark.parametrize("case", ["sigmoid", "adapter", "reward"])
+@pytest.mark.parametrize("case", ["sigmoid", *slow("adapter", "reward")])
 def test_a_resumed_run_evaluates_and_predicts_what_trl_logs_next(tmp_path, case):
     for steps in (1, 2):
         train(config := pair_config(tmp_path, case, Engine__max_steps=steps))
@@ -88,7 +92,7 @@ def reward_run(folder, **keys):
     return [row["chosen_reward"] for row in engine_of(scored).predict()], ids, engine
 
 
-@pytest.mark.parametrize("keys", [{}, {"Model__lora": LORA, "Model__save_adapter_only": True}])
+@pytest.mark.parametrize("keys", [{}, *slow({"Model__lora": LORA, "Model__save_adapter_only": True})])
 def test_grpo_and_another_run_load_a_reward_model(tmp_path, keys):
     expected, ids, engine = reward_run(tmp_path, **keys)
     convert_to_hf(str(tmp_path / "run"), tmp_path / "hf")
@@ -103,6 +107,7 @@ def test_grpo_and_another_run_load_a_reward_model(tmp_path, keys):
         assert train(further).column("loss") == pytest.approx([engine.evaluate()["loss"]], rel=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_reward_model_resumes_without_its_base_and_exports(tmp_path):
     base = shutil.copytree(FIXTURES / "llama/model", tmp_path / "base")
     train(pair_config(tmp_path, "reward", Model__pretrained=str(base), Engine__max_steps=2))

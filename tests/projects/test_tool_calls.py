@@ -3,12 +3,15 @@
 import runpy
 from pathlib import Path
 
+import pytest
+
 from ppfleetx.config import get_config
 from tests.support.runs import FIXTURES, read_metrics, train
 
 PROJECT = Path(__file__).resolve().parents[2] / "projects/tool_calls"
 
 
+@pytest.mark.exhaustive
 def test_every_step_runs_on_a_tiny_model(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(PROJECT / "prepare.py")["main"](str(FIXTURES / "llama/model"))

@@ -143,11 +143,13 @@ def add_adapters(model: Any, settings: LoraKeys) -> None:
     if settings.layers and max(settings.layers) >= count:
         raise ConfigError(f"Model.lora.layers names layer {max(settings.layers)}, but the layers are 0 to {count - 1}.")
     found: set[str] = set()
+    left_out: set[str] = set()
     for index in sorted(set(settings.layers or range(count))):
         for path in LORA_SECTIONS:
             owner, name = path.split(".")
             layer = getattr(holder := getattr(model.layers[index], owner), name, None)
             if not isinstance(layer, Linear):
+                left_out |= {path} if {path, "all-linear", *LORA_SECTIONS[path]} & set(settings.targets) else set()
                 continue
             widths = _section_widths(path, model.spec.block(index), layer)
             chosen = {part: width for part, width in widths.items() if {part, "all-linear"} & set(settings.targets)}
@@ -155,11 +157,12 @@ def add_adapters(model: Any, settings: LoraKeys) -> None:
                 sections = chosen if len(widths) > 1 else None
                 setattr(holder, name, LoraLinear(layer, settings, sections, path in ("attention.out", "mlp.down")))
                 found |= {path, "all-linear", *chosen}
-    if missing := [target for target in settings.targets if target not in found]:
+    missing = [target for target in settings.targets if target not in found]
+    if missing and ("targets" in settings.model_fields_set or not found):
         lack = f"the blocks of this {model.spec.name} have no plain layer {' or '.join(missing)}"
-        if "targets" in settings.model_fields_set:
-            raise ConfigError(f"Model.lora.targets: {lack}. Choose others.")
-        notice(f"LoRA adapts only {', '.join(sorted(found & set(settings.targets)))}, as {lack}.")
+        raise ConfigError(f"Model.lora.targets: {lack}. Choose others.")
+    if left_out:
+        notice(f"LoRA leaves out {' and '.join(sorted(left_out))} in blocks that have experts or another layer there.")
     if settings.trainable_tokens:
         _add_rows(model, settings.trainable_tokens)
 

@@ -152,6 +152,8 @@ def _check_agrees(own: LoraKeys, theirs: LoraKeys) -> None:
     def meaning(settings: LoraKeys, key: str) -> Any:
         value = getattr(settings, key)
         whole = {sections[0]: path for path, sections in LORA_SECTIONS.items() if len(sections) == 1}
+        if key == "targets" and "all-linear" in value:
+            value = [section for sections in LORA_SECTIONS.values() for section in sections]
         return {whole.get(item, item) for item in value} if isinstance(value, list) else value
 
     for key in sorted(own.model_fields_set & {"rank", "alpha", "targets", "layers"}):

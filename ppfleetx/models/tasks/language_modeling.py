@@ -275,7 +275,9 @@ class CausalLMModule(BasicModule):
         base = getattr(self._pretrained, "base", self._pretrained)
         if base.source != self._keys["pretrained"]:  # The run's own checkpoint stands in for it.
             return self._loaded_record
-        return base_model.leave_out(base, self.model.spec, frozen, topology.current().world)
+        buffers = {name for name, _ in self.model.named_buffers()}  # They may change without an optimizer.
+        fixed = [held for held in frozen if held.name not in buffers]
+        return base_model.leave_out(base, self.model.spec, fixed, topology.current().world)
 
     def with_base(self, checkpoint: Checkpoint, saved: TensorSource, learner: str) -> TensorSource:
         self._loaded_record = checkpoint.meta(learner).get("base")

@@ -56,7 +56,9 @@ class DPOModule(PairModule):
         settings = self.settings
         is_new = self._lora is not None and (settings.adapter is None or bool(settings.merge_adapter))
         is_start = settings.reference is None and role.keys.get("pretrained") == settings.pretrained is not None
-        return is_new and is_start and role.record is None
+        # A subclass may train further weights.
+        moves = any(weight.trainable and lora.plain_name(name) for name, weight in self.model.named_parameters())
+        return is_new and is_start and not moves and role.record is None
 
     def check_dataset(self, dataset: Any) -> None:
         super().check_dataset(dataset)

@@ -75,7 +75,7 @@ class PairModule(PostTrainingModule):
                 f"{type(self).__name__} learns from pairs. Set the dataset's name to PreferenceDataset, "
                 "and keep its own collate_fn."
             )
-        return mask.reshape(len(mask) // 2, -1).any(axis=1)
+        return mask.reshape(len(mask) // 2, -1).sum(axis=1) > 0
 
 
 def by_side(values: paddle.Tensor) -> list[paddle.Tensor]:
