@@ -1,6 +1,7 @@
 """The families with experts, ERNIE 4.5, Gemma 3 and YaRN, in one process."""
 
 import json
+import shutil
 
 import numpy as np
 import paddle
@@ -97,6 +98,32 @@ def test_yarn_at_a_published_size_is_that_of_transformers(options):
     radians, factor = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["yarn"](config)
     np.testing.assert_allclose(frequencies(128, 1e6, scaling), radians.numpy(), rtol=1e-6)
     assert attention_factor(scaling) == pytest.approx(factor)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("qwen3_moe", {"num_hidden_layers": 1, "head_dim": 128, "norm_topk_prob": True}),
+        ("ernie4_5", {"num_hidden_layers": 2}),
+        ("gemma3_text", {"num_hidden_layers": 6, "hidden_size": 640, "intermediate_size": 2048, "sliding_window": 512}),
+    ],
+)
+def test_layers_of_published_widths_read_a_page_as_transformers_does(tmp_path, kind, sizes):
+    """Random weights, and a token for each byte."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, vocab_size=256, **sizes)
+    )
+    theirs.eval().save_pretrained(tmp_path / "model")
+    ids = np.array([list((FIXTURES.parents[1] / "LICENSE").read_bytes()[1000:1600])])
+    with torch.no_grad(), paddle.no_grad():
+        wanted = theirs(torch.tensor(ids)).logits.numpy()
+        del theirs
+        found = load_language_model(tmp_path / "model")[0](paddle.to_tensor(ids)).numpy()
+    shutil.rmtree(tmp_path / "model")
+    np.testing.assert_allclose(found, wanted, atol=1e-4, rtol=0)
 
 
 def test_a_gpt_with_experts_is_not_converted(tmp_path):
