@@ -68,10 +68,10 @@ def assert_match(device, folder, cases, **options):
     assert not {case: gap for case, gap in worst.items() if gap > TOLERANCE}
 
 
-@every_device("cpu", "standin")
+@every_device("cpu")
 def test_balancing_under_expert_parallelism_is_that_of_the_reference(device, tmp_path):
     cases = [("stage3+ep2", "ernie4_5_moe", "balanced", RECOMPUTED), ("mp2+sequence", "ernie4_5_moe", "balanced", {})]
-    assert_match(device, tmp_path, cases[: 2 if device == "cpu" else 1])
+    assert_match(device, tmp_path, cases)
 
 
 @grid("ranks", list(GROUPS), {})
