@@ -164,7 +164,7 @@ def _loss_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool) 
     tokens, width, rows = layout.tokens(workload), workload.block.width, workload.vocabulary / layout.mp
     chunks = math.ceil(tokens / (workload.loss_chunk or default_chunk_size(on_cpu, _head_is_trained(workload))))
     logits, gradient = rows * tokens / chunks, rows * width * _head_is_trained(workload)
-    states = tokens * width * (3 * _FLOAT + operand)
+    states: float = tokens * width * (3 * _FLOAT + operand)
     states += 4 * _FLOAT * tokens * workload.masked_logits  # With their bias, their softmax and its gradient.
     if on_cpu:
         return states + _FLOAT * (logits + gradient) + rows * width * operand * (operand < _stored_bytes(workload))
