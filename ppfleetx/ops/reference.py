@@ -45,9 +45,13 @@ def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
 def layer_norm(
     x: paddle.Tensor, weight: paddle.Tensor, bias: paddle.Tensor | None, epsilon: float, fused: bool = True
 ) -> paddle.Tensor:
-    if fused and epsilon <= 1e-3:  # Paddle's kernel refuses more.
+    if not fused or epsilon > 1e-3:  # Paddle's kernel refuses more.
+        normed = rms_norm(x - x.mean(-1, keepdim=True), weight, epsilon)
+    elif paddle.in_dynamic_mode() and paddle.is_grad_enabled() and weight.stop_gradient and not x.stop_gradient:
+        # Paddle's CPU kernel leaves a frozen weight out of the input's gradient.
+        normed = F.layer_norm(x, weight.shape, None, None, epsilon) * weight
+    else:
         return F.layer_norm(x, weight.shape, weight, bias, epsilon)
-    normed = rms_norm(x - x.mean(-1, keepdim=True), weight, epsilon)
     return normed if bias is None else normed + bias
 
 

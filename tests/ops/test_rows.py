@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppfleetx import ops
-from ppfleetx.ops import functional, layers
+from ppfleetx.ops import functional, layers, reference
 from tests.ops import formulas
 from tests.ops.formulas import check, normal, precisions, seeds, stored
 
@@ -106,3 +106,15 @@ def test_wrong_arguments_are_refused(native):
         ops.swiglu(paddle.ones([2, 5]))
     with pytest.raises(ValueError, match="between 0 and 1"):
         ops.dropout(paddle.ones([2]), 1.5, True)
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_frozen_layer_norms_weight_is_in_its_inputs_gradient(has_bias):
+    rng = np.random.default_rng(0)
+    values, weight, upstream = (rng.normal(size=shape).astype("float32") for shape in ((3, 16), 16, (3, 16)))
+    x, bias = paddle.to_tensor(values, stop_gradient=False), paddle.ones([16]) if has_bias else None
+    (reference.layer_norm(x, paddle.to_tensor(weight), bias, 1e-5) * paddle.to_tensor(upstream)).sum().backward()
+    spread = np.sqrt(values.var(1, keepdims=True) + 1e-5)
+    normed, scaled = (values - values.mean(1, keepdims=True)) / spread, upstream * weight
+    expected = scaled - scaled.mean(1, keepdims=True) - normed * (scaled * normed).mean(1, keepdims=True)
+    np.testing.assert_allclose(x.grad.numpy(), expected / spread, atol=1e-5)
