@@ -151,7 +151,8 @@ class _Loader(yaml.SafeLoader):
                     pairs |= {name: pair for pair in other.value if (name := _scalar(pair[0])) not in pairs}
                 continue
             first, value = pairs.setdefault(_scalar(key), (key, item))
-            is_repeated = item.id == value.id == "scalar" and (item.value, item.style) == (value.value, value.style)
+            values = [repr(_scalar(one)) for one in (item, value) if isinstance(one, yaml.ScalarNode)]
+            is_repeated = len(values) == 2 and values[0] == values[1]
             if first is not key and not is_repeated:
                 earlier = f" (first on line {_line(first)})" if self._name_lines else ""
                 raise _Mistake(_line(key), f"{key.value} is set twice{earlier}. Keep one.")

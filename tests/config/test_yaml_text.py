@@ -119,3 +119,9 @@ def test_an_anchor_may_be_named_again_and_the_first_merge_wins():
     assert (parsed.value["c"], parsed.value["e"]) == ({"x": 1, "y": 2}, 3)
     assert (parsed.lines["c", "x"], parsed.lines["c", "y"]) == (1, 2)
     assert read("a: &a {x: 1}\nb: &b {<<: *a, x: 2}\nc: {<<: [*a, *b]}")["c"] == {"x": 1}
+
+
+def test_a_key_may_be_repeated_with_the_same_value():
+    assert parse_yaml("a: True\nb: 1\na: true", "x").value == {"a": True, "b": 1}
+    with pytest.raises(ConfigError, match="set twice"):
+        parse_yaml("a: True\na: 1", "x")

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from ppfleetx.errors import CheckpointError, ConfigError, DataError
 from ppfleetx.export import InferenceEngine
 from ppfleetx.models import build_module
-from ppfleetx.models.hf.convert import convert_to_hf
+from ppfleetx.models.hf.convert import convert_to_hf, convert_to_pdparams
 from ppfleetx.models.hf.pretrained import Pretrained
 from ppfleetx.models.tasks import class_metrics
 from tests.models import helpers
@@ -258,3 +258,41 @@ def test_paddlefleetxs_vit_gives_its_logits_and_starts_fine_tuning_alike(tmp_pat
     model, images = vit(48, True)
     np.testing.assert_allclose(model.head.norm(model.run_layers(images)[:, 0]), arrays["vit_features_at_48"], atol=1e-5)
     assert not model(images).any()
+
+
+@pytest.mark.parametrize("name", ["ernie_pretraining", "llama_classes"])
+def test_a_checkpoint_of_the_first_format_opens(tmp_path, name):
+    """tests/fixtures/make_encoder_runs.py made it."""
+    saved, arrays = helpers.FIXTURES / "encoders_v1" / name, expected(name)
+    config = recipe(tmp_path / "run", name, pretrained=str(saved))
+    assert engine_for(config, "eval").evaluate()["loss"] == pytest.approx(arrays["loss"][0], rel=1e-5)
+    config["Engine"] |= {"max_steps": 2, "save_load": {"output_dir": str(shutil.copytree(saved, tmp_path / "copy"))}}
+    assert helpers.train(config)[0]["step"] == 2
+    convert_to_pdparams(str(saved), tmp_path / "model.pdparams")
+    assert paddle.load(str(tmp_path / "model.pdparams")).keys() == build_module(config).model.state_dict().keys()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "source", "kind"),
+    [
+        ("ernie_pretraining", folder("ernie_scores"), "PreTraining"),
+        ("bert_masked", folder("bert_classes"), "MaskedLM"),
+        ("bert_classes", folder("bert_masked"), "SequenceClassification"),
+        ("llama_classes", helpers.folder("gpt2"), "SequenceClassification"),
+        ("llama_classes", helpers.folder("llama"), "SequenceClassification"),
+    ],
+)
+def test_transformers_computes_the_same_with_a_head_that_was_added_here(tmp_path, name, source, kind):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    keys = {"num_classes": 3} if kind == "SequenceClassification" else {}
+    (engine := engine_for(recipe(tmp_path, name, pretrained=str(source), **keys))).fit()
+    convert_to_hf(str(tmp_path), tmp_path / "hf")
+    theirs, report = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+        tmp_path / "hf", output_loading_info=True
+    )
+    assert not any(report.values())
+    engine.module.eval()
+    ids = [[5, 9, 30, 7, 2]]
+    wanted = theirs(torch.tensor(ids))[0].detach().numpy()
+    np.testing.assert_allclose(engine.module(paddle.to_tensor(ids))["logits"].numpy(), wanted, atol=1e-5)
