@@ -167,6 +167,12 @@ def notice_held_out(data: AttrDict) -> None:
                 f"Data.{mode} reads rows that Data.Train reads too, so they are not held out. "
                 "Give both the same held_out, and each its own mode."
             )
+    for mode, dataset in datasets.items():
+        if mode not in same and dataset.get("held_out"):
+            log.notice(
+                f"Data.{mode} reads only its held_out share, and of other files than Data.Train's. Rows are counted "
+                "over a whole path, so Data.Train may read these too. Give both the same path, or remove held_out here."
+            )
     if training["held_out"] and not same:
         log.notice("Data.Train holds rows out that no section evaluates. Give Data.Eval the same dataset.")
 

@@ -232,6 +232,14 @@ def test_a_system_column_is_the_first_turn_or_is_said_to_be_unread(notices):
     assert PromptDataset([row | {"tools": "a field of the reward's"}], tokenizer=tokenizer)[0].messages is None
 
 
+def test_history_and_tools_beside_a_prompt_are_said_to_be_unread(notices):
+    row = {"history": [["Tide?", "High."]], "prompt": "Tide?", "response": "High."}
+    renamed = shown(row, columns={"instruction": "prompt", "output": "response"})
+    assert renamed == shown({"messages": [ASK, ANSWER] * 2}) and not notices
+    assert shown(row | {"tools": [{"name": "tide"}]}) == "Tide?⟦High.<|shut|>⟧"
+    assert len(notices) == 2 and '"history" is not read' in notices[0] and '"tools" is not read' in notices[1]
+
+
 def test_the_same_chats_give_the_same_samples_in_every_format(tmp_path, write_rows):
     other = turn("assistant", "", tool_calls=call({"day": 7}))
     rows = [{"messages": CHAT, "tools": [{"name": "tide"}]}, {"messages": [ASK, other], "tools": None}]

@@ -239,6 +239,15 @@ def test_each_side_of_a_held_out_split_has_its_own_rows_also_from_the_cache(writ
     assert "no section evaluates" in notices[-2] and "they are not held out" in notices[-1]
 
 
+def test_a_held_out_share_of_one_among_the_training_files_is_noticed(notices):
+    def section(path):
+        return {"dataset": {"name": "JsonlDataset", "path": path, "held_out": 0.2}}
+
+    both = section(["web.jsonl", "code.jsonl"])
+    resolve({"Data": {"Train": both, "Eval": both, "EvalSets": {"all": both, "code": section("code.jsonl")}}})
+    assert len(notices) == 1 and notices[0].startswith("Data.EvalSets.code reads only its held_out share")
+
+
 def test_a_cache_that_cannot_be_written_costs_only_time(write_rows, monkeypatch, notices):
     path = write_rows([{"input_ids": [1, 2]}])
     monkeypatch.setattr(row_cache, "CACHED_FROM_BYTES", 0)

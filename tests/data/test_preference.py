@@ -84,3 +84,14 @@ def test_a_prompt_under_another_name_is_not_lost_silently(notices):
 def test_a_wrong_row_is_named(row, words):
     with pytest.raises(DataError, match=f"row 1: .*{words}"):
         seen([row])
+
+
+def test_chats_that_pandas_printed_into_a_csv_are_not_taken_for_text(tmp_path):
+    (path := tmp_path / "pairs.csv").write_text(f'prompt,chosen,rejected\n"{[USER]}","{[GOOD]}","{[BAD]}"\n')
+    with pytest.raises(DataError, match='line 2: "prompt" holds messages as Python prints them'):
+        seen(path)
+
+
+def test_a_history_beside_a_prompt_is_said_to_be_unread(notices):
+    seen([{"prompt": "Q", "chosen": "yes", "rejected": "no", "history": [["a", "b"]]}])
+    assert len(notices) == 1 and '"history" is not read' in notices[0]

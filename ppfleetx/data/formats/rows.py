@@ -27,6 +27,7 @@ Form = tuple[str, ...]
 
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 _CHAT_AS_TEXT = re.compile(r'\[\s*\{\s*"(role|content|from|value)"')
+_CHAT_AS_REPR = re.compile(r"\[\{'(role|content|from|value)': ")
 _HOLDS_JSON = re.compile(r"messages|conversations?|history|tools|follow_ups|chat_template_kwargs|.*(_ids|_mask|labels)")
 
 
@@ -163,6 +164,11 @@ class Rows:
             raise self._unknown_form(place, given, fields)
         for name in self._known:
             if isinstance(value := fields.get(name), str):
+                if is_table and _CHAT_AS_REPR.match(value):
+                    raise DataError(
+                        f'{place}: "{name}" holds messages as Python prints them, which is what to_csv writes. '
+                        "Save the rows with to_json or to_parquet, or put JSON into that column."
+                    )
                 if _HOLDS_JSON.fullmatch(name):
                     fields[name] = _from_json_text(value)
                 elif is_table and _CHAT_AS_TEXT.match(value) and _is_chat(parsed := _from_json_text(value)):

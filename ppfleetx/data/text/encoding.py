@@ -96,6 +96,7 @@ class RowEncoder:
             text = check_text(row["text"], "text")
             self._get_tokenizer()
             return Draft([text], self._finish_text)
+        warn_of_history(row, form, warn)
         if len(form) == 1 or self._as_chat or any(isinstance(row[name], list) for name in form):
             return self._chat(row, form, warn)
         prompt, response = (check_text(row[name], name) for name in form)
@@ -105,8 +106,8 @@ class RowEncoder:
             prompt = instruction_of(row) + "\n"
         if self._variables:
             warn("chat_template_kwargs has no effect, as a prompt and a response are plain text without `chat: true`")
-        if row.get("system"):
-            warn('"system" is not read, as a prompt and a response are plain text without `chat: true`')
+        for name in filter(row.get, ("system", "tools")):
+            warn(f'"{name}" is not read, as a prompt and a response are plain text without `chat: true`')
         if not response:
             warn("the response is empty, so the model is taught to say nothing")
         # The prompt is tokenized alone, as it will be when the model is asked.
@@ -150,6 +151,12 @@ class RowEncoder:
             return ids, np.where(generated, ids, IGNORED)
 
         return Draft([check_text(text, "messages")], finish, needs_offsets=True)
+
+
+def warn_of_history(row: Mapping[str, Any], form: tuple[str, ...], warn: Warn) -> None:
+    """ChatGLM's rows have one beside a `prompt`."""
+    if form[0] == "prompt" and row.get("history"):
+        warn('"history" is not read beside "prompt": in `columns`, call the prompt instruction and a response output')
 
 
 def _read_ids(row: dict[str, Any], warn: Warn) -> Encoded:
