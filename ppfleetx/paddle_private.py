@@ -70,7 +70,9 @@ _PARALLEL = f"{_FLEET}.meta_parallel"
 
 Parameter = require("base.framework", "EagerParamBase").EagerParamBase
 BatchNorm = require("nn.layer.norm", "_BatchNormBase")._BatchNormBase
-operators = require("_C_ops", "empty cross_entropy_with_softmax linear conv2d")
+operators = require(
+    "_C_ops", "empty cross_entropy_with_softmax linear conv2d layer_norm instance_norm batch_norm prelu rnn"
+)
 core = require(
     "base.core", "set_num_threads default_cpu_generator host_memory_stat_peak_value create_or_get_global_tcp_store"
 )
@@ -110,8 +112,8 @@ use_global_stats = Attribute("nn.BatchNorm2D", "_use_global_stats")
 data_format = Attribute("nn.BatchNorm2D", "_data_format")
 data_layout = Attribute("nn.BatchNorm", "_data_layout")
 activation = Attribute("nn.BatchNorm", "_act")
-is_sparse = Attribute("nn.Embedding", "_sparse")
 padding_id = Attribute("nn.Embedding", "_padding_idx")
+is_sparse = Attribute("nn.Embedding", "_sparse")
 max_norm = Attribute("nn.Embedding", "_max_norm")
 
 # Optimizers

@@ -1,4 +1,7 @@
-"""Sends a user's own products on CPU through our kernels and precision, which `paddle.amp` does not do there."""
+"""Sends a user's own products on CPU through our kernels and precision, which `paddle.amp` does not do there.
+
+It also steers their other layers around Paddle's faults with frozen weights.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,13 @@ from ppfleetx.ops.precision import on_cpu, rounded, state, widened
 _FLOATS = (paddle.float32, paddle.bfloat16, paddle.float16)
 _LEAST_NATIVE_WORK = 2**22
 """Multiplications in a product. Below this, Paddle's own call is quicker."""
+_NEEDING_ALL_GRADIENTS = {
+    "layer_norm": (0, 1, 2),
+    "instance_norm": (0, 1, 2),
+    "batch_norm": (0, 3, 4),
+    "prelu": (0, 1),
+    "rnn": (0, 2),
+}
 _lock = threading.Lock()
 _depth = 0
 _originals: list[tuple[Any, str, Any]] = []
@@ -83,10 +93,38 @@ def _matmul(original: Callable[..., Any]) -> Callable[..., Any]:
     return matmul
 
 
+def _with_all_gradients(original: Callable[..., Any], places: tuple[int, ...]) -> Callable[..., Any]:
+    """These CPU kernels give wrong gradients, or crash, unless they compute all. `places` are the input and weights."""
+
+    def operation(*args: Any) -> Any:
+        arguments, operands = list(args), paddle.utils.flatten([args[place] for place in places])
+        learns = any(one is not None and not one.stop_gradient for one in operands)
+        if not (learns and paddle.is_grad_enabled() and _applies(args[0])):
+            return original(*args)
+        if len(places) == 3 and (args[places[1]] is None) != (args[places[2]] is None):
+            scale, bias = (args[place] for place in places[1:])
+            arguments[places[1]] = paddle.ones_like(bias) if scale is None else scale
+            arguments[places[2]] = paddle.zeros_like(scale) if bias is None else bias
+        for place in places:
+            arguments[place] = paddle.utils.map_structure(_taking_gradient, arguments[place])
+        return original(*arguments)
+
+    return operation
+
+
+def _taking_gradient(tensor: paddle.Tensor | None) -> paddle.Tensor | None:
+    if tensor is not None and tensor.stop_gradient:
+        tensor = tensor.detach()
+        tensor.stop_gradient = False
+    return tensor
+
+
 def _replacements() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
     # `F.linear` and `F.conv2d` are replaced one level down, so that a name imported earlier is covered too.
     yield private.operators, "linear", _linear
     yield private.operators, "conv2d", functools.partial(_rounding, kind="convolution")
+    for name, places in _NEEDING_ALL_GRADIENTS.items():
+        yield private.operators, name, functools.partial(_with_all_gradients, places=places)
     for owner in (paddle, paddle.Tensor):
         for name in ("matmul", "mm", "bmm"):
             yield owner, name, _matmul
