@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ppfleetx.distributed.failure import LOCK_WAIT_VARIABLE
 from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
 
@@ -41,7 +42,7 @@ class FolderLock:
 
     def _acquire(self, run: Path) -> None:
         try:
-            self._lock.acquire()
+            self._lock.acquire(max(PATIENCE_SECONDS, float(os.environ.get(LOCK_WAIT_VARIABLE, 0))))
         except Timeout:
             holder = _read(run).partition(" ")[2].strip()
             raise ConfigError(

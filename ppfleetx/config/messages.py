@@ -92,7 +92,7 @@ def usual_place(name: Any) -> str | None:
         for known, field in schema.model_fields.items():
             if known == name != "name":
                 return f"{section}.{name}"
-            if inner := inner_schema(field.annotation):
+            if known != "ray" and (inner := inner_schema(field.annotation)):  # Its groups are named after other keys.
                 pending.append((f"{section}.{known}", inner))
     return None
 

@@ -19,6 +19,9 @@ STOP_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 REPORTS_VARIABLE = "PPFLEETX_REPORTS"
 """Set by `--nproc`: the folder in which a rank leaves its failure, for the launcher to print once."""
 
+LOCK_WAIT_VARIABLE = "PPFLEETX_LOCK_WAIT"
+"""Set after a node is lost: seconds to wait for the run's lock, which a network file system keeps for a while."""
+
 GRACE_SECONDS = 5.0
 """How long the other ranks have to end by themselves after a failure, for instance to finish writing a checkpoint."""
 

@@ -191,7 +191,7 @@ class Engine:
     on_resume_memory_occupation = on_wake_up
 
 
-def listen(engine, port=0):
+def listen(engine, port=0, host="127.0.0.1"):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
@@ -205,7 +205,7 @@ def listen(engine, port=0):
         def log_message(self, *_):
             pass
 
-    return type("Server", (ThreadingHTTPServer,), {"request_queue_size": 256})(("127.0.0.1", port), Handler)
+    return type("Server", (ThreadingHTTPServer,), {"request_queue_size": 256})((host, port), Handler)
 
 
 @contextlib.contextmanager
@@ -240,4 +240,5 @@ if __name__ == "__main__":
     start = {"pids": [os.getpid(), worker.pid], "options": options, "devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
     with open(record, "a") as file:
         print(json.dumps(start), file=file)
-    listen(Engine(model, module.partition(".")[0]), int(options[options.index("--port") + 1])).serve_forever()
+    host, port = (options[options.index(flag) + 1] for flag in ("--host", "--port"))
+    listen(Engine(model, module.partition(".")[0]), int(port), host).serve_forever()

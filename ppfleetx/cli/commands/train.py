@@ -7,7 +7,16 @@ import argparse
 from ppfleetx.cli.launch.job import add_job_arguments, run_job
 from ppfleetx.config import Config
 
-add_arguments = add_job_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser)
+    parser.add_argument(
+        "--ray",
+        nargs="?",
+        const="",
+        metavar="ADDRESS",
+        help="have Ray place the ranks and servers; --nproc then counts the whole job's ranks",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from ppfleetx import log
 from ppfleetx.cli.arguments import add_config_arguments, at_least
-from ppfleetx.cli.launch import launcher, rank
+from ppfleetx.cli.launch import launcher, rank, ray
+from ppfleetx.cli.launch.ray.placement import fewest_ranks
 from ppfleetx.config import Config, get_config
 from ppfleetx.config.resolving import launched_ranks
 from ppfleetx.errors import ConfigError, UserError
@@ -29,21 +30,24 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_job(args: argparse.Namespace, body: Callable[[Config], object]) -> int:
     """Run `body` with the config on every rank, and return the exit status."""
+    on_ray = getattr(args, "ray", None) is not None
 
     def run_here() -> None:
         config = get_config(args.config, args.override)
+        if config.Distributed.ray is not None and not on_ray:
+            log.notice("Distributed.ray has an effect only under `ppfleetx train --ray`.")
         rank.prepare(config)
         body(config)
 
     if rank.is_supervised():
         return rank.run(run_here)
     if (world_size := launched_ranks()) > 1:
-        if args.nproc or args.max_restarts:
-            flag = "--nproc" if args.nproc else "--max-restarts"
+        if on_ray or args.nproc or args.max_restarts:
+            flag = "--ray" if on_ray else "--nproc" if args.nproc else "--max-restarts"
             raise UserError(f"{flag} starts ranks itself, but a launcher has started {world_size} already. Drop one.")
         return rank.run(run_here)
-    nproc = args.nproc or 1
-    if nproc == 1 and not args.max_restarts:
+    nproc = args.nproc or (fewest_ranks(args.config, args.override) if on_ray else 1)
+    if nproc == 1 and not args.max_restarts and not on_ray:
         with rank.stopping_on_sigterm():
             run_here()
         return 0
@@ -54,6 +58,8 @@ def run_job(args: argparse.Namespace, body: Callable[[Config], object]) -> int:
             "--max-restarts continues from the newest checkpoint, which Engine.save_load.resume: never forbids. "
             "Drop one of them."
         )
+    if on_ray:
+        return ray.launch(args.argv, args.ray, config, args.max_restarts)
     return launcher.launch(args.argv, nproc, config.Global.device, args.max_restarts, config.Engine.time_limit)
 
 

@@ -16,7 +16,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ppfleetx.backend import require_paddle
@@ -34,31 +35,18 @@ _INSIST_SECONDS = 1.0
 def launch(argv: Sequence[str], nproc: int, device: str, max_restarts: int = 0, time_limit: float | None = None) -> int:
     """Run `ppfleetx ARGV` as `nproc` ranks, and return the job's exit status."""
     deadline = time.monotonic() + (time_limit or math.inf)
-    inherited = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    inherited = {**os.environ, "PYTHONPATH": python_path()}
     with rank.stopping_on_sigterm():
         environments = [{**inherited, **own} for own in _rank_variables(nproc, device)]
-    job = _Job([sys.executable, "-m", "ppfleetx", *argv], environments)
-    restarts = 0
-    with job.passing_on_signals():
-        # The ranks keep the time limit themselves, but restarted ones would count it from the beginning.
-        while (failure := job.run(deadline if restarts else math.inf)) is not None:
-            if failure.exit_status in STOP_STATUSES:
-                return failure.exit_status
-            show(failure)
-            is_over = job.signal_number or restarts == max_restarts or time.monotonic() > deadline
-            if is_over or failure.exit_status == UserError.exit_status:
-                return failure.exit_status
-            restarts += 1
-            logger.warning("Starting the job again (restart %d of %d).", restarts, max_restarts)
-    return 0
+    return _Job([sys.executable, "-m", "ppfleetx", *argv], environments).supervise(max_restarts, deadline)
 
 
 @contextlib.contextmanager
-def reserved_port() -> Iterator[int]:
-    """A loopback port that rank 0 can listen on, and that Linux gives to nobody else meanwhile."""
+def reserved_port(host: str = _LOOPBACK) -> Iterator[int]:
+    """A port that rank 0 can listen on, and that Linux gives to nobody else meanwhile."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((_LOOPBACK, 0))
+        holder.bind((host, 0))
         port = holder.getsockname()[1]
         if sys.platform != "linux":
             holder.close()  # Elsewhere the holder would keep rank 0 out too.
@@ -112,16 +100,45 @@ def _rank_variables(nproc: int, device: str) -> list[dict[str, str]]:
             signal.signal(number, handler)
 
 
-class _Job:
-    def __init__(self, command: list[str], environments: list[dict[str, str]]) -> None:
-        self._command, self._environments = command, environments
-        self._ranks: list[subprocess.Popen[bytes]] = []
+class Job(ABC):
+    """Ranks that are watched together, wherever they run."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
         self._signalled_at = 0.0
         self._abandoned = False
         self.signal_number = 0
 
+    def supervise(self, max_restarts: int, deadline: float) -> int:
+        """Run the ranks, again if they fail, and return the job's exit status."""
+        restarts = 0
+        with self._passing_on_signals():
+            # The ranks keep the time limit themselves, but restarted ones would count it from the beginning.
+            while (failure := self.run(deadline if restarts else math.inf)) is not None:
+                if failure.exit_status in STOP_STATUSES:
+                    return failure.exit_status
+                show(failure)
+                is_over = self.signal_number or restarts == max_restarts or time.monotonic() > deadline
+                if is_over or failure.exit_status == UserError.exit_status:
+                    return failure.exit_status
+                restarts += 1
+                logger.warning("Starting the job again (restart %d of %d).", restarts, max_restarts)
+        return 0
+
+    @abstractmethod
+    def run(self, stop_at: float) -> Failure | None:
+        """Start the ranks, and return when all have ended. At the time `stop_at` they are told to save and stop."""
+
+    @abstractmethod
+    def _poll(self) -> Mapping[int, int | None]:
+        """The ranks' return codes, so far."""
+
+    @abstractmethod
+    def _send(self, number: int) -> None:
+        """Signal every rank. A signal handler calls it too."""
+
     @contextlib.contextmanager
-    def passing_on_signals(self) -> Iterator[None]:
+    def _passing_on_signals(self) -> Iterator[None]:
         numbers = [number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if _is_heeded(number)]
         previous = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
@@ -130,36 +147,16 @@ class _Job:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def run(self, stop_at: float) -> Failure | None:
-        """Start the ranks, and return when all have ended. At the time `stop_at` they are told to save and stop."""
-        with tempfile.TemporaryDirectory(prefix="ppfleetx-") as reports, reserved_port() as port:
-            shared = {REPORTS_VARIABLE: reports, "PADDLE_MASTER": f"{_LOOPBACK}:{port}"}
-            # Paddle prefers these to PADDLE_MASTER, and a batch queue may have set them.
-            shared |= {"MASTER_ADDR": _LOOPBACK, "MASTER_PORT": str(port)}
-            self._ranks = []
-            try:
-                for environment in self._environments:
-                    self._ranks.append(self._start({**environment, **shared}))
-                if self.signal_number:
-                    self._send(self.signal_number)
-                ended = self._watch(stop_at)
-            finally:
-                self._kill()
-            return self._first_failure(ended, Path(reports))
-
-    def _start(self, environment: dict[str, str]) -> subprocess.Popen[bytes]:
-        # In a session of its own, a rank gets Ctrl-C once, from here, and its data workers do not get it at all.
-        tie = functools.partial(rank.die_with_parent, os.getpid()) if sys.platform == "linux" else None
-        return subprocess.Popen(self._command, env=environment, start_new_session=True, preexec_fn=tie)
-
     def _watch(self, stop_at: float) -> dict[int, int]:
         """The return codes of the ranks that ended by themselves, in the order in which they did."""
+        if self.signal_number:
+            self._send(self.signal_number)
         ended: dict[int, int] = {}
         kill_at = math.inf
-        while len(ended) < len(self._ranks) and time.monotonic() < kill_at and not self._abandoned:
+        while len(ended) < self._size and time.monotonic() < kill_at and not self._abandoned:
             time.sleep(_POLL_SECONDS)
-            for number, process in enumerate(self._ranks):
-                if number not in ended and (code := process.poll()) is not None:
+            for number, code in self._poll().items():
+                if number not in ended and code is not None:
                     ended[number] = code
                     if _status(code) in STOP_STATUSES:
                         # If it was stopped before the engine ran, the others know nothing of it.
@@ -171,10 +168,10 @@ class _Job:
                 self._send(signal.SIGTERM)
         return ended
 
-    def _first_failure(self, ended: dict[int, int], reports: Path) -> Failure | None:
+    def _first_failure(self, ended: dict[int, int], reports: Mapping[int, Failure]) -> Failure | None:
         if self._abandoned:
             return Failure(0, "stopped", 128 + self.signal_number)
-        failures = {number: _failure(number, code, reports) for number, code in ended.items() if code}
+        failures = {number: reports.get(number) or _failure(number, code) for number, code in ended.items() if code}
         errors = [failure for failure in failures.values() if failure.exit_status not in STOP_STATUSES]
         first = next(iter(errors or failures.values()), None)
         if first is not None and first.witnessed and first.rank in failures:
@@ -189,15 +186,60 @@ class _Job:
         elif number == signal.SIGINT and time.monotonic() > self._signalled_at + _INSIST_SECONDS:
             self._abandoned = True
 
+
+class _Job(Job):
+    def __init__(self, command: list[str], environments: list[dict[str, str]]) -> None:
+        super().__init__(len(environments))
+        self._command, self._environments = command, environments
+        self._ranks: list[subprocess.Popen[bytes]] = []
+
+    def run(self, stop_at: float) -> Failure | None:
+        with tempfile.TemporaryDirectory(prefix="ppfleetx-") as reports, reserved_port() as port:
+            shared = {REPORTS_VARIABLE: reports, **master_variables(_LOOPBACK, port)}
+            self._ranks = []
+            try:
+                for environment in self._environments:
+                    self._ranks.append(self._start({**environment, **shared}))
+                ended = self._watch(stop_at)
+            finally:
+                kill(self._ranks)
+            return self._first_failure(ended, read_reports(Path(reports)))
+
+    def _start(self, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+        # In a session of its own, a rank gets Ctrl-C once, from here, and its data workers do not get it at all.
+        tie = functools.partial(rank.die_with_parent, os.getpid()) if sys.platform == "linux" else None
+        return subprocess.Popen(self._command, env=environment, start_new_session=True, preexec_fn=tie)
+
+    def _poll(self) -> dict[int, int | None]:
+        return {number: process.poll() for number, process in enumerate(self._ranks)}
+
     def _send(self, number: int) -> None:
         for process in self._ranks:
             process.send_signal(number)
 
-    def _kill(self) -> None:
-        for process in self._ranks:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # Its data workers too.
-            process.wait()
+
+def master_variables(host: str, port: int) -> dict[str, str]:
+    # Paddle prefers the last two, and a batch queue may have set them.
+    return {"PADDLE_MASTER": f"{host}:{port}", "MASTER_ADDR": host, "MASTER_PORT": str(port)}
+
+
+def python_path() -> str:
+    return os.pathsep.join(map(os.path.abspath, sys.path))
+
+
+def kill(ranks: Iterable[subprocess.Popen[bytes]]) -> None:
+    for process in ranks:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # Its data workers too.
+        process.wait()
+
+
+def read_reports(folder: Path) -> dict[int, Failure]:
+    reports = {}
+    for path in folder.glob("[0-9]*"):
+        with contextlib.suppress(OSError, ValueError):
+            reports[int(path.name)] = Failure.decode(path.read_bytes())
+    return reports
 
 
 def _is_heeded(number: int) -> bool:
@@ -209,9 +251,7 @@ def _status(code: int) -> int:
     return 128 - code if code < 0 else code
 
 
-def _failure(number: int, code: int, reports: Path) -> Failure:
-    with contextlib.suppress(OSError, ValueError):
-        return Failure.decode((reports / str(number)).read_bytes())
+def _failure(number: int, code: int) -> Failure:
     if _status(code) in STOP_STATUSES:
         return Failure(number, "stopped", _status(code))
     if code > 0:

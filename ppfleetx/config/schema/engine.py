@@ -228,6 +228,39 @@ class ShardingKeys(Section):
     """Gather sharded weights beside the computation, as a module with `static_graph` always does."""
 
 
+class RayGroupKeys(Section):
+    """What Ray reserves for each device of a group. On a CPU cluster, each rank or server's shard counts as one."""
+
+    cpus: PositiveInt = 1
+    """CPUs for each device. They are its threads too, unless `OMP_NUM_THREADS` is set."""
+    resources: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """Further Ray resources for each device, such as `{"accelerator_type:H100": 0.001}`. They choose the nodes."""
+
+
+class RayServerKeys(RayGroupKeys):
+    """Where the servers that the job starts for this role go."""
+
+    apart: bool = False
+    """Give them devices of their own. Otherwise they share the trainer's, on each of its nodes."""
+
+
+class RayKeys(Section):
+    """Placement under [`train --ray`](ray.md)."""
+
+    timeout: Duration = 600.0
+    """How long to wait for resources that are busy, or for a lost node's replacement."""
+    autoscaling: bool = False
+    """Wait also for resources that the cluster does not have yet, and do not refuse the job."""
+    node_restarts: NonNegativeInt = 3
+    """How often to start again after a node is lost. A rank's own failure counts against `--max-restarts`."""
+    pass_env: list[str] = Field(default_factory=list)
+    """Names of further environment variables to pass from the command to the ranks and servers."""
+    trainer: RayGroupKeys = Field(default_factory=RayGroupKeys)
+    rollout: RayServerKeys = Field(default_factory=RayServerKeys)
+    teacher: RayServerKeys = Field(default_factory=RayServerKeys)
+    reward: RayServerKeys = Field(default_factory=RayServerKeys)
+
+
 class DistributedKeys(Section):
     """The layout. The degrees, but for `ep_degree`, multiply to the number of ranks."""
 
@@ -256,6 +289,7 @@ class DistributedKeys(Section):
     timeout: Duration = 1800.0
     """How long a rank waits for the others: seconds, or a time such as `30m`."""
     sharding: ShardingKeys = Field(default_factory=ShardingKeys)
+    ray: RayKeys | None = None
 
 
 class SummaryKeys(Section):

@@ -43,7 +43,7 @@ class ServerKeys(Section):
     tensor_parallel_size: PositiveInt = 1
     """Devices for each server that the job starts."""
     replicas: PositiveInt = 1
-    """Servers that the job starts on each of its machines."""
+    """Servers that the job starts on each of its machines, or in all if [Ray](ray.md) places them apart."""
     devices: list[NonNegativeInt] | None = None
     """Their GPUs, replica after replica, among those that the job sees. By default the first ones."""
     memory_fraction: float | None = Field(default=None, gt=0, le=1)
@@ -113,7 +113,7 @@ class RolloutKeys(ServerKeys):
     concurrency: PositiveInt = 128
     """Requests in flight from each rank. Each holds one turn of one rollout."""
     sleep: bool | None = None
-    """Have the server give its device memory back while the trainer runs. By default on, unless `ahead` is."""
+    """Have the server give its device memory back while the trainer runs. By default on, unless `ahead` or apart."""
     weights_dir: str | None = None
     """Where weights are written for the server, which must see it at the same path. By default in `output_dir`."""
     merge_lora: bool = False

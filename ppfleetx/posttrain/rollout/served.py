@@ -32,6 +32,7 @@ from ppfleetx.posttrain.servers.api import ADAPTER_PREFIX, APIS, Api, Sample
 from ppfleetx.posttrain.servers.client import Lost
 from ppfleetx.posttrain.servers.command import Purpose
 from ppfleetx.posttrain.servers.process import Guard
+from ppfleetx.posttrain.servers.remote import remotes
 from ppfleetx.posttrain.servers.replicas import Replicas, logs_folder
 
 # Longer than a block of the prefix cache, so that keys and values of earlier weights would show.
@@ -50,7 +51,7 @@ class ServedEngine:
         self._module: Any = learner.module
         if reason := self._module.model.spec.why_unconvertible():
             raise ConfigError(f"Model.rollout.engine: {settings.engine} needs Hugging Face's form. The model {reason}")
-        self._sleeps = not settings.ahead and settings.sleep is not False
+        self._sleeps = not (settings.ahead or remotes("rollout")) if settings.sleep is None else settings.sleep
         self._sends_adapter = self._can_send_adapter()
         rank = transfer.gather_adapter(learner)[0]["r"] if self._sends_adapter else None
         purpose = Purpose("rollout", settings.engine, device.is_gpu(), learner.precision.dtype, self._sleeps, rank)

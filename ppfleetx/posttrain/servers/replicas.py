@@ -24,6 +24,7 @@ from ppfleetx.posttrain.servers.api import APIS, Api
 from ppfleetx.posttrain.servers.client import Client, Lost, gave_up, pause_after
 from ppfleetx.posttrain.servers.command import Purpose, server_command
 from ppfleetx.posttrain.servers.process import ServerProcess
+from ppfleetx.posttrain.servers.remote import remotes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -64,7 +65,8 @@ class Closing(Callback):
 class Replicas:
     """All ranks build it and call `open`, `surviving` and `asking` together.
 
-    The job's own servers listen on loopback, as they take new weights from anyone. So each machine has its own.
+    The job's own servers listen on loopback, as they take new weights from anyone. So each machine has its own,
+    unless Ray has placed them apart.
     """
 
     def __init__(self, purpose: Purpose, settings: ServerKeys, logs: Path, model: str | None = None) -> None:
@@ -77,7 +79,8 @@ class Replicas:
         machines = world.gather(
             (socket.gethostname(), os.environ.get("PADDLE_CURRENT_ENDPOINT", "").rpartition(":")[0])
         )
-        self._leader = machines.index(machines[world.rank]) if self.are_own else 0
+        self.remotes = remotes(purpose.role)
+        self._leader = machines.index(machines[world.rank]) if self.are_own and not self.remotes else 0
         self.leads = world.rank == self._leader
         """Whether this rank starts the servers that it uses, and gives them their orders."""
         # One that comes back may have other weights, so a rollout engine is never just asked again.
@@ -180,11 +183,14 @@ class Replicas:
         settings, rank = self._settings, topology.current().world.rank
         self.close()
         try:
-            ports = _free_ports(settings.replicas)
-            urls = [f"http://{_LOOPBACK}:{port}" for port in ports]
+            addresses = [(one.host, one.port) for one in self.remotes]
+            addresses = addresses or [(_LOOPBACK, port) for port in _free_ports(settings.replicas)]
+            urls = [f"http://{host}:{port}" for host, port in addresses]
             self._logs.mkdir(parents=True, exist_ok=True)
-            for replica, port in enumerate(ports):
-                command, variables = server_command(self.purpose, settings, model, _LOOPBACK, port)
+            for replica, address in enumerate(addresses):
+                command, variables = server_command(self.purpose, settings, model, *address)
+                if self.remotes:
+                    command, variables = self.remotes[replica].relayed(command, variables)
                 log = self._logs / f"{self.purpose.role}-{rank}-{replica}.log"
                 self._processes.append(ServerProcess(command, self._devices(replica) | variables, log))
             logger.info("Starting %s as the %s. Its log is %s.", self.purpose.engine, self._role, log)
@@ -216,7 +222,7 @@ class Replicas:
 
     def _devices(self, replica: int) -> dict[str, str]:
         settings, size = self._settings, self._settings.tensor_parallel_size
-        if not self.purpose.gpu and settings.devices is None:
+        if self.remotes or (not self.purpose.gpu and settings.devices is None):
             return {}
         chosen = (settings.devices or range(settings.replicas * size))[replica * size :][:size]
         visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
