@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 test: checks
 	$(PYTEST) -m "not exhaustive and not download" $(PYTEST_ARGS)
 
-test-all: checks .venv/peers-installed .venv-paddleformers/installed
+test-all: checks .venv/peers-installed .venv-paddleformers/installed $(if $(PYTHON_WITH_VLLM),,.venv-vllm/installed)
 	$(PYTEST) --no-skips -rs $(PYTEST_ARGS)
 
 checks: .venv/installed
@@ -50,4 +50,9 @@ demo: .venv-demo/installed
 
 .venv/peers-installed: .venv/installed
 	$(BIN)/python $(PIP_INSTALL) ".[cpu,dev,peers]"
+	touch $@
+
+.venv-vllm/installed: tests/support/install_vllm.sh
+	rm -rf $(@D)
+	bash $< $(@D)
 	touch $@

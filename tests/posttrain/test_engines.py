@@ -113,6 +113,10 @@ def test_under_lora_only_the_adapter_goes(tmp_path, engine):
     assert len(sizes) == 1 and sizes[0] < (LLAMA / "model.safetensors").stat().st_size / 5
     assert RELOAD not in engine.routes() and engine.routes().count("/v1/load_lora_adapter") == 2 and not engine.adapters
 
+
+@pytest.mark.exhaustive
+def test_merged_weights_go_on_request_and_an_adapter_on_another_base_is_noticed(tmp_path, engine):
+    expected = train(config_for(tmp_path / "local", **LORA))
     merged = train(config_for(tmp_path / "merged", engine, rollout={"merge_lora": True}, **LORA))
     assert_same_run(merged, expected, "reward")
     with pytest.raises(RunError, match=r"does not have the weights .* serves Model\.pretrained"):
@@ -140,6 +144,7 @@ def test_an_engine_that_says_yes_and_keeps_old_weights_ends_the_run_with_a_check
     assert open_checkpoint(tmp_path / "run").step == 1 and not engine.asleep
 
 
+@pytest.mark.exhaustive
 def test_a_gap_above_the_limit_stops_the_run_before_anything_learns_from_the_batch(tmp_path, engine):
     def blurred(route, body):
         if body.get("temperature"):
@@ -200,6 +205,7 @@ def test_rollouts_end_where_the_servers_context_does(tmp_path, engine, notices):
     assert run.records[0]["truncated"] == 1 and any("takes 14 tokens" in text for text in notices)
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_samples_ahead_resumes_exactly(tmp_path, engine):
     def config(name, steps):
         return config_for(tmp_path / name, engine, "PPOModule", {"ahead": True}, Engine__max_steps=steps)
@@ -298,10 +304,27 @@ def test_a_killed_job_leaves_no_server_running_or_asleep(tmp_path, engine):
     assert_ended(tmp_path)
 
 
+@pytest.mark.exhaustive
+def test_two_ranks_share_the_jobs_own_server_which_starts_on_the_frozen_weights(tmp_path):
+    own = {"engine": "vllm", "python": mock_engine.as_python(tmp_path)}
+    alone = train(config_for(tmp_path / "alone", **LORA))
+    assert_same_run(run_ranks(in_a_pipeline, 2, tmp_path / "run", own)[0], alone, "reward")
+    assert ["--enable-lora" in start["options"] for start in mock_engine.starts(tmp_path)] == [True, True]
+    assert_ended(tmp_path)
+
+
+def in_a_pipeline(folder, rollout):
+    def kill():
+        if os.environ["PADDLE_TRAINER_ID"] == "0":
+            os.kill(mock_engine.starts(folder.parent)[0]["pids"][0], signal.SIGKILL)
+
+    return train(config_for(folder, rollout=rollout, Distributed={"pp_degree": 2}, **LORA), [AfterStep(kill)])
+
+
 # Teachers and reward models
 
 
-@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+@pytest.mark.parametrize("kind", ["vllm", pytest.param("sglang", marks=pytest.mark.exhaustive)])
 def test_a_served_reward_is_the_local_one(tmp_path, kind):
     reward = {"pretrained": reward_model(tmp_path / "reward"), "model_weight": 0.5, "functions": SEVERAL}
     server = {"engine": kind, "python": mock_engine.as_python(tmp_path)}
@@ -322,6 +345,7 @@ def test_vllm_teaches_a_row_that_fills_its_context(tmp_path, engine):
     assert_same_run(*runs, "loss")
 
 
+@pytest.mark.exhaustive
 def test_distillation_with_the_students_and_the_teachers_own_sglang(tmp_path):
     rows = [{"prompt": f"{n}=", "response": "x", "follow_ups": ["?"]} for n in range(8)]
     dataset = {"name": "DistillDataset", "path": write_rows(tmp_path / "rows.jsonl", rows)}
@@ -381,7 +405,7 @@ def layouts(*plan, ranks=2, marks=pytest.mark.exhaustive):
 @pytest.mark.parametrize(
     ("ranks", "plan"),
     [
-        layouts(("adapter", STAGE_3), ("ahead", {"pp_degree": 2}), marks=()),
+        layouts(("ahead", {"pp_degree": 2}), marks=()),
         layouts(
             *(
                 (case, layout)

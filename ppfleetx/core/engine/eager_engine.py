@@ -113,6 +113,7 @@ class EagerEngine(Run, BasicEngine):
             with advising_on_memory(self.configs, building=True):
                 stack.enter_context(self.persistence.training(feed.dataset))
             stack.callback(setattr, self, "_failure", None)
+            stack.callback(setattr, self, "_batches", iter(()))
             stack.enter_context(self._running("fit"))
             if length.reached(self.progress):
                 logger.info("The run is complete at step %d. Make it longer to train further.", self.progress.step)
