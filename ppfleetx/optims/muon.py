@@ -44,6 +44,8 @@ def hidden_matrices(model: nn.Layer, plan: Plan | None) -> dict[str, Sequence[in
 
 class Muon(AdamW):
     takes_slices = True
+    _is_given_directions = False
+    """Not in a loop that calls `step` itself, without a `Learner`."""
 
     def __init__(
         self,
@@ -63,6 +65,7 @@ class Muon(AdamW):
     @paddle.no_grad()
     def prepare_step(self, weights: Mapping[Entry, bool], gradients: Sequence[tuple[Held, paddle.Tensor]]) -> None:
         """Turn each matrix's gradient into its direction. All ranks call this; `weights` says which are sharded."""
+        self._is_given_directions = True
         job, mine = topology.current(), {held.name: (held, gradient) for held, gradient in gradients}
         by_axis: dict[Axis, list[tuple[Entry, bool]]] = {}
         for entry, sharded in weights.items():
@@ -97,10 +100,9 @@ class Muon(AdamW):
 
     def _advance(self, weight: paddle.Tensor, gradient: paddle.Tensor) -> paddle.Tensor:
         private.create_accumulators(self, paddle.static.default_main_program().global_block(), [weight])
-        kept = private.accumulators.of(self)[_SLOT]
-        home, gradient = kept[weight.name].place, gradient.reshape(weight.shape)
-        velocity = private.copy_to(kept[weight.name], gradient.place, True) * self.momentum + gradient
-        kept[weight.name] = private.copy_to(velocity, home, True)
+        kept, gradient = private.accumulators.of(self)[_SLOT][weight.name], gradient.reshape(weight.shape)
+        velocity = private.copy_to(kept, gradient.place, True) * self.momentum + gradient
+        kept.copy_(private.copy_to(velocity, kept.place, True), True)
         return gradient + self.momentum * velocity if self.nesterov else velocity
 
     def _direction(self, entry: Entry, flat: paddle.Tensor) -> paddle.Tensor:
@@ -109,23 +111,28 @@ class Muon(AdamW):
             places = paddle.concat([paddle.arange(start, stop) for start, stop in slicing.ranges])
             whole = paddle.zeros([*matrix.shape[:-2], *slicing.global_shape[-2:]])
             matrix = topology.current().mp.reduce_(paddle.index_add(whole, places, cut, matrix))
-        parts = paddle.split(matrix, list(self.matrices[entry.tensor.name]), axis=-1)
-        scaled = [orthogonalised(part, self.iterations) * (_ADAMW_RMS * max(part.shape[-2:]) ** 0.5) for part in parts]
-        matrix = paddle.concat(scaled, axis=-1)
+        matrix = self._by_projection(entry.tensor.name, matrix)
         return (matrix if cut is None else paddle.index_select(matrix, places, cut)).contiguous().flatten()
+
+    def _by_projection(self, name: str, matrix: paddle.Tensor) -> paddle.Tensor:
+        parts = paddle.split(matrix, list(self.matrices[name]), axis=-1)
+        scaled = [orthogonalised(part, self.iterations) * (_ADAMW_RMS * max(part.shape[-2:]) ** 0.5) for part in parts]
+        return paddle.concat(scaled, axis=-1)
 
     def _create_accumulators(self, block: Any, parameters: Any) -> None:
         super()._create_accumulators(block, [weight for weight in parameters if weight.name not in self.matrices])
         kept = private.accumulators.of(self)[_SLOT]
         for weight in parameters:
             if weight.name in self.matrices and weight.name not in kept:
-                kept[weight.name] = paddle.zeros(weight.shape)
+                self._add_accumulator(_SLOT, weight)
 
     def _append_optimize_op(self, block: Any, param_and_grad: Any) -> None:
         weight, direction = param_and_grad
         if weight.name not in self.matrices:
             super()._append_optimize_op(block, param_and_grad)
             return
+        if not self._is_given_directions:
+            direction = self._by_projection(weight.name, self._advance(weight, direction))
         rate = self.get_lr() * weight.optimize_attr["learning_rate"]
         weight.detach().scale_(1 - rate * self.decay_of(weight)).add_(direction.reshape(weight.shape) * -rate)
 

@@ -62,9 +62,11 @@ def create_optimizer(settings: OptimizerKeys, model: nn.Layer, lr_scheduler: LRS
         arguments["grad_clip"] = nn.ClipGradByGlobalNorm(settings.grad_clip.clip_norm)
     inner = getattr(model, "model", None) if hasattr(model, "parallel_plan") else None
     root = inner if isinstance(inner, nn.Layer) else model
-    decays = _apply_groups(dict(settings).get("groups") or [], root)
+    decays = _apply_groups(dict(settings).get("groups") or [], _trained_weights(model, root))
     if settings.name == "Muon":
         arguments["matrices"] = hidden_matrices(root, getattr(model, "parallel_plan", lambda: None)())
+        if not any(parameter.name in arguments["matrices"] for parameter in parameters):
+            notice("Muon finds no hidden linear layer to train, so every weight takes AdamW's update.")
     if settings.name in ("FusedAdamW", "Muon"):
         vectors = (one for one in parameters if len(one.shape) < 2 or hasattr(one, "holds_vectors"))
         exempt = {parameter.name for parameter in vectors} - decays.keys()
@@ -83,9 +85,15 @@ def create_optimizer(settings: OptimizerKeys, model: nn.Layer, lr_scheduler: LRS
     return optimizer
 
 
-def _apply_groups(groups: list[Mapping[str, Any]], model: nn.Layer) -> dict[str, float]:
+def _trained_weights(module: nn.Layer, model: nn.Layer) -> dict[str, paddle.Tensor]:
+    """By the names that checkpoints use."""
+    weights, within = dict(model.named_parameters()), set(map(id, model.parameters()))
+    weights |= {f"module:{name}": weight for name, weight in module.named_parameters() if id(weight) not in within}
+    return {name: weight for name, weight in weights.items() if weight.trainable}
+
+
+def _apply_groups(groups: list[Mapping[str, Any]], weights: Mapping[str, paddle.Tensor]) -> dict[str, float]:
     """Scale the rates, and return the decays by each weight's `name`. Of several groups, the last sets each."""
-    weights = {name: weight for name, weight in model.named_parameters() if weight.trainable}
     decays: dict[str, float] = {}
     for index, group in enumerate(groups):
         for pattern in [group["match"]] if isinstance(group["match"], str) else group["match"]:

@@ -7,6 +7,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
+from ppfleetx.core import BasicModule
 from ppfleetx.data import build_dataloader
 from ppfleetx.models import build_module
 from ppfleetx.optims import build_optimizer
@@ -102,6 +103,24 @@ def test_every_layout_follows_them(device, layouts, expected, tmp_path):
     check(run_on(device, in_layouts, ranks_of(layouts.split()[0]), tmp_path, layouts.split())[0], expected)
 
 
+def test_muon_stepped_by_hand_orthogonalises_and_keeps_its_state():
+    def built():
+        with paddle.utils.unique_name.guard():  # As in a new process.
+            layer = paddle.nn.Linear(4, 6, paddle.nn.initializer.Constant(0), bias_attr=False)
+        return layer.weight, build_optimizer({"name": "Muon", "lr": 1.0, "weight_decay": 0, "nesterov": False}, layer)
+
+    gradients, state = np.random.default_rng(0).normal(size=(2, 4, 6)).astype("float32"), None
+    for gradient, momentum in zip(gradients, [gradients[0], 0.95 * gradients[0] + gradients[1]], strict=True):
+        weight, optimizer = built()
+        if state:
+            optimizer.set_state_dict(state)
+        (weight * paddle.to_tensor(gradient)).sum().backward()
+        with paddle.utils.unique_name.guard():
+            optimizer.step()
+        np.testing.assert_allclose(weight.numpy(), -orthogonal(momentum), atol=1e-5)
+        state = optimizer.state_dict()
+
+
 @pytest.mark.parametrize("name, kept", [("SGD", 0.9), ("Momentum", 0.9), ("AdamW", 0.9), ("Adam", 0.8)])
 def test_groups_reach_every_built_in_optimizer(name, kept):
     model = paddle.nn.Linear(2, 2, *[paddle.nn.initializer.Constant(1)] * 2)
@@ -111,3 +130,18 @@ def test_groups_reach_every_built_in_optimizer(name, kept):
     optimizer.step()
     np.testing.assert_allclose(model.weight.numpy(), kept, 1e-5)
     np.testing.assert_array_equal(model.bias.numpy(), 1)
+
+
+def test_groups_reach_weights_beside_the_model_and_muon_says_when_it_has_no_matrix(notices):
+    class Beside(BasicModule):
+        def get_model(self):
+            return paddle.nn.LayerNorm(2)
+
+    module = Beside({})
+    module.scale = module.create_parameter([1], default_initializer=paddle.nn.initializer.Constant(1))
+    groups = [{"match": "*", "weight_decay": 0.5}, {"match": "module:scale", "lr_scale": 2}]
+    optimizer = build_optimizer({"name": "Muon", "lr": 0.1, "groups": groups}, module)
+    (0 * module.scale * module.model.weight).sum().backward()
+    optimizer.step()
+    np.testing.assert_allclose([module.scale.item(), module.model.weight[0].item()], [0.9, 0.95], 1e-6)
+    assert len(notices) == 1 and "no hidden linear layer" in notices[0]
