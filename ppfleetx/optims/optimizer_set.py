@@ -78,7 +78,7 @@ class OptimizerSet:
     def apply(self, gradients: Gradients, squares: Sequence[float], correction: float, names: Collection[str]) -> None:
         """Multiply by `correction`, clip, and step those named. `squares` are all ranks', as in `by_clipping`."""
         parts, self._stepping = self.by_clipping(gradients), set(names)
-        for index, (optimizer, most) in enumerate(zip(self.by_name.values(), self._clip_norms, strict=True)):
+        for index, ((name, optimizer), most) in enumerate(zip(self.by_name.items(), self._clip_norms, strict=True)):
             (clipped, exempt), factor = parts[2 * index : 2 * index + 2], correction
             if most is not None:
                 factor *= most / max(math.sqrt(squares[2 * index]) * correction, most)
@@ -87,7 +87,7 @@ class OptimizerSet:
                 optimizer.gradient_scale = factor
             else:
                 _scale([*clipped, *exempt], factor)
-            if hasattr(optimizer, "prepare_step"):
+            if name in self._stepping and hasattr(optimizer, "prepare_step"):
                 optimizer.prepare_step(self._executor.updated_weights(), [*clipped, *exempt])
         spared = [sparse.unused(one, gradients, self._lazy[name]) for name, one in self.by_name.items()]
         self._executor.update_weights()

@@ -10,7 +10,8 @@ import pytest
 from ppfleetx.core import BasicModule
 from ppfleetx.data import build_dataloader
 from ppfleetx.models import build_module
-from ppfleetx.optims import build_optimizer
+from ppfleetx.optims import build_optimizer, muon
+from tests.support import regression
 from tests.support.layouts import layout_keys, ranks_of
 from tests.support.on_device import grid, run_on
 from tests.support.runs import FIXTURES, tiny_config, train
@@ -145,3 +146,24 @@ def test_groups_reach_weights_beside_the_model_and_muon_says_when_it_has_no_matr
     optimizer.step()
     np.testing.assert_allclose([module.scale.item(), module.model.weight[0].item()], [0.9, 0.95], 1e-6)
     assert len(notices) == 1 and "no hidden linear layer" in notices[0]
+
+
+class TakingTurns(BasicModule):
+    def get_model(self):
+        return paddle.nn.LayerDict({"one": regression.linear(), "other": regression.linear()})
+
+    def configure_optimizers(self):
+        return {name: build_optimizer({"name": "Muon", "lr": 0.1}, layer) for name, layer in self.model.items()}
+
+    def training_step(self, batch, optimizer):
+        return F.mse_loss(self.model[optimizer](batch[0]), batch[1])
+
+
+def test_muon_rests_during_another_optimizers_turn(tmp_path, monkeypatch):
+    calls, plain = [], muon.orthogonalised
+    monkeypatch.setattr(muon, "orthogonalised", lambda *arguments: calls.append(1) or plain(*arguments))
+    settings = regression.settings(tmp_path, max_steps=3)
+    del settings["Optimizer"]
+    engine, _ = regression.fit(settings, regression.loader(regression.Points(12)), TakingTurns({}))
+    np.testing.assert_array_equal(*engine.learner.whole_weights().values())
+    assert len(calls) == 2 * 3
