@@ -7,9 +7,11 @@ import pytest
 
 from ppfleetx.cli.launch.ray import check_address, placement
 from ppfleetx.cli.launch.ray.placement import Group, Site
+from ppfleetx.cli.main import main
 from ppfleetx.config import get_config
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.posttrain.servers.remote import ORDER_VARIABLE, REMOTES_VARIABLE, remotes
+from tests.support.runs import tiny_settings, write_config
 
 EIGHT, FOUR = {"CPU": 32, "GPU": 8}, {"CPU": 16, "GPU": 4}
 REWARD = ["Model={module: GRPOModule, pretrained: a, reward: {pretrained: b, server: {replicas: 3}}}", "Data=null"]
@@ -116,3 +118,9 @@ def test_a_remote_servers_arguments_stay_off_the_relays_command_line(monkeypatch
     command, variables = remote.relayed(["serve"], {"KEY": "secret"})
     assert (command, json.loads(variables[ORDER_VARIABLE])) == (["relay"], [["serve"], {"KEY": "secret"}])
     assert remotes("rollout") == []
+
+
+def test_a_placement_without_the_flag_gets_a_warning(tmp_path, notices):
+    settings = tiny_settings(tmp_path / "run", Engine__max_steps=1, Distributed__ray={"trainer": {"cpus": 2}})
+    assert main(["train", "-c", write_config(tmp_path / "config.yaml", settings)]) == 0
+    assert "Distributed.ray has an effect only under `ppfleetx train --ray`." in notices
