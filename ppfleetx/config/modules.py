@@ -69,6 +69,7 @@ FAMILIES = {
     "Ernie4.5": "ernie4_5.model:Ernie45",
     "Ernie4.5-MoE": "ernie4_5_moe.model:Ernie45Moe",
     "Gemma3": "gemma3.model:Gemma3",
+    "SmolVLM": "smolvlm.model:SmolVLM",
     "ViT": "vit.model:ViTSpec",
 }
 OWN_FAMILIES: dict[str, Any] = {}

@@ -189,6 +189,7 @@ class Resolver:
             if is_users_own(dataset["name"]):
                 continue
             filled = {"mode": mode, "seed": seed, "tokenizer": model.get("tokenizer") or folder}
+            filled |= {"image_longest_edge": edge} if (edge := model.get("image_longest_edge")) else {}
             filled["binary_head"] = fleetx.has_binary_head(self.config)
             for name, value in filled.items():
                 key = f"{section}.dataset.{name}"

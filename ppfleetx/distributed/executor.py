@@ -24,6 +24,7 @@ from ppfleetx.distributed.buckets import Bucket, ResidentBucket, ShardedBucket, 
 from ppfleetx.distributed.data_parallel import Reducer, gradient_of
 from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.parameters import Held as Held
+from ppfleetx.distributed.plan import find_layers, is_within
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.distributed.topology import Axis
 
@@ -97,6 +98,10 @@ class Executor:
         for entry in self._learning:
             entry.tensor.has_optimizer = True
 
+        plan = module.parallel_plan() if self._job.sharding.size > 1 and hasattr(module, "parallel_plan") else None
+        self._left_whole = (
+            list(find_layers(module.model, plan.unsharded, "unsharded")) if plan and plan.unsharded else []
+        )
         self._sharded = self._shard(module)
         self._shares: dict[Entry, Held | None] = {
             entry: bucket.parts.get(entry) for bucket in self._sharded for entry in bucket.entries
@@ -292,6 +297,7 @@ class Executor:
 
     def _is_worth_sharding(self, entry: Entry) -> bool:
         is_sharded = self._job.shards(entry.split).size > 1
+        is_sharded = is_sharded and not any(is_within(entry.name, layer) for layer in self._left_whole)
         return is_sharded and _is_large(entry) and entry.tensor.dtype == paddle.float32
 
     def _needs_bucket(self, entry: Entry) -> bool:

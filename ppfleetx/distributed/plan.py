@@ -46,6 +46,9 @@ class Plan:
     experts: Sequence[str] = ()
     """`Experts` layers. `ep_degree` spreads their experts over the ranks, and `mp_degree` splits each expert."""
 
+    unsharded: Sequence[str] = ()
+    """Layers whose weights, gradients and optimizer state no sharding stage splits."""
+
 
 def find_layers(model: Any, patterns: Iterable[str], field: str) -> dict[str, nn.Layer]:
     """The layers by name, pattern by pattern in the model's order. `field` is the plan's, for messages."""

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 from ppfleetx import device
+from ppfleetx.data.text.images import PlacedImage, image_slots, images_of
 from ppfleetx.generation.completion import Completion
 from ppfleetx.generation.decoder import Cache, Decoder, StepInputs
 from ppfleetx.generation.picking import Pick, pick
@@ -23,7 +24,7 @@ RESERVE = 256
 
 class Batch:
     def __init__(self, decoder: Decoder, max_rows: int) -> None:
-        self._decoder = decoder
+        self._decoder: Any = decoder
         self._max_rows = max_rows
         self._waiting: deque[Completion] = deque()
         self._running: list[Completion] = []  # in the order of the cache's rows
@@ -56,13 +57,18 @@ class Batch:
 
     def _start(self, joining: list[Completion]) -> None:
         """Run the prompts end to end as one row, so that none is padded and equal ones are run once."""
-        spans: dict[tuple[int, ...], range] = {}
+        prompts = {one: (tuple(one.prompt_ids), images_of(one.prompt_ids)) for one in joining}
+        spans: dict[tuple[tuple[int, ...], tuple[PlacedImage, ...]], range] = {}
         total = 0
-        for prompt in dict.fromkeys(tuple(completion.prompt_ids) for completion in joining):
-            spans[prompt] = range(total, total + len(prompt))
-            total += len(prompt)
-        span_of = {completion: spans[tuple(completion.prompt_ids)] for completion in joining}
-        tokens = np.concatenate(list(spans))
+        for ids, images in dict.fromkeys(prompts.values()):
+            spans[ids, images] = range(total, total + len(ids))
+            total += len(ids)
+        span_of = {completion: spans[prompt] for completion, prompt in prompts.items()}
+        tokens = np.concatenate([ids for ids, _ in spans])
+        placed = [one.moved(span.start) for (_, images), span in spans.items() for one in images]
+        pictures, slots = image_slots([placed], total)
+        with holding_casts(self._casts):
+            features = self._decoder.image_features(pictures) if pictures else None
         starts = np.concatenate([np.full(len(span), span.start) for span in spans.values()])
         positions = np.arange(total) - starts
 
@@ -78,7 +84,8 @@ class Batch:
             first = int(starts[begin])
             packed.begin_step(1, first, len(chunk))
             inputs = tokens[None, chunk], positions[None, chunk], starts[None, chunk] - first
-            logits = self._logits(*inputs, np.array(wanted) - begin, packed)
+            seen = {} if features is None else {"image_features": (features, slots[:, chunk])}
+            logits = self._logits(*inputs, np.array(wanted) - begin, packed, **seen)
             picks = []
             for row, column in enumerate(wanted):
                 for completion in readers.get(column, ()):
@@ -109,11 +116,17 @@ class Batch:
                 self._vacate(index)
 
     def _logits(
-        self, tokens: np.ndarray, positions: np.ndarray, starts: np.ndarray, wanted: np.ndarray, cache: Cache
+        self,
+        tokens: np.ndarray,
+        positions: np.ndarray,
+        starts: np.ndarray,
+        wanted: np.ndarray,
+        cache: Cache,
+        **images: Any,
     ) -> paddle.Tensor:
         step = StepInputs(*(device.to_tensor(array, "int64") for array in (tokens, positions, starts, wanted)))
         with holding_casts(self._casts):
-            return self._decoder.logits(step, cache)
+            return self._decoder.logits(step, cache, **images)
 
     def _make_room(self, joining: Sequence[Completion] = ()) -> None:
         """Make the cache fit the running and the joining rows, and one more token of each."""

@@ -12,6 +12,7 @@ import paddle
 from paddle import nn
 
 from ppfleetx import device, ops
+from ppfleetx.data.text.images import Picture
 from ppfleetx.errors import ModuleError
 from ppfleetx.ops import bounds
 
@@ -98,6 +99,8 @@ class Decoder(ABC):
     vocab_size: int
     max_positions: int
     eos_ids: tuple[int, ...]
+    reads_images = False
+    """Whether it has `EagerDecoder.image_features`, and its `logits` takes them."""
 
     @abstractmethod
     def logits(self, step: StepInputs, cache: Cache) -> paddle.Tensor:
@@ -114,21 +117,32 @@ class EagerDecoder(Decoder):
         self.vocab_size = model.spec.vocab_size
         self.max_positions = model.spec.max_positions
         self.eos_ids = tuple(model.spec.eos_ids)
+        self.reads_images = getattr(model, "vision", None) is not None
 
-    def logits(self, step: StepInputs, cache: Cache) -> paddle.Tensor:
+    def logits(self, step: StepInputs, cache: Cache, **images: Any) -> paddle.Tensor:
+        with self._running():
+            return wanted_logits(self._model, step, cache, **images)
+
+    def image_features(self, pictures: Sequence[Picture]) -> paddle.Tensor:
+        """One picture at a time, which bounds the activations."""
+        with self._running():
+            return paddle.concat([self._model.vision(device.to_tensor(one.pixels())) for one in pictures])
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
         # Walking the layers for every token is worth avoiding.
         mode = evaluating(self._model) if self._model.training else nullcontext()
         # The generator has checked the ids on the host.
         with mode, paddle.no_grad(), ops.autocast(self._dtype), bounds.deferred(None):
-            return wanted_logits(self._model, step, cache)
+            yield
 
 
 def is_language_model(model: Any) -> bool:
     return all(hasattr(model, name) for name in ("spec", "hidden_states", "head"))
 
 
-def wanted_logits(model: Any, step: StepInputs, cache: Any) -> paddle.Tensor:
-    hidden = model.hidden_states(step.input_ids, step.position_ids, starts=step.starts, cache=cache)
+def wanted_logits(model: Any, step: StepInputs, cache: Any, **images: Any) -> paddle.Tensor:
+    hidden = model.hidden_states(step.input_ids, step.position_ids, starts=step.starts, cache=cache, **images)
     return model.head(paddle.gather(hidden.flatten(0, 1), step.wanted))
 
 

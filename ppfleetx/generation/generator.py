@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ppfleetx.data.text.chat import check_messages, template_variables
+from ppfleetx.data.text.image_chats import ImageChat
+from ppfleetx.data.text.images import WithImages, images_of
 from ppfleetx.data.text.spans import render_prompt
 from ppfleetx.data.text.template import warn_once
 from ppfleetx.data.text.tokenizer import Tokenizer
@@ -70,9 +72,15 @@ class Generator:
         return (piece for piece in self.pieces(self.prepare(prompt, sampling)) if piece)
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> list[int]:
-        """The prompt that asks for the assistant's next turn. `variables`, such as `tools`, go to the chat template."""
+        """The prompt that asks for the assistant's next turn. `variables`, such as `tools`, go to the chat template.
+
+        With images, which may name files, the list also holds those. So pass it on as it is.
+        """
         tokenizer = self._require_tokenizer("chat")
-        checked = check_messages([dict(one) if isinstance(one, Mapping) else one for one in messages], any_role=True)
+        given = [dict(one) if isinstance(one, Mapping) else one for one in messages]
+        checked = check_messages(given, any_role=True, images=tokenizer.images is not None)
+        if tokenizer.images is not None:
+            return ImageChat.of(checked, [], tokenizer).prompt(warn_once, template_variables({}, variables))
         text = render_prompt(tokenizer, checked, warn_once, **template_variables({}, variables))
         return tokenizer.encode(_valid(text), special_tokens=False)
 
@@ -102,7 +110,9 @@ class Generator:
                 f"The prompt has {len(ids)} tokens, but the model's context is {self.max_positions}. Shorten it."
             )
         self._check_ids(ids, "The prompt")
-        return ids
+        if (images := images_of(prompt)) and not self._decoder.reads_images:
+            raise DataError("The prompt has images, but the model has no vision tower. An export holds none.")
+        return WithImages(ids, images) if images else ids
 
     # The parts of `generate`, for callers that run their own loop.
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
 
+from ppfleetx.data.text.chat import check_messages
 from ppfleetx.generation import Generator, Sampling
 
 Count = Annotated[StrictInt, Field(ge=0)]
@@ -176,6 +177,7 @@ class ChatRequest(Request):
         for message in messages:
             if message["role"] == "developer":  # OpenAI's newer name, which chat templates do not know.
                 message["role"] = "system"
+        check_messages(messages, any_role=True)  # It refuses images, whose paths would be read on this machine.
         return [generator.encode(generator.chat_prompt(messages, **self.chat_template_kwargs))]
 
     def top_logprobs_wanted(self) -> int | None:

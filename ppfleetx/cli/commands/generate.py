@@ -29,6 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="the template's variables, such as '{\"enable_thinking\": false}'",
     )
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="an image to ask about; repeatable, implies --chat"
+    )
+    parser.add_argument("--image-longest-edge", type=at_least(1), metavar="N", help="resize images to N pixels")
     parser.add_argument("--system", metavar="TEXT", help="the system message, with --chat")
     parser.add_argument("--max-new-tokens", type=count, default=128, metavar="N", help="default 128")
     parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy; default 1")
@@ -43,6 +47,9 @@ def run(args: argparse.Namespace) -> None:
     text = args.prompt if args.prompt_file is None else read_text(args.prompt_file)
     chat = _chat(args, text)
 
+    from ppfleetx.data.text.chat import template_variables
+    from ppfleetx.data.text.image_chats import ImageChat
+    from ppfleetx.data.text.template import warn_once
     from ppfleetx.generation import Sampling
 
     sampling = Sampling(
@@ -60,7 +67,16 @@ def run(args: argparse.Namespace) -> None:
     if chat is None:
         completion = generator.prepare(text, sampling)
     else:
-        completion = generator.prepare(generator.chat_prompt(chat[0], **chat[1]), generator.for_chat(sampling))
+        messages, variables, images = chat
+        generator.tokenizer = tokenizer = generator.tokenizer.resizing_images(args.image_longest_edge)
+        prompt: list[int]
+        if tokenizer.images is not None:
+            prompt = ImageChat.of(messages, images, tokenizer).prompt(warn_once, template_variables({}, variables))
+        elif images:
+            raise UserError(f"{args.model} comes with no image processor, so it cannot read images.")
+        else:
+            prompt = generator.chat_prompt(messages, **variables)
+        completion = generator.prepare(prompt, generator.for_chat(sampling))
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal's encoding may lack a character.
@@ -71,15 +87,17 @@ def run(args: argparse.Namespace) -> None:
         logger.warning("The model's context of %d tokens is full, so the text ends here.", generator.max_positions)
 
 
-def _chat(args: argparse.Namespace, text: str) -> tuple[list[Any], dict[str, Any]] | None:
-    """The messages and the template's variables, unless the prompt is raw text."""
-    if not args.chat and args.messages is None:
-        for flag, value in {"--system": args.system, "--chat-template-kwargs": args.chat_template_kwargs}.items():
+def _chat(args: argparse.Namespace, text: str) -> tuple[list[Any], dict[str, Any], list[Any]] | None:
+    """The messages, the template's variables and further images, unless the prompt is raw text."""
+    if not args.chat and args.messages is None and not args.image:
+        flags = {"--system": args.system, "--chat-template-kwargs": args.chat_template_kwargs}
+        for flag, value in (flags | {"--image-longest-edge": args.image_longest_edge}).items():
             if value is not None:
                 raise UserError(f"{flag} needs --chat: without it the prompt is raw text.")
         return None
 
     from ppfleetx.data.text.chat import check_messages, template_variables
+    from ppfleetx.data.text.image_chats import listed_images
 
     variables = _json(args.chat_template_kwargs or "{}", "--chat-template-kwargs")
     if not isinstance(variables, dict):
@@ -89,7 +107,8 @@ def _chat(args: argparse.Namespace, text: str) -> tuple[list[Any], dict[str, Any
     )
     row = row if isinstance(row, dict) else {"messages": row}
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    return system + check_messages(row.get("messages"), any_role=True), template_variables(row) | variables
+    messages = check_messages(row.get("messages"), any_role=True, images=True)
+    return system + messages, template_variables(row) | variables, [*listed_images(row), *args.image]
 
 
 def _json(text: str, source: str) -> Any:

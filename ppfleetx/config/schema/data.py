@@ -45,7 +45,14 @@ class ChatRowsKeys(RowsKeys):
     tokenizer: str | None = Field(None, description=_TOKENIZER)
 
 
-class JsonlDatasetKeys(ChatRowsKeys):
+class ImageRowsKeys(ChatRowsKeys):
+    image_root: str | None = Field(None, description="Where images' paths start. By default at each row's file.")
+    image_longest_edge: PositiveInt | None = Field(
+        None, description="Images are resized to this many pixels. By default `Model.image_longest_edge`."
+    )
+
+
+class JsonlDatasetKeys(ImageRowsKeys):
     """Rows of text, prompts with responses, chats or token ids."""
 
     name: str = "JsonlDataset"
@@ -53,7 +60,7 @@ class JsonlDatasetKeys(ChatRowsKeys):
     packing: bool = Field(False, description="Join a micro-batch's rows into sequences of up to `max_seq_len`.")
 
 
-class PromptDatasetKeys(ChatRowsKeys):
+class PromptDatasetKeys(ImageRowsKeys):
     """Prompts for a model to continue, for reinforcement learning."""
 
     name: str = "PromptDataset"

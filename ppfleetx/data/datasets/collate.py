@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ppfleetx.data.loading.language_batch import LanguageBatch
 from ppfleetx.data.text.encoding import IGNORED
+from ppfleetx.data.text.images import PlacedImage, WithImages, images_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 Sample = Sequence[np.ndarray]
@@ -34,11 +36,11 @@ def shifted_sample(ids: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
 def gpt_collate_fn(batch: Sequence[Sample]) -> LanguageBatch:
     """Stack each field. Shorter rows are padded on the right, with a mask of 0 and positions that count on."""
     if all(len({np.shape(value) for value in field}) == 1 for field in zip(*batch, strict=True)):
-        return _checked([np.stack(field) for field in zip(*batch, strict=True)])
+        return _checked([np.stack(field) for field in zip(*batch, strict=True)], [[sample] for sample in batch])
     fields = _lay_out([[sample] for sample in batch])
     for row, sample in enumerate(batch):
         fields[1][row, len(sample[1]) :] = np.arange(len(sample[1]), fields[1].shape[1])
-    return _checked(fields)
+    return _checked(fields, [[sample] for sample in batch])
 
 
 def pack(batch: Sequence[Sample], max_seq_len: int) -> LanguageBatch:
@@ -52,13 +54,21 @@ def pack(batch: Sequence[Sample], max_seq_len: int) -> LanguageBatch:
             room.append(max_seq_len)
         sequences[chosen].append(sample)
         room[chosen] -= len(sample[0])
-    return _checked(_lay_out(sequences))
+    return _checked(_lay_out(sequences), sequences)
 
 
-def _checked(fields: list[np.ndarray]) -> LanguageBatch:
+def _checked(fields: list[np.ndarray], sequences: Sequence[Sequence[Sample]]) -> LanguageBatch:
     batch = LanguageBatch(fields)
+    if any(isinstance(sample, WithImages) for sequence in sequences for sample in sequence):
+        # An array of objects is split with the rows, and stays on the host.
+        batch.extras["images"] = np.fromiter(map(_images_in, sequences), object, len(sequences))
     batch.check_on_host()  # Here it is a data worker's job.
     return batch
+
+
+def _images_in(sequence: Sequence[Sample]) -> tuple[PlacedImage, ...]:
+    starts = itertools.accumulate((len(sample[0]) for sample in sequence), initial=0)
+    return tuple(one.moved(start) for sample, start in zip(sequence, starts, strict=False) for one in images_of(sample))
 
 
 def _lay_out(sequences: Sequence[Sequence[Sample]]) -> list[np.ndarray]:

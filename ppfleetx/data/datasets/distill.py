@@ -14,6 +14,7 @@ from ppfleetx.data.formats.jsonl import PathLike, check_text
 from ppfleetx.data.formats.rows import Row, Rows, Source, blamed_on
 from ppfleetx.data.text.chat import chat_of, instruction_of, template_variables
 from ppfleetx.data.text.encoding import IGNORED, RowEncoder, RowWarnings
+from ppfleetx.data.text.image_chats import refuse_images
 from ppfleetx.data.text.template import Warn
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import DataError, nearest
@@ -68,6 +69,7 @@ class DistillDataset:
         for row in Rows(path, PROMPT_FORMS, _FIELDS, **reading):
             with blamed_on(row.place):
                 warn = warnings.about(row.place)
+                refuse_images(row.fields, self.tokenizer, "DistillDataset")
                 fields = fields_to_read(row.fields, row.form, chat, reading.get("columns"), warn)
                 self.examples.append(self._example(self._in_our_form(fields, row.form[0]), row, warn))
         warnings.report(len(self))

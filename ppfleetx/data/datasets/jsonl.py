@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from ppfleetx.data.formats.row_cache import Summary, open_store
 from ppfleetx.data.formats.rows import Rows, Source
 from ppfleetx.data.loading.language_batch import LanguageBatch
 from ppfleetx.data.text.encoding import FORMS, OTHER_FIELDS, RowEncoder
+from ppfleetx.data.text.image_chats import IMAGE_FIELDS, ImageRowEncoder, reads_images
+from ppfleetx.data.text.images import WithImages
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import DataError
 
@@ -36,16 +39,25 @@ class JsonlDataset:
         mode: str = "Train",
         chat: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        image_root: PathLike | None = None,
+        image_longest_edge: int | None = None,
         **reading: Any,
     ) -> None:
-        rows = Rows(path, FORMS, OTHER_FIELDS, mode=mode, **reading)
+        rows = Rows(path, FORMS, (*OTHER_FIELDS, *IMAGE_FIELDS), mode=mode, **reading)
         self.paths = rows.files
         self.max_seq_len = max_seq_len
         self.packing = packing and mode != "Test"
         if packing and not self.packing:
             log.notice("packing has no effect in Data.Test, since each row has its own prediction.")
-        self._tokenizer_source = tokenizer
+        self._tokenizer_source, self._longest_edge = tokenizer, image_longest_edge
         encoder = RowEncoder(self._needed_tokenizer, chat, chat_template_kwargs)
+        self._images = None
+        if self.tokenizer is not None and reads_images(self.tokenizer, image_root):
+            encoder = self._images = ImageRowEncoder(self.tokenizer, chat, chat_template_kwargs, image_root)
+            # The stored paths of images follow from these.
+            encoder.settings += repr(
+                [os.path.abspath(one) for one in (rows.files if image_root is None else [image_root])]
+            )
         files = self.tokenizer.files().values() if self.tokenizer else ()
         self._store = open_store(rows, max_seq_len, encoder, hashlib.sha256(b"".join(files)).hexdigest())
         self.summary = self._store.summary
@@ -54,16 +66,19 @@ class JsonlDataset:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
         source = self._tokenizer_source
-        if source is None or isinstance(source, Tokenizer):
-            return source
-        return Tokenizer.load_if_present(source)  # Rows of ids need none.
+        # Rows of ids need none.
+        found = source if source is None or isinstance(source, Tokenizer) else Tokenizer.load_if_present(source)
+        return found and found.resizing_images(self._longest_edge)
 
     def __len__(self) -> int:
         return self.summary.rows
 
     @pure
     def __getitem__(self, index: int) -> list[np.ndarray]:
-        return shifted_sample(*self._store[range(len(self))[index]])
+        ids, labels = self._store[row := range(len(self))[index]]
+        if self._images is None or not (stored := self._store.attachment(row)):
+            return shifted_sample(ids, labels)
+        return WithImages(shifted_sample(ids, labels), self._images.restored(ids, stored))
 
     @pure
     def collate_fn(self, batch: Sequence[Sample]) -> LanguageBatch:

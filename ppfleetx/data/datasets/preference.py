@@ -18,6 +18,7 @@ from ppfleetx.data.formats.rows import Rows, Source
 from ppfleetx.data.loading.language_batch import LanguageBatch
 from ppfleetx.data.text.chat import CHAT_FIELDS, chat_of, check_messages, instruction_of, template_variables
 from ppfleetx.data.text.encoding import IGNORED, Draft, Encoded, RowEncoder, integers, warn_of_history
+from ppfleetx.data.text.image_chats import refuse_images
 from ppfleetx.data.text.spans import render_with_spans
 from ppfleetx.data.text.template import Warn, warn_once
 from ppfleetx.data.text.tokenizer import Tokenizer
@@ -120,6 +121,7 @@ class _PairEncoder(RowEncoder):
             return Draft((), lambda: pair)
         warn_of_history(row, form, warn)
         tokenizer = self._get_tokenizer()
+        refuse_images(row, tokenizer, "PreferenceDataset")
         is_chat = self._as_chat or any(isinstance(row[name], list | dict) for name in form)
         is_chat |= any(row.get(name) for name in ("system", "tools", "history"))
         if is_chat or (form[0] == "instruction" and tokenizer.chat_template):

@@ -8,9 +8,11 @@ from typing import Any
 
 from ppfleetx.data.datasets.collate import pure
 from ppfleetx.data.formats.jsonl import PathLike, check_text
-from ppfleetx.data.formats.rows import Form, Rows, Source, blamed_on
+from ppfleetx.data.formats.rows import Form, Row, Rows, Source, blamed_on
 from ppfleetx.data.text.chat import CHAT_FIELDS, chat_of, instruction_of, template_variables
 from ppfleetx.data.text.encoding import RowWarnings, integers, unpadded
+from ppfleetx.data.text.image_chats import IMAGE_FIELDS, ImageChat, is_image_chat, reads_images
+from ppfleetx.data.text.images import PlacedImage
 from ppfleetx.data.text.spans import render_prompt
 from ppfleetx.data.text.template import Warn, warn_once
 from ppfleetx.data.text.tokenizer import Tokenizer
@@ -32,6 +34,7 @@ class Prompt:
     """The chat so far, if it is one."""
     variables: Mapping[str, Any] = field(default_factory=dict)
     """What the chat template was given beside it, such as `tools`."""
+    images: tuple[PlacedImage, ...] = ()
 
 
 class PromptDataset:
@@ -43,14 +46,28 @@ class PromptDataset:
         chat: bool = False,
         tokenizer: Tokenizer | PathLike | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        image_root: PathLike | None = None,
+        image_longest_edge: int | None = None,
         **reading: Any,
     ) -> None:
-        self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer.load_if_present(tokenizer)
+        found = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer.load_if_present(tokenizer)
+        self.tokenizer = found = found and found.resizing_images(image_longest_edge)
+        seeing = found if found is not None and reads_images(found, image_root) else None
         self._prompts, warnings = [], RowWarnings()
-        for place, form, row in Rows(path, PROMPT_FORMS, PROMPT_FIELDS, **reading):
+        for place, form, row in Rows(
+            path, PROMPT_FORMS, (*PROMPT_FIELDS, *(IMAGE_FIELDS if seeing else ())), **reading
+        ):
             with blamed_on(place):
                 warn = warnings.about(place)
                 fields = fields_to_read(row, form, chat, reading.get("columns"), warn)
+                if seeing is not None and is_image_chat(read := Row(place, form, fields), chat):
+                    asking = ImageChat.of_row(read, seeing, image_root)
+                    _check_asks(asking.messages)
+                    tokens = asking.prompt(warn, variables := template_variables(row, chat_template_kwargs))
+                    self._prompts.append(Prompt(tuple(tokens), row, place, asking.messages, variables, tokens.images))
+                    continue
+                if row.get("images"):
+                    warn('"images" is not shown to the model, as the tokenizer comes with no image processor')
                 ids, messages = encode_prompt(fields, self.tokenizer, chat, form, chat_template_kwargs, warn)
                 variables = template_variables(row, chat_template_kwargs) if messages else {}
             self._prompts.append(Prompt(ids, row, place, messages, variables))
@@ -79,6 +96,11 @@ class PromptDataset:
                     f"{prompt.place}: the prompt has {len(prompt.token_ids)} tokens, which leaves none of the model's "
                     f"{max_positions} positions for an answer. Shorten it."
                 )
+
+
+def _check_asks(messages: Sequence[Mapping[str, Any]]) -> None:
+    if messages[-1]["role"] == "assistant":
+        raise DataError("the chat ends with the assistant's turn, which the model is to write. Remove it.")
 
 
 def prompt_form(row: Mapping[str, Any]) -> str:
@@ -123,8 +145,7 @@ def encode_prompt(
         ids = tokenizer.encode(instruction_of(row) + "\n")
     else:
         messages = chat_of(row, (name,))
-        if messages[-1]["role"] == "assistant":
-            raise DataError("the chat ends with the assistant's turn, which the model is to write. Remove it.")
+        _check_asks(messages)
         text = render_prompt(tokenizer, messages, warn, **template_variables(row, variables))
         ids = tokenizer.encode(check_text(text, name), special_tokens=False)
     if not ids or min(ids) < 0:

@@ -6,7 +6,7 @@ import io
 import math
 import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -50,22 +50,40 @@ class DecodeImage:
         self._to_rgb, self._channel_first, self._grayscale = map(_switch, (to_rgb, channel_first, grayscale))
 
     def __call__(self, content: bytes) -> np.ndarray:
-        image: Image.Image = Image.open(io.BytesIO(content))
-        image.load()  # A PNG's tags may follow its pixels, and a TIFF is turned as it is loaded.
-        turn = _turn_upright(image)
-        # Pillow would clip wider pixels to 255. It opens a 16-bit PGM, and older releases a PNG, as 32 bits.
-        if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        elif image.mode in ("I", "F"):
-            raise ValueError("its 32-bit pixels have no fixed range, and must be saved with 8 or 16 bits")
-        if "transparency" in image.info:
-            image = image.convert("RGBA")
-        if turn is not None:
-            image = image.transpose(turn)
+        image = open_upright(io.BytesIO(content))
         mode = "L" if self._grayscale else "RGB"
         pixels = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
         pixels = pixels if self._to_rgb else pixels[:, :, ::-1]
         return pixels.transpose(2, 0, 1) if self._channel_first else pixels
+
+
+def open_upright(file: IO[bytes]) -> Image.Image:
+    image: Image.Image = Image.open(file)
+    image.load()  # A PNG's tags may follow its pixels, and a TIFF is turned as it is loaded.
+    turn = _turn_upright(image)
+    # Pillow would clip wider pixels to 255. It opens a 16-bit PGM, and older releases a PNG, as 32 bits.
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG")):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError("its 32-bit pixels have no fixed range, and must be saved with 8 or 16 bits")
+    if "transparency" in image.info:
+        image = image.convert("RGBA")
+    return image if turn is None else image.transpose(turn)
+
+
+def upright_size(file: IO[bytes]) -> tuple[int, int]:
+    """Width and height. Only a JPEG's header is sure to have all its tags, so other formats are decoded."""
+    if (image := Image.open(file)).format != "JPEG":
+        return open_upright(file).size
+    keeps_sides = _turn_upright(image) in (None, _UPRIGHT[2], _UPRIGHT[3], _UPRIGHT[4])
+    return image.size if keeps_sides else (image.height, image.width)
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    """As RGB. What lies under transparent pixels is often black, like the drawing on them."""
+    if "A" in image.getbands():
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _turn_upright(image: Image.Image) -> Image.Transpose | None:

@@ -1,7 +1,7 @@
 """A dataset's rows, checked and tokenized once into a file that any row can be read from.
 
-The file holds each row's ids, and its labels where they differ; then each row's start, stop and length; then
-a JSON summary; then the summary's length.
+The file holds each row's ids, any attachment, and its labels where they differ; then each row's start,
+stop and length; then a JSON summary; then the summary's length.
 """
 
 from __future__ import annotations
@@ -82,6 +82,11 @@ class RowStore:
         start, stop, length = self._index[3 * row : 3 * row + 3]
         words = self._words[start:stop]
         return words[:length], words[-length:]
+
+    def attachment(self, row: int) -> bytes:
+        """With up to three zeros after it."""
+        start, stop, length = self._index[3 * row : 3 * row + 3]
+        return self._words[start + length : stop - length].tobytes() if stop - start > 2 * length else b""
 
 
 def open_store(rows: Rows, max_seq_len: int, encoder: RowEncoder, tokenizer_mark: str) -> RowStore:
@@ -169,11 +174,15 @@ def _evict(newest: Path, limit: float) -> None:
 def _write(file: IO[bytes], stamp: str, rows: Rows, max_seq_len: int, encoder: RowEncoder) -> None:
     summary = Summary(stamp)
     with tempfile.TemporaryFile() as index:
-        for place, (ids, labels) in _encoded_rows(rows, encoder, summary.warnings):
+        for (place, draft), (ids, labels) in _encoded_rows(rows, encoder, summary.warnings):
             if not len(ids):
                 raise DataError(f"{place}: the row has no tokens. Remove it.")
             _count(summary, place, ids, ids if labels is None else labels, max_seq_len)
             parts = [part[:max_seq_len] for part in (ids, labels) if part is not None]
+            if draft.attachment is not None:  # Such a row has labels.
+                with blamed_on(place):
+                    content = draft.attachment(ids, max_seq_len)
+                parts.insert(1, np.frombuffer(content + bytes(-len(content) % 4), "<i4"))
             start, summary.words = summary.words, summary.words + sum(map(len, parts))
             file.writelines(part.astype("<i4").tobytes() for part in parts)
             index.write(struct.pack("<3q", start, summary.words, len(parts[0])))
@@ -200,14 +209,16 @@ def _count(summary: Summary, place: str, ids: np.ndarray, labels: np.ndarray, ma
         summary.largest_id, summary.largest_id_row = largest, place
 
 
-def _encoded_rows(rows: Rows, encoder: RowEncoder, warnings: RowWarnings) -> Iterator[tuple[str, Encoded]]:
-    places: list[str] = []
+def _encoded_rows(
+    rows: Rows, encoder: RowEncoder, warnings: RowWarnings
+) -> Iterator[tuple[tuple[str, Draft], Encoded]]:
+    places: list[tuple[str, Draft]] = []
     drafts: list[Draft] = []
     characters = 0
-    for place, form, row in rows:
-        with blamed_on(place):
-            drafts.append(encoder.check(row, form, warnings.about(place)))
-        places += [place] * encoder.sequences_per_row
+    for row in rows:
+        with blamed_on(row.place):
+            drafts.append(encoder.check_row(row, warnings.about(row.place)))
+        places += [(row.place, drafts[-1])] * encoder.sequences_per_row
         characters += sum(map(len, drafts[-1].texts))
         if len(drafts) == _ROWS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
             yield from zip(places, encoder.finish(drafts), strict=True)

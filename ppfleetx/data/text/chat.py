@@ -15,21 +15,24 @@ CHAT_FIELDS = ("tools", "chat_template_kwargs", "system", "input", "history")
 """What a row may have beside the fields of its form."""
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "observation": "tool"}
+_SOURCES = ("image", "bytes", "path", "url", "image_url", "source")
 _OURS_TO_SET = ("messages", "add_generation_prompt")
 
 
-def check_messages(messages: Any, field: str = "messages", any_role: bool = False) -> list[dict[str, Any]]:
-    """As templates read them: with `role`, and without nulls."""
+def check_messages(
+    messages: Any, field: str = "messages", any_role: bool = False, images: bool = False
+) -> list[dict[str, Any]]:
+    """As templates read them: with `role`, and without nulls. With `images`, such a part has its `source` or None."""
     if not isinstance(messages, list) or not messages:
         raise DataError(f'"{field}" must be a list of {{"role", "content"}}, not {describe(messages)}.')
-    checked = [_check_message(message, number) for number, message in enumerate(messages, 1)]
+    checked = [_check_message(message, number, images) for number, message in enumerate(messages, 1)]
     for number, message in enumerate(checked, 1):
         if message["role"] not in _ROLES and not any_role:  # In training, a misspelt assistant would get no loss.
             raise DataError(f"message {number} has the role {describe(message['role'])}. Use {', '.join(_ROLES)}.")
     return checked
 
 
-def _check_message(given: Any, number: int) -> dict[str, Any]:
+def _check_message(given: Any, number: int, images: bool) -> dict[str, Any]:
     message = _without_nulls(given) if isinstance(given, dict) else {}
     if "role" not in message and message.keys() >= {"from", "value"}:
         message = _from_sharegpt(message, number)
@@ -38,7 +41,7 @@ def _check_message(given: Any, number: int) -> dict[str, Any]:
     if "role" not in message or not ("content" in message or message.get("tool_calls")):
         raise DataError(f'message {number} needs "role" and "content", but is {describe(given)}.')
     if isinstance(content := message.get("content", ""), list):
-        message["content"] = [_check_part(part, number) for part in content]
+        message["content"] = [_check_part(part, number, images) for part in content]
     else:
         check_text(content, "content")
     if "tool_calls" in message:
@@ -52,7 +55,14 @@ def _check_message(given: Any, number: int) -> dict[str, Any]:
     return message
 
 
-def _check_part(part: Any, number: int) -> dict[str, Any]:
+def _check_part(part: Any, number: int, images: bool) -> dict[str, Any]:
+    if isinstance(part, dict) and part.get("type") in ("image", "image_url"):
+        if not images:
+            raise DataError(
+                f"message {number} has an image, but may hold only parts of the type text. JsonlDataset, PromptDataset "
+                "and `generate` read images, for a model with a vision tower and an image processor, such as SmolVLM."
+            )
+        return {"type": "image", "source": next((part[key] for key in _SOURCES if part.get(key) is not None), None)}
     if not isinstance(part, dict) or part.get("type", "text") != "text":
         raise DataError(f"message {number} has the part {describe(part)}, but may hold only parts of the type text.")
     return {"type": "text", "text": check_text(part.get("text"), "text")}
@@ -67,15 +77,15 @@ def _from_sharegpt(message: dict[str, Any], number: int) -> dict[str, Any]:
     return {"role": "assistant", "tool_calls": [{"type": "function", "function": one} for one in functions], **message}
 
 
-def chat_of(row: Mapping[str, Any], form: tuple[str, ...]) -> list[dict[str, Any]]:
+def chat_of(row: Mapping[str, Any], form: tuple[str, ...], images: bool = False) -> list[dict[str, Any]]:
     """The checked chat in a row of this form. A prompt's own assistant turns get the weight 0."""
     first, *answer = form
     if first == "messages":
-        return check_messages(row[first])
+        return check_messages(row[first], images=images)
     if first == "prompt":
-        given = _turns(row, first, "user")
+        given = _turns(row, first, "user", images)
         messages = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in given]
-        messages += [turn for name in answer for turn in _turns(row, name, "assistant")]
+        messages += [turn for name in answer for turn in _turns(row, name, "assistant", images)]
     elif first == "instruction":
         history = row.get("history") or []
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -84,7 +94,7 @@ def chat_of(row: Mapping[str, Any], form: tuple[str, ...]) -> list[dict[str, Any
         messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
     else:
         messages = row[first]
-    messages = check_messages(messages, first)
+    messages = check_messages(messages, first, images=images)
     if row.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": check_text(row["system"], "system")})
     return messages
@@ -95,9 +105,9 @@ def instruction_of(row: Mapping[str, Any]) -> str:
     return "\n".join(filter(None, (check_text(row.get(name, ""), name) for name in ("instruction", "input"))))
 
 
-def _turns(row: Mapping[str, Any], field: str, role: str) -> list[dict[str, Any]]:
+def _turns(row: Mapping[str, Any], field: str, role: str, images: bool) -> list[dict[str, Any]]:
     if isinstance(row[field], list):
-        return check_messages(row[field], field)
+        return check_messages(row[field], field, images=images)
     return [{"role": role, "content": check_text(row[field], field)}]
 
 

@@ -11,11 +11,12 @@ import numpy as np
 
 from ppfleetx import log
 from ppfleetx.data.formats.jsonl import check_text, describe
+from ppfleetx.data.formats.rows import Row
 from ppfleetx.data.text.chat import CHAT_FIELDS, chat_of, instruction_of, template_variables
 from ppfleetx.data.text.chat import check_messages as check_messages
 from ppfleetx.data.text.spans import STAND_IN as STAND_IN
 from ppfleetx.data.text.spans import render_with_spans as render_with_spans
-from ppfleetx.data.text.template import Warn, warn_once
+from ppfleetx.data.text.template import Span, Warn, warn_once
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import DataError, nearest
 
@@ -45,6 +46,8 @@ class Draft:
     finish: Callable[..., Encoded]
     """Takes one encoding for each of `texts`."""
     needs_offsets: bool = False
+    attachment: Callable[[np.ndarray, int], bytes] | None = None
+    """From the ids and the most that are kept, to what is stored beside them."""
 
 
 @dataclass
@@ -83,6 +86,11 @@ class RowEncoder:
         """`get_tokenizer` is not called for rows of ids. With `chat`, a prompt and its response are turns."""
         self._get_tokenizer, self._as_chat, self._variables = get_tokenizer, chat, chat_template_kwargs
         self.settings = json.dumps([chat, chat_template_kwargs], default=repr)
+
+    def check_row(self, row: Row, warn: Warn) -> Draft:
+        if row.fields.get("images"):
+            warn('"images" is not read, as the tokenizer comes with no image processor')
+        return self.check(row.fields, row.form, warn)
 
     def check(self, row: dict[str, Any], form: tuple[str, ...] | None = None, warn: Warn = warn_once) -> Draft:
         """Raises a `DataError` that lacks only the row's place."""
@@ -140,8 +148,9 @@ class RowEncoder:
         messages, variables = chat_of(row, form), template_variables(row, self._variables)
         if row.get("system") and messages[0]["role"] != "system":
             warn('"system" is not read beside "messages": make it the first message')
-        text, spans = render_with_spans(self._get_tokenizer(), messages, warn, **variables)
+        return self._with_loss_on(*render_with_spans(self._get_tokenizer(), messages, warn, **variables))
 
+    def _with_loss_on(self, text: str, spans: Sequence[Span]) -> Draft:
         def finish(encoding: Any) -> Encoded:
             ids = np.array(encoding.ids, np.int32)
             starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T

@@ -110,7 +110,9 @@ class _Chat:
         if isinstance(content := message.get("content"), str):
             marked["content"] = mark(content, "content")
         elif content:
-            marked["content"] = [{**part, "text": mark(part["text"], "content")} for part in content]
+            marked["content"] = [
+                {**part, "text": mark(part["text"], "content")} if "text" in part else part for part in content
+            ]
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [with_function(one, name=mark(function_of(one)["name"], "call")) for one in calls]
         return marked

@@ -15,6 +15,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ppfleetx.data.text.images import IMAGE_TOKEN
 from ppfleetx.errors import DataError
 from ppfleetx.log import notice
 
@@ -124,7 +125,9 @@ def _forms_of(messages: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
 
 def _with_text_content(message: dict[str, Any]) -> dict[str, Any]:
     content = message.get("content", "")
-    return message | {"content": "\n".join(part["text"] for part in content) if isinstance(content, list) else content}
+    if isinstance(content, list):
+        content = "\n".join(part.get("text", IMAGE_TOKEN) for part in content)
+    return message | {"content": content}
 
 
 def _with_arguments(message: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
@@ -161,7 +164,9 @@ def _reads_parts(messages: Messages, text: str) -> bool:
     lists = [message["content"] for message in messages if isinstance(message.get("content"), list)]
     if not lists:
         return True
-    return not _PRINTED_PART.search(text) and all(part["text"].strip() in text for parts in lists for part in parts)
+    return not _PRINTED_PART.search(text) and all(
+        part.get("text", IMAGE_TOKEN).strip() in text for parts in lists for part in parts
+    )
 
 
 class _GenerationTag(Extension):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 import os
@@ -13,17 +14,23 @@ from typing import Any
 import tokenizers
 
 from ppfleetx.data.download import locate
+from ppfleetx.data.text.images import IMAGE_TOKEN, ImageProcessor
 from ppfleetx.data.text.template import ChatTemplate
 from ppfleetx.data.text.tokenizer_files import END_OF_TEXT, FILES, USUAL_ENDS, byte_level, read_file, read_folder
-from ppfleetx.errors import DataError
+from ppfleetx.errors import ConfigError, DataError
 
 _stand_ins: dict[str, Tokenizer] = {}
 
 
 class Tokenizer:
-    """Text to ids and back. `settings` is the content of tokenizer_config.json."""
+    """Text to ids and back. `settings` is the content of tokenizer_config.json. `images` is saved with it."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        settings: Mapping[str, Any] | None = None,
+        images: ImageProcessor | None = None,
+    ) -> None:
         # Saved limits would cut or pad rows without a word.
         backend.no_truncation()
         backend.no_padding()
@@ -37,6 +44,7 @@ class Tokenizer:
         self.bos_id = self._special_id("bos_token")
         self.pad_id = self._special_id("pad_token")
         self.vocab_size: int = backend.get_vocab_size()
+        self.images = images
 
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Tokenizer:
@@ -54,7 +62,7 @@ class Tokenizer:
         """Like `load`, but None for a model that comes without one."""
         path = Path(source).expanduser()
         if path.is_file():
-            return cls(*read_file(path))
+            return cls(*read_file(path), ImageProcessor.find(path.parent) if path.name == "tokenizer.json" else None)
         if (stand_in := _stand_ins.get(os.fspath(source))) is not None:
             return stand_in
         if path.suffix == ".json":
@@ -72,7 +80,7 @@ class Tokenizer:
         top = Path(folder).expanduser()
         for place in (top, *_checkpoints_newest_first(top)):
             if (found := read_folder(place)) is not None:
-                return cls(*found)
+                return cls(*found, ImageProcessor.find(place))
         return None
 
     @classmethod
@@ -87,6 +95,24 @@ class Tokenizer:
         )
         backend.train_from_iterator(texts, trainer)
         return cls(backend)
+
+    def resizing_images(self, longest_edge: int | None) -> Tokenizer:
+        """A copy whose image processor resizes to so many pixels, if a number is given."""
+        if longest_edge is None:
+            return self
+        if self.images is None:
+            raise ConfigError("image_longest_edge is set, but the tokenizer comes with no image processor. Remove it.")
+        changed = copy.copy(self)
+        changed.images = self.images.with_longest_edge(longest_edge)
+        return changed
+
+    @functools.cached_property
+    def image_id(self) -> int:
+        if IMAGE_TOKEN not in self.added_tokens:
+            raise DataError(
+                f"The tokenizer has an image processor, but no token {IMAGE_TOKEN}. Add it as a special one."
+            )
+        return self.backend.token_to_id(IMAGE_TOKEN)
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """`special_tokens` adds what the tokenizer puts around a text, such as BOS. A rendered chat has its own."""
@@ -197,7 +223,10 @@ class Tokenizer:
     def files(self) -> dict[str, bytes]:
         """Files from which `load`, and transformers, get this tokenizer back."""
         settings = {key: value for key, value in self._settings.items() if value is not None}
-        return {
+        files = {} if self.images is None else self.images.files()
+        if files and self.chat_template:  # transformers' processor does not take the tokenizer's.
+            files["chat_template.json"] = json.dumps({"chat_template": settings["chat_template"]}).encode()
+        return files | {
             "tokenizer.json": self.backend.to_str().encode(),
             "tokenizer_config.json": json.dumps(settings, indent=2, sort_keys=True).encode(),
         }

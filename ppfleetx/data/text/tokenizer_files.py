@@ -23,6 +23,9 @@ FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
     "config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
     "vocab.json",
     "merges.txt",
     "vocab.txt",
@@ -201,6 +204,8 @@ def _read_settings(folder: Path) -> dict[str, Any]:
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
+    elif template := _read_json(folder / "chat_template.json").get("chat_template"):  # A processor's.
+        settings["chat_template"] = template
     if list(files) == ["default"]:
         settings["chat_template"] = read_text(files["default"])
     elif files:

@@ -123,6 +123,8 @@ class Context:
         """By `BlockSpec.own_rope_theta`."""
         self.rows: Rows | None = None
         """For balancing experts in training."""
+        self.images: Any = None
+        """A `BatchImages`, for a model with a vision tower."""
 
 
 class Dropout(nn.Dropout):

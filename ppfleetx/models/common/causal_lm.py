@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import nn
 
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.errors import ModuleError
 from ppfleetx.models.common.blocks import Attention, Block, Context, Execution, normal
+from ppfleetx.models.common.images import BatchImages, with_features
 from ppfleetx.models.common.rotary import attention_factor, cos_and_sin, frequencies
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.ops.layers import OutputHead
@@ -20,6 +22,7 @@ class CausalLM(nn.Layer):
         super().__init__()
         execution = execution or Execution()
         self.spec = spec
+        self.vision = spec.build_vision(execution) if spec.reads_images else None
         self.embeddings = spec.build_embeddings()
         self.layers = nn.LayerList([spec.build_block(index, execution) for index in range(spec.num_layers)])
         self.norm = spec.build_norm()
@@ -47,11 +50,18 @@ class CausalLM(nn.Layer):
         *,
         starts: paddle.Tensor | None = None,
         cache: Any = None,
+        image_features: tuple[paddle.Tensor, np.ndarray] | None = None,
     ) -> paddle.Tensor:
-        """What `head` takes. `starts` is the first key that each token sees; `cache.extend` adds earlier keys."""
+        """What `head` takes. `starts` is the first key that each token sees; `cache.extend` adds earlier keys.
+
+        `image_features` are rows from `vision`, and for each token the row that replaces it, or -1.
+        """
         if position_ids is None:
             position_ids = paddle.cumsum(paddle.ones_like(input_ids), axis=1) - 1
-        return self.norm(self.run_layers(input_ids, position_ids, self.context(position_ids, starts, cache)))
+        context = self.context(position_ids, starts, cache)
+        if image_features is not None:
+            context.images = BatchImages((), image_features[1], image_features[0])
+        return self.norm(self.run_layers(input_ids, position_ids, context))
 
     def context(self, position_ids: paddle.Tensor, starts: paddle.Tensor | None = None, cache: Any = None) -> Context:
         factor = attention_factor(self.spec.rope_scaling)
@@ -62,10 +72,25 @@ class CausalLM(nn.Layer):
         return context
 
     def run_layers(self, input_ids: paddle.Tensor, position_ids: paddle.Tensor, context: Context) -> paddle.Tensor:
-        hidden = self.embeddings(input_ids, position_ids)
+        features = None
+        if (images := context.images) is not None:
+            features = self.vision(images.pixels()) if images.features is None else images.features
+        hidden = self.run_unit(self.embeddings, features, input_ids, position_ids, context)
         for block in self.layers:
             hidden = block(hidden, context)
         return hidden
+
+    def run_unit(
+        self, unit: nn.Layer, hidden: Any, input_ids: paddle.Tensor, position_ids: paddle.Tensor, context: Context
+    ) -> paddle.Tensor:
+        """One of the plan's `stages`, on the output of the one before."""
+        if unit is self.vision:
+            return unit(context.images.pixels())
+        if hidden is None:
+            return unit(input_ids, position_ids)
+        if unit is self.embeddings:
+            return with_features(unit(input_ids, position_ids), hidden, context.images.slots)
+        return unit(hidden, context)
 
     def context_blocks(self) -> list[nn.Layer]:
         """For context parallelism. Their attention must be an `Attention`, which exchanges positions for heads."""

@@ -11,6 +11,7 @@ import paddle
 
 from ppfleetx import ops
 from ppfleetx.distributed.plan import Plan
+from ppfleetx.errors import ConfigError
 from ppfleetx.models.common.blocks import BlockSpec, Context, Execution, normal
 from ppfleetx.models.common.causal_lm import CausalLM
 from ppfleetx.models.common.padding import PaddedInputs
@@ -37,6 +38,8 @@ class ClassifierSpec(Family):
     num_classes: int
 
     def __post_init__(self) -> None:
+        if self.decoder.reads_images:
+            raise ConfigError(f"A {self.decoder.name} cannot be a sequence classifier. Use a model of text alone.")
         # A tied output layer has no weight of its own, and a classifier has no output layer.
         decoder = dataclasses.replace(self.decoder, tie_word_embeddings=True)
         names = {key: getattr(decoder, key) for key in ("name", "model_type", "base_prefix", "buffers")}

@@ -14,6 +14,7 @@ from paddle import nn
 
 from ppfleetx.config.messages import check
 from ppfleetx.config.modules import FAMILIES, reads
+from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.errors import ConfigError
 from ppfleetx.models.common.blocks import MLP, Attention, Block, BlockSpec, Embeddings, Execution, plan_of_blocks
@@ -33,6 +34,8 @@ class LanguageSpec(Family):
     )
     adjustable = frozenset({"hidden_act", "norm_epsilon", "rope_theta", "rope_scaling"})
     learned_positions: ClassVar[bool] = False
+    reads_images: ClassVar[bool] = False
+    """Whether it has `build_vision` and an `image_token_id`."""
     layer_lists: ClassVar[tuple[str, ...]] = ()
     """Fields that list layers. They follow a lower `num_layers`."""
 
@@ -92,6 +95,10 @@ class LanguageSpec(Family):
                 lists[key] = tuple(sorted({index for index in listed if index < layers}))
         return dataclasses.replace(self, **{**values, **lists})
 
+    def for_tokenizer(self, tokenizer: Tokenizer) -> LanguageSpec:
+        """With any fields that follow from it."""
+        return self
+
     def fixed(self) -> dict[str, Any]:
         """Fields that can have only one value in this family."""
         return {}
@@ -134,6 +141,10 @@ class LanguageSpec(Family):
             residual_dropout=self.hidden_dropout_prob,
             attention_dropout=self.attention_probs_dropout_prob,
         )
+
+    def build_vision(self, execution: Execution) -> nn.Layer:
+        """A layer from tiles, or None for as little work as touches every weight, to a row for each image token."""
+        raise NotImplementedError
 
     def build_embeddings(self) -> nn.Layer:
         positions = self.max_positions if self.learned_positions else None

@@ -38,6 +38,7 @@ def load_language_model(source: str | os.PathLike[str], dtype: str = "float32") 
 
 def with_tokenizer(spec: LanguageSpec, tokenizer: Tokenizer | None) -> LanguageSpec:
     """A model's text also ends where its tokenizer says so."""
+    spec = spec if tokenizer is None else spec.for_tokenizer(tokenizer)
     if tokenizer is None or tokenizer.eos_id is None or tokenizer.eos_id in spec.eos_ids:
         return spec
     return dataclasses.replace(spec, eos_ids=(*spec.eos_ids, tokenizer.eos_id))

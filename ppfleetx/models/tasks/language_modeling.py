@@ -38,6 +38,7 @@ from ppfleetx.log import notice
 from ppfleetx.models.common import lora
 from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, Context, Execution, block_products, written
 from ppfleetx.models.common.causal_lm import CausalLM
+from ppfleetx.models.common.images import BatchImages
 from ppfleetx.models.common.spec import SIZE_KEYS, LanguageSpec, language_spec
 from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
 from ppfleetx.models.hf import adapters, base_model
@@ -87,6 +88,8 @@ class CausalLMModule(BasicModule):
             if self.tokenizer is not None:
                 keys = keys | {"vocab_size": self.tokenizer.vocab_size}
         spec = with_tokenizer(language_spec(keys, base, type(self)), self.tokenizer)
+        if spec.reads_images and self.tokenizer is not None:
+            self.tokenizer = self.tokenizer.resizing_images(keys.get("image_longest_edge"))
         model = CausalLM(spec, Execution.from_config(self.configs, spec.num_layers))
         options = {"adapters_dropout": self._inherits_dropout, "added_tokens": self._learns_added_tokens}
         self._lora = adapters.lora_settings(self.configs or {}, self._pretrained, spec, self.tokenizer, **options)
@@ -134,6 +137,7 @@ class CausalLMModule(BasicModule):
             rows = self._read(batch)
             starts = None if rows.starts is None else device.to_tensor(rows.starts)
             self._last = batch, rows, self.model.context(rows.tensors[1], starts)
+            self._last[2].images = BatchImages.of(batch, rows, self.model.spec)
             if self.training and any(block.experts for block in self.model.spec.block_counts):
                 self._last[2].rows = Rows.of(rows.starts, rows.loss_mask, self._has_balance_loss())
         _, rows, context = self._last
@@ -164,9 +168,9 @@ class CausalLMModule(BasicModule):
         return self.predict_from_output(self._run_layers(batch), batch)
 
     def run_unit(self, unit: nn.Layer, hidden: Any, batch: Any) -> Any:
-        tokens, positions, context = self._inputs(batch)
+        inputs = self._inputs(batch)
         with bounds.deferred(None):
-            return unit(tokens, positions) if hidden is None else unit(hidden, context)
+            return self.model.run_unit(unit, hidden, *inputs)
 
     def loss_from_output(self, output: Any, batch: Any) -> Any:
         """`output` is that of the last block."""
@@ -217,6 +221,8 @@ class CausalLMModule(BasicModule):
 
     def count_flops(self, batch: Any) -> float | None:
         spec, rows = self.model.spec, self._read(batch)
+        if spec.reads_images:  # The count below knows no vision tower.
+            return None
         blocks = sum(
             count * block_products(block, rows.token_count, rows.attention_pairs(block.window))
             for block, count in spec.block_counts.items()

@@ -16,11 +16,11 @@ from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config.schema.posttrain import GRPOKeys, PPOKeys
 from ppfleetx.core import Learner, Loss, Run
 from ppfleetx.core.types import Hook, Totals, Update
-from ppfleetx.data.datasets.prompts import Prompt
+from ppfleetx.data.datasets.prompts import Prompt, PromptDataset
 from ppfleetx.data.loading.batches import GlobalBatch
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.rng import derive_seed
-from ppfleetx.errors import DataError
+from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.log import notice
 from ppfleetx.models.tasks.language_modeling import CausalLMModule
 from ppfleetx.posttrain.rl.formulas import group_advantages, importance_weights, kl_estimate, policy_loss
@@ -90,6 +90,22 @@ class PolicyModule(PostTrainingModule):
             engine.callbacks.append(Closing(self._rewards.servers))
         if "importance_cap" in self.settings.model_fields_set and not self.settings.rollout.ahead:
             notice("Model.importance_cap has no effect without Model.rollout.ahead.")
+
+    def check_dataset(self, dataset: Any) -> None:
+        super().check_dataset(dataset)
+        prompts = map(dataset.__getitem__, range(len(dataset))) if isinstance(dataset, PromptDataset) else ()
+        if (prompt := next((one for one in prompts if one.images), None)) is not None:
+            self._check_image_is_seen(prompt)
+
+    def _check_image_is_seen(self, prompt: Prompt) -> None:
+        if (engine := self.settings.rollout.engine) != "local":
+            raise ConfigError(
+                f"{prompt.place} has an image, and Model.rollout.engine: {engine} is sent only token ids. Use local."
+            )
+        if self.settings.reward.pretrained is not None:
+            raise ConfigError(
+                f"{prompt.place} has an image, which Model.reward.pretrained cannot see. Use a reward function."
+            )
 
     def build_critic(self, engine: Run, continued: Checkpoint | None) -> Learner | None:
         return None
@@ -177,6 +193,8 @@ class PolicyModule(PostTrainingModule):
             if not isinstance(micro.batch, list) or not all(isinstance(item, Prompt) for item in micro.batch):
                 raise DataError(f"{type(self).__name__} learns from prompts. Set the dataset's name to PromptDataset.")
             for sample, prompt in zip(micro.sample_ids, micro.batch, strict=False):  # A filler has no ids.
+                if prompt.images:  # A dataset of the user's own was not looked through.
+                    self._check_image_is_seen(prompt)
                 keys = (self._seed, "rollout", batch.position["samples"], int(sample))
                 prompts += [prompt] * count
                 seeds += [derive_seed(*keys, copy) for copy in range(count)]

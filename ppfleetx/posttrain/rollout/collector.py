@@ -17,6 +17,7 @@ from ppfleetx.data.datasets.prompts import Prompt
 from ppfleetx.data.formats.jsonl import describe
 from ppfleetx.data.loading.fetcher import blame
 from ppfleetx.data.text.encoding import STAND_IN
+from ppfleetx.data.text.images import WithImages
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.rng import derive_seed, preserved_streams, seed_streams
@@ -71,7 +72,9 @@ def reply_ids(rollout: Rollout, reply: str, tokenizer: Tokenizer | None) -> list
         raise DataError("A scheduler's reply needs a tokenizer. Set Model.tokenizer.")
     if rollout.prompt.messages is None:
         return tokenizer.encode_after("\n", reply)
-    turns = [{"role": "assistant", "content": STAND_IN}, {"role": "user", "content": reply}]
+    turns: list[dict[str, Any]] = [{"role": "assistant", "content": STAND_IN}, {"role": "user", "content": reply}]
+    if tokenizer.images is not None:  # Such templates may read only parts.
+        turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
     _, text = tokenizer.template(rollout.prompt.variables).fit([*rollout.prompt.messages, *turns], True)
     _, found, rest = text.partition(STAND_IN)
     if not found:
@@ -190,7 +193,10 @@ class Collector:
 
     def _generate(self, jobs: list[_Job], turn: int, greedy: bool) -> list[Completion]:
         samplings = [self._sampling(rollout, derive_seed(seed, turn), greedy) for rollout, seed in jobs]
-        return self.engine.generate([rollout.token_ids for rollout, _ in jobs], samplings)
+        prompts = [
+            WithImages(one.token_ids, one.prompt.images) if one.prompt.images else one.token_ids for one, _ in jobs
+        ]
+        return self.engine.generate(prompts, samplings)
 
     def _converse(self, jobs: list[_Job], greedy: bool, first_turn: Callable[[], list[Completion]] | None) -> None:
         for turn in range(self._settings.max_turns):

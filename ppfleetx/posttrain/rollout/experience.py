@@ -15,6 +15,7 @@ from ppfleetx.data.datasets.collate import gpt_collate_fn, next_token_sample, pa
 from ppfleetx.data.loading.batches import to_tensors
 from ppfleetx.data.loading.language_batch import CheckedBatch, LanguageBatch, check_batch
 from ppfleetx.data.text.encoding import IGNORED
+from ppfleetx.data.text.images import WithImages
 from ppfleetx.errors import ModuleError
 from ppfleetx.posttrain.rollout.record import Rollout
 
@@ -42,13 +43,15 @@ class Experience(LanguageBatch):
             sample = shifted_sample(ids, np.where(rollout.own, ids, IGNORED))
             # Each target carries its number through padding and packing.
             numbers = (count + np.cumsum(sample[3], dtype=np.int64)) * (sample[3] > 0)
-            samples.append([*sample, numbers])
+            samples.append(WithImages([*sample, numbers], rollout.prompt.images))
             count += sum(rollout.own)
         batch = gpt_collate_fn(samples) if packed_length is None else pack(samples, packed_length)
         numbers = batch.pop().reshape(-1)
         places = np.flatnonzero(numbers)
         lengths = [sum(rollout.own) for rollout in rollouts]
-        return cls(check_batch(to_tensors(batch)), places[np.argsort(numbers[places])], lengths)
+        experience = cls(check_batch(to_tensors(batch)), places[np.argsort(numbers[places])], lengths)
+        experience.extras = batch.extras
+        return experience
 
     @classmethod
     def of_last_tokens(cls: type[E], rows: Sequence[Sequence[int]]) -> E:
