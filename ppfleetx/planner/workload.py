@@ -104,9 +104,8 @@ def describe(config: Config, module: Any) -> Workload:
             for one in found
         }
 
-    if getattr(model, "vision", None) is not None:
-        raise ConfigError(f"The planner does not know the memory or time of a {model.spec.name}'s vision tower.")
-    first, last = weights(model.embeddings), weights(*find_layers(model, plan.head, "head").values())
+    tower = [] if getattr(model, "vision", None) is None else [model.vision]
+    first, last = weights(model.embeddings, *tower), weights(*find_layers(model, plan.head, "head").values())
     is_language = isinstance(model.spec, LanguageSpec)
     precision = config.Engine.mix_precision
     adapters = [layer for layer in model.layers[0].sublayers() if isinstance(layer, LoraLinear)]

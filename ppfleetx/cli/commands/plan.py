@@ -15,7 +15,7 @@ from ppfleetx.cli.arguments import add_config_arguments
 from ppfleetx.config import Config, axes, get_config, resolve
 from ppfleetx.config.derived import is_derived
 from ppfleetx.errors import ConfigError, UserError
-from ppfleetx.log import report
+from ppfleetx.log import notice, report
 
 _UNITS = {"m": 2, "g": 3, "t": 4}
 _NO_LAYOUT = [f"Distributed.{axis.key}=null" for axis in axes.AXES.values()]
@@ -49,7 +49,11 @@ def run(args: argparse.Namespace) -> None:
     check_plannable(config)
     here = resolve(config, one_process=True)
     here.Global.device, here.Global.flags = "cpu", {}
-    workload = describe(config, build_module(here))
+    workload = describe(config, module := build_module(here))
+    if getattr(module.model, "vision", None) is not None:
+        notice(
+            "The plan counts the vision tower's weights, but not its activations or its time, which follow the images."
+        )
     given = {
         "flops": args.tflops and args.tflops * 1e12,
         "per_node": args.per_node,

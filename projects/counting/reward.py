@@ -1,0 +1,2 @@
+def is_right(rollout):
+    return rollout.completion.strip() == rollout.row["response"]
