@@ -26,11 +26,12 @@ from ppfleetx.models.hf.convert import convert_to_hf
 from ppfleetx.models.hf.loading import load_language_model
 from ppfleetx.models.hf.pretrained import Pretrained
 from ppfleetx.models.hf.weight_names import their_tensors
+from ppfleetx.serving import load_generator
 from ppfleetx.serving.protocol import ChatRequest
 from tests.models.helpers import assert_figures, expected, sample
 from tests.support import layouts
 from tests.support.on_device import run_on
-from tests.support.runs import FIXTURES, tiny_settings, train
+from tests.support.runs import FIXTURES, tiny_settings, train, write_config
 
 FOLDER = FIXTURES / "smolvlm"
 MODEL, WIDE = FOLDER / "model", FOLDER / "wide.png"
@@ -347,3 +348,28 @@ def test_rl_refuses_what_would_not_see_the_images(tmp_path):
     for key, value in {"Model.rollout.engine": "vllm", "Model.reward.pretrained": "scorer"}.items():
         with pytest.raises(ConfigError, match=f"row 2 has an image.*{key}"):
             build_module(rl_config(tmp_path, **{key: value})).check_dataset(dataset)
+
+
+# Other commands
+
+
+@pytest.mark.exhaustive
+def test_half_precision_and_workers_follow_transformers(tmp_path):
+    keys = {"Engine.mix_precision": {"enable": True, "dtype": "bfloat16"}, "Data.Train.loader.num_workers": 1}
+    run = train(config_of(tmp_path, "adamw", Engine__max_steps=2, **keys))
+    assert layouts.difference(run.records, FOLDER, "adamw") < 2e-2
+
+
+@pytest.mark.exhaustive
+def test_inspect_plan_and_an_export_of_the_text(tmp_path, capsys):
+    settings = tiny_settings(tmp_path / "run", FOLDER, Data__Train__dataset__max_seq_len=256)
+    config = write_config(tmp_path / "config.yaml", settings)
+    assert not main(["inspect", "-c", config, "--mode", "Train", "--samples", "1"])
+    assert "<fake_token_around_image>What is it?<end_of_utterance>a:⟦Noise." in capsys.readouterr().out
+    assert not main(["plan", "-c", config, "--devices", "2", "--memory", "8GiB"])
+    assert not main(["export", "-c", config])
+    generator = load_generator(tmp_path / "run" / "export")
+    (answer,) = generator.generate([generator.chat_prompt(asking(1))], GREEDY)
+    assert answer.token_ids == expected("smolvlm")["greedy"][1]
+    with pytest.raises(DataError, match="An export holds none"):
+        generator.generate([generator.chat_prompt(asking(0))])
