@@ -84,7 +84,7 @@ class Batch:
             first = int(starts[begin])
             packed.begin_step(1, first, len(chunk))
             inputs = tokens[None, chunk], positions[None, chunk], starts[None, chunk] - first
-            seen = {} if features is None else {"image_features": (features, slots[:, chunk])}
+            seen: dict[str, Any] = {} if features is None else {"image_features": (features, slots[:, chunk])}
             logits = self._logits(*inputs, np.array(wanted) - begin, packed, **seen)
             picks = []
             for row, column in enumerate(wanted):

@@ -137,7 +137,7 @@ def test_what_cannot_see_images_says_so(notices):
     with pytest.raises(DataError, match="line 1: message 1 has an image"):
         JsonlDataset(FOLDER / "rows.jsonl", tokenizer=text)
     JsonlDataset([{"prompt": "?", "response": "!", "images": ["a.png"]}], tokenizer=text)
-    assert '"images" is not read' in notices[-1]
+    assert "the images are not read" in notices[-1]
     for kind in (DistillDataset, PreferenceDataset):
         with pytest.raises(DataError, match=f"{kind.__name__} does not read"):
             rows([{"prompt": "?", "chosen": "a", "rejected": "b", "images": [WIDE]}], kind)

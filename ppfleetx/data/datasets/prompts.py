@@ -66,8 +66,8 @@ class PromptDataset:
                     tokens = asking.prompt(warn, variables := template_variables(row, chat_template_kwargs))
                     self._prompts.append(Prompt(tuple(tokens), row, place, asking.messages, variables, tokens.images))
                     continue
-                if row.get("images"):
-                    warn('"images" is not shown to the model, as the tokenizer comes with no image processor')
+                if row.get("images") or row.get("image"):
+                    warn("the images are not shown to the model, as the tokenizer comes with no image processor")
                 ids, messages = encode_prompt(fields, self.tokenizer, chat, form, chat_template_kwargs, warn)
                 variables = template_variables(row, chat_template_kwargs) if messages else {}
             self._prompts.append(Prompt(ids, row, place, messages, variables))

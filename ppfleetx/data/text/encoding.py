@@ -88,8 +88,8 @@ class RowEncoder:
         self.settings = json.dumps([chat, chat_template_kwargs], default=repr)
 
     def check_row(self, row: Row, warn: Warn) -> Draft:
-        if row.fields.get("images"):
-            warn('"images" is not read, as the tokenizer comes with no image processor')
+        if row.fields.get("images") or row.fields.get("image"):
+            warn("the images are not read, as the tokenizer comes with no image processor")
         return self.check(row.fields, row.form, warn)
 
     def check(self, row: dict[str, Any], form: tuple[str, ...] | None = None, warn: Warn = warn_once) -> Draft:

@@ -18,7 +18,7 @@ import numpy as np
 from ppfleetx.data.formats.jsonl import PathLike, check_text, describe
 from ppfleetx.data.formats.rows import Row
 from ppfleetx.data.text.chat import chat_of, template_variables
-from ppfleetx.data.text.encoding import Draft, RowEncoder
+from ppfleetx.data.text.encoding import Draft, RowEncoder, warn_of_history
 from ppfleetx.data.text.images import IMAGE_TOKEN, Picture, PlacedImage, WithImages, place
 from ppfleetx.data.text.spans import render_prompt, render_with_spans
 from ppfleetx.data.text.template import Messages, Span, Warn
@@ -173,6 +173,9 @@ class ImageRowEncoder(RowEncoder):
             return self.check(row.fields, row.form, warn)
         chat = ImageChat.of_row(row, self._tokenizer, self._root)
         variables = template_variables(row.fields, self._variables)
+        warn_of_history(row.fields, row.form, warn)
+        if row.fields.get("system") and chat.messages[0]["role"] != "system":
+            warn('"system" is not read beside "messages": make it the first message')
         draft = self._with_loss_on(
             *chat.expanded(*render_with_spans(self._tokenizer, chat.messages, warn, **variables))
         )

@@ -108,11 +108,11 @@ class Tokenizer:
 
     @functools.cached_property
     def image_id(self) -> int:
-        if IMAGE_TOKEN not in self.added_tokens:
+        if (found := self.backend.token_to_id(IMAGE_TOKEN)) is None or IMAGE_TOKEN not in self.added_tokens:
             raise DataError(
                 f"The tokenizer has an image processor, but no token {IMAGE_TOKEN}. Add it as a special one."
             )
-        return self.backend.token_to_id(IMAGE_TOKEN)
+        return found
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """`special_tokens` adds what the tokenizer puts around a text, such as BOS. A rendered chat has its own."""

@@ -204,8 +204,10 @@ def _read_settings(folder: Path) -> dict[str, Any]:
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
-    elif template := _read_json(folder / "chat_template.json").get("chat_template"):  # A processor's.
-        settings["chat_template"] = template
+    elif (
+        settings.get("processor_class") == "Idefics3Processor"
+    ):  # Its own template is the one that it was trained with.
+        settings |= _read_json(folder / "chat_template.json")
     if list(files) == ["default"]:
         settings["chat_template"] = read_text(files["default"])
     elif files:

@@ -22,7 +22,7 @@ class CausalLM(nn.Layer):
         super().__init__()
         execution = execution or Execution()
         self.spec = spec
-        self.vision = spec.build_vision(execution) if spec.reads_images else None
+        self.vision: Any = spec.build_vision(execution) if spec.reads_images else None
         self.embeddings = spec.build_embeddings()
         self.layers = nn.LayerList([spec.build_block(index, execution) for index in range(spec.num_layers)])
         self.norm = spec.build_norm()

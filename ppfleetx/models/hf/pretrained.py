@@ -38,7 +38,7 @@ from ppfleetx.models.hf.config_json import PublishedConfig, token_ids
 from ppfleetx.models.hf.weight_names import WeightMap, Weights, assemble, check_shapes, linear, our_shapes, their_shapes
 from ppfleetx.models.registry import Family, families, family_named
 
-_SIDE_FILES = ("generation_config.json", "preprocessor_config.json")
+_SIDE_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
 

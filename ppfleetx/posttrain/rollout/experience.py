@@ -49,16 +49,22 @@ class Experience(LanguageBatch):
         numbers = batch.pop().reshape(-1)
         places = np.flatnonzero(numbers)
         lengths = [sum(rollout.own) for rollout in rollouts]
-        experience = cls(check_batch(to_tensors(batch)), places[np.argsort(numbers[places])], lengths)
-        experience.extras = batch.extras
-        return experience
+        return cls._holding(batch, places[np.argsort(numbers[places])], lengths)
 
     @classmethod
     def of_last_tokens(cls: type[E], rows: Sequence[Sequence[int]]) -> E:
         """With one place in each row, at its last token."""
-        batch = gpt_collate_fn([next_token_sample(ids, ids, np.ones(len(ids))) for ids in map(np.array, rows)])
+        batch = gpt_collate_fn(
+            [WithImages(next_token_sample(ids, ids, np.ones(len(ids)))) for ids in map(np.array, rows)]
+        )
         lengths = np.array([len(ids) for ids in rows])
-        return cls(check_batch(to_tensors(batch)), np.arange(len(rows)) * lengths.max() + lengths - 1, [1] * len(rows))
+        return cls._holding(batch, np.arange(len(rows)) * lengths.max() + lengths - 1, [1] * len(rows))
+
+    @classmethod
+    def _holding(cls: type[E], batch: LanguageBatch, places: np.ndarray, lengths: Sequence[int]) -> E:
+        experience = cls(check_batch(to_tensors(batch)), places, lengths)
+        experience.extras = batch.extras  # Even without images, they say that an image token is an ordinary one.
+        return experience
 
     @functools.cached_property
     def _index(self) -> paddle.Tensor:
