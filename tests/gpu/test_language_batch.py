@@ -12,6 +12,7 @@ from paddle.io.dataloader.collate import default_collate_fn
 
 from ppfleetx.config import resolve
 from ppfleetx.data import LanguageBatch, Loader, gpt_collate_fn
+from ppfleetx.data.datasets.prompts import Prompt
 from ppfleetx.data.loading.batches import to_tensors
 from ppfleetx.data.loading.feed import Feed
 from ppfleetx.data.loading.language_batch import read_batch
@@ -185,7 +186,9 @@ def test_a_hook_that_masks_tokens_trains_as_data_that_masks_them(changer, tmp_pa
 
 
 def test_a_hook_may_reweigh_the_tokens_of_rollouts_but_add_none():
-    rollouts = [Rollout(None, [1, 2, 3], [False, False, True]), Rollout(None, [4, 5, 6, 7], [False, True, True, True])]
+    rollouts = [Rollout.start(Prompt(ids, {}, "a row")) for ids in [(1, 2), (4,)]]
+    for rollout, ids in zip(rollouts, [[3], [5, 6, 7]], strict=True):
+        rollout.extend(ids, own=True)
     batch = Experience.of(rollouts, packed_length=8)
     labels = batch.pick(batch.labels).astype("float32")
     assert labels.tolist() == [3, 5, 6, 7]
