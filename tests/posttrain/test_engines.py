@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,6 +33,7 @@ from ppfleetx.posttrain.rollout.transfer import write_model
 from ppfleetx.posttrain.servers import client
 from ppfleetx.posttrain.servers.api import Sglang, Vllm
 from ppfleetx.posttrain.servers.command import Purpose, server_command
+from ppfleetx.posttrain.servers.process import Guard
 from tests.support import mock_engine
 from tests.support.distilling import ON_POLICY, distill_config, served_teacher, write_rows
 from tests.support.ranks import run_ranks
@@ -302,6 +304,18 @@ def test_a_killed_job_leaves_no_server_running_or_asleep(tmp_path, engine):
     wait_until(lambda: not engine.asleep)
     assert not (tmp_path / "weights").exists()
     assert_ended(tmp_path)
+
+
+def test_a_signal_to_all_of_a_jobs_processes_leaves_its_weights_and_the_waking_until_it_ends(tmp_path, engine):
+    guard = Guard({"wake": [engine.url + "/wake_up"], "headers": {}, "remove": str(tmp_path)})
+    status = Path(f"/proc/{guard._process.pid}/status")
+    wait_until(lambda: int(re.search(r"SigCgt:\s*(\w+)", status.read_text())[1], 16) >> (signal.SIGTERM - 1) & 1)
+    guard._process.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        guard._process.wait(0.3)
+    engine.asleep = {"weights"}  # In the step that the job finishes.
+    guard.stop()
+    assert not engine.asleep and not tmp_path.exists()
 
 
 @pytest.mark.exhaustive

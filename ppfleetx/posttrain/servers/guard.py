@@ -24,7 +24,7 @@ _signals: list[int] = []
 
 def is_over(parent: int) -> bool:
     """The pipe alone does not tell, as the parent's forks keep it open."""
-    return bool(select.select([0], [], [], _POLL_SECONDS)[0] or os.getppid() != parent or _signals)
+    return bool(select.select([0], [], [], _POLL_SECONDS)[0] or os.getppid() != parent)
 
 
 def run_server(command: list[str], parent: int) -> int:
@@ -33,7 +33,7 @@ def run_server(command: list[str], parent: int) -> int:
     except OSError as error:
         print(f"{command[0]} cannot be run: {error.strerror}")
         return 1
-    while server.poll() is None and not is_over(parent):
+    while server.poll() is None and not (is_over(parent) or _signals):
         pass
     server.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
@@ -44,6 +44,7 @@ def run_server(command: list[str], parent: int) -> int:
 
 
 def tidy_up(folder: str | None, urls: list[str], headers: dict[str, str], parent: int) -> int:
+    """A scheduler signals all of a job's processes. The job then finishes its step, and needs the folder for that."""
     while not is_over(parent):
         pass
     if folder is not None:
@@ -59,7 +60,8 @@ def tidy_up(folder: str | None, urls: list[str], headers: dict[str, str], parent
 
 
 def main(orders: dict[str, Any]) -> int:
-    signal.signal(signal.SIGTERM, lambda number, _: _signals.append(number))
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, lambda number, _: _signals.append(number))
     if "command" in orders:
         return run_server(orders["command"], orders["parent"])
     return tidy_up(orders.get("remove"), orders["wake"], orders["headers"], orders["parent"])
