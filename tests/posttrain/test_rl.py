@@ -11,11 +11,13 @@ from safetensors.numpy import load_file, save_file
 from visualdl import LogReader
 
 from ppfleetx.checkpoint import open_checkpoint
+from ppfleetx.config.schema.posttrain import GRPOKeys
 from ppfleetx.core import Callback, EagerEngine
 from ppfleetx.errors import ConfigError, DataError, ModuleError
 from ppfleetx.generation import Sampling
 from ppfleetx.models import build_module
 from ppfleetx.models.hf.loading import load_language_model
+from ppfleetx.posttrain.rl import GRPOModule
 from tests.support.rewards import TWO_TURNS, Keep, reward_model, rl_config
 from tests.support.runs import FIXTURES, train
 
@@ -127,3 +129,28 @@ def test_a_reward_model_reads_a_chat_through_its_own_template_and_the_log_line_s
     texts = (f"![a][{rollout.completion}]=" for rollout in keep.rollouts)
     expected = np.mean([llama(paddle.to_tensor([tokenizer.encode(text)]))[0, -1, 7].item() for text in texts])
     assert float(capsys.readouterr().out.partition(" reward: ")[2].split(",")[0]) == pytest.approx(expected, abs=1e-4)
+
+
+class ScaledKeys(GRPOKeys):
+    factor: float = 1.0
+
+
+class AsReleased(GRPOModule):
+    """A subclass in the first release's names."""
+
+    keys = ScaledKeys
+
+    def find_advantages(self, batch, rewards):
+        totals = super().find_advantages(batch, rewards)
+        for micro in batch.micro_batches:
+            assert len(micro.batch.batch) == 4
+            scaled = [self.settings.factor * row for row in micro.batch.by_rollout("advantages")]
+            micro.batch.figures["advantages"] = np.concatenate(scaled)
+        return totals
+
+
+def test_a_subclass_written_for_the_first_release_has_its_own_keys_and_advantages(tmp_path):
+    options = {"Engine__max_steps": 1, "Model__kl_coef": 0}
+    plain = train(rl_config(tmp_path / "plain", **options))
+    own = train(rl_config(tmp_path / "own", f"{__name__}:AsReleased", Model__factor=3, **options))
+    assert own.records[0]["grad_norm"] == pytest.approx(3 * plain.records[0]["grad_norm"], rel=1e-5)

@@ -66,6 +66,11 @@ class PolicyModule(PostTrainingModule):
     _reference: Learner | None = None
     _ahead: SampledAhead | None = None
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if isinstance(keys := vars(cls).get("keys"), type):  # The first release's name for it.
+            cls.config_schema = keys
+
     def setup(self, engine: Run) -> None:
         super().setup(engine)
         if engine.mode in ("export", "inference"):

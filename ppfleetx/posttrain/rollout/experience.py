@@ -99,3 +99,11 @@ class Experience(LanguageBatch):
 
     def by_row(self, values: np.ndarray) -> list[np.ndarray]:
         return np.split(values, np.cumsum(self.lengths))[:-1]
+
+    # The first release's names, for its subclasses of GRPO and PPO.
+
+    figures = property(lambda self: self.per_token)
+    batch = property(lambda self: self)
+
+    def by_rollout(self, figure: str) -> list[np.ndarray]:
+        return self.by_row(self.per_token[figure])
