@@ -1,6 +1,7 @@
 """A tiny SmolVLM against what transformers computes for it, in chats with and without images."""
 
 import base64
+import dataclasses
 import json
 import shutil
 
@@ -22,6 +23,7 @@ from ppfleetx.distributed.slices import ArraySource
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.generation import Generator, Sampling, batch
 from ppfleetx.models import build_module
+from ppfleetx.models.common.images import BatchImages
 from ppfleetx.models.hf.convert import convert_to_hf
 from ppfleetx.models.hf.loading import load_language_model
 from ppfleetx.models.hf.pretrained import Pretrained
@@ -29,7 +31,7 @@ from ppfleetx.models.hf.weight_names import their_tensors
 from ppfleetx.serving import load_generator
 from ppfleetx.serving.protocol import ChatRequest
 from tests.models.helpers import assert_figures, expected, sample
-from tests.support import layouts
+from tests.support import layouts, mock_engine
 from tests.support.on_device import run_on
 from tests.support.runs import FIXTURES, tiny_settings, train, write_config
 
@@ -123,6 +125,7 @@ def test_a_photo_is_turned_upright(tmp_path):
         ({"prompt": "<image>?"}, '1 places for images.*"images" has 0'),
         ({"prompt": "<image>?", "images": [WIDE, WIDE]}, '1 places for images.*"images" has 2'),
         ({"response": "<image>", "image": WIDE}, "assistant's turn has an image"),
+        ({"images": [np.zeros((4, 4, 3), np.uint8)]}, "row 1: an image is a path, bytes or a data: URL"),
         ({"input_ids": [1, 2], "image": WIDE}, "Images need a chat"),
         ({"images": [WIDE] * 3}, r"images end at token \d+, beyond max_seq_len \(40\)"),
     ],
@@ -242,6 +245,57 @@ def test_a_processor_that_does_not_fit_is_refused(tmp_path):
     (copy / "processor_config.json").write_text(json.dumps(saved | {"image_seq_len": 9}))
     with pytest.raises(ConfigError, match=r"16 pixels into 4 tokens, but .* says 16 and 9"):
         load_language_model(copy)
+
+
+def test_settings_for_images_that_do_not_hold_are_named(tmp_path, notices):
+    keys = {"Model.image_longest_edge": 16, "Model.lora": {"rank": 2}, "Model.freeze_vision": False}
+    module = build_module(config_of(tmp_path, **keys))
+    module.check_dataset(rows(FOLDER / "rows.jsonl", image_longest_edge=16))
+    assert "freeze_vision: false has no effect" in notices[-1]
+    module.check_dataset(rows(FOLDER / "rows.jsonl"))
+    assert "prepares images otherwise" in notices[-1]
+
+
+def test_a_teacher_sees_the_students_images_or_is_refused(tmp_path):
+    keys = {"Model.module": "DistillModule", "Engine.max_steps": 1}
+    run = train(config_of(tmp_path / "same", Model__teacher={"pretrained": str(MODEL)}, **keys))
+    assert run.records[0]["loss"] == pytest.approx(0, abs=1e-6)
+
+    dataset = rows(FOLDER / "rows.jsonl")
+    taught, spec = dataset.collate_fn([dataset[0]]), Pretrained(MODEL).spec
+    with pytest.raises(ConfigError, match=r"into 16 tokens, but .* says 16 and 4"):
+        BatchImages.of(taught, taught.check_on_host(), dataclasses.replace(spec, scale_factor=1))
+
+    def anything(route, body):
+        scored = [{str(token): {"logprob": -3.0} for token in range(2)}] * len(body.get("prompt", ()))
+        return (200, {"choices": [{"prompt_logprobs": scored}]}) if scored else None
+
+    with mock_engine.running(FIXTURES / "llama" / "model") as engine:
+        engine.before, engine.context = anything, 512
+        served = {"Model.teacher_server": {"url": engine.url}, "Model.teacher_top_k": 2}
+        with pytest.raises(DataError, match=r"has images, and Model\.teacher_server is sent only token ids"):
+            train(config_of(tmp_path / "served", **keys, **served))
+
+
+@pytest.mark.exhaustive
+def test_peft_computes_with_a_runs_adapter_what_the_run_does(tmp_path):
+    torch, transformers, peft = map(pytest.importorskip, ("torch", "transformers", "peft"))
+    train(config_of(tmp_path / "run", "adamw", Engine__max_steps=2, Model__lora={"rank": 2, "targets": ["all-linear"]}))
+    assert not main(["convert", str(tmp_path / "run"), str(tmp_path / "adapter"), "--to", "peft"])
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "adapter")
+    chat = json.loads(json.dumps(asking(0), default=str))
+    inputs = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    base = transformers.AutoModelForImageTextToText.from_pretrained(MODEL)
+    with torch.no_grad():
+        before = base(**inputs).logits[0, -1].log_softmax(-1)
+        after = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(**inputs).logits[0, -1].log_softmax(-1)
+    assert (after - before).abs().max() > 1e-2
+    for source in ("run", "adapter"):
+        generator = Generator(*load_language_model(tmp_path / source))
+        (answer,) = generator.generate([generator.chat_prompt(chat)], dataclasses.replace(GREEDY, logprobs=0))
+        assert answer.logprobs[0].logprob == pytest.approx(float(after[answer.token_ids[0]]), abs=1e-4)
 
 
 # Layouts

@@ -36,8 +36,8 @@ def listed_images(row: Mapping[str, Any]) -> list[Any]:
         if isinstance(value, str) and value.startswith("["):
             with contextlib.suppress(ValueError, RecursionError):
                 value = json.loads(value)
-        found += [one for one in (value if isinstance(value, list | tuple) else [value]) if one not in (None, "")]
-    return found
+        found += value if isinstance(value, list | tuple) else [value]
+    return [one for one in found if not isinstance(one, str | None) or one]
 
 
 def reads_images(tokenizer: Tokenizer, root: PathLike | None) -> bool:

@@ -41,6 +41,8 @@ class BatchImages(NamedTuple):
             placed = [()] * count
         if len(placed) == count and all(one.columns[-1] < length for row in placed for one in row):
             pictures, slots = image_slots(placed, length)
+            for processor in {picture.processor for picture in pictures}:  # A teacher has not chosen it.
+                spec.check_tiles(processor)
             if is_image[slots >= 0].all():
                 return BatchImages(pictures, slots)
         raise DataError(

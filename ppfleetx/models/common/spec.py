@@ -35,7 +35,7 @@ class LanguageSpec(Family):
     adjustable = frozenset({"hidden_act", "norm_epsilon", "rope_theta", "rope_scaling"})
     learned_positions: ClassVar[bool] = False
     reads_images: ClassVar[bool] = False
-    """Whether it has `build_vision` and an `image_token_id`."""
+    """Whether it has `build_vision`, `check_tiles` and an `image_token_id`."""
     layer_lists: ClassVar[tuple[str, ...]] = ()
     """Fields that list layers. They follow a lower `num_layers`."""
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from paddle import nn
 
+from ppfleetx.data.text.images import ImageProcessor
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.errors import ConfigError
@@ -85,8 +86,12 @@ class SmolVLM(Llama):
             )
 
     def for_tokenizer(self, tokenizer: Tokenizer) -> SmolVLM:
-        if (images := tokenizer.images) is None:
+        if tokenizer.images is None:
             return self
+        self.check_tiles(tokenizer.images)
+        return dataclasses.replace(self, image_token_id=tokenizer.image_id)
+
+    def check_tiles(self, images: ImageProcessor) -> None:
         ours = self.image_size, (self.grid // self.scale_factor) ** 2
         if ours != (theirs := (images.tile_size, images.image_seq_len)):
             raise ConfigError(
@@ -94,7 +99,6 @@ class SmolVLM(Llama):
                 "{}. Make its max_image_size and image_seq_len agree with Model.image_size, patch_size and "
                 "scale_factor.".format(*ours, *theirs)
             )
-        return dataclasses.replace(self, image_token_id=tokenizer.image_id)
 
     def vision_block(self, index: int = 0) -> BlockSpec:
         width, heads = self.vision_hidden_size, self.vision_num_attention_heads

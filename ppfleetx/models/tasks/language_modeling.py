@@ -95,6 +95,8 @@ class CausalLMModule(BasicModule):
         self._lora = adapters.lora_settings(self.configs or {}, self._pretrained, spec, self.tokenizer, **options)
         if self._lora is not None:
             lora.add_adapters(model, self._lora)
+            if keys.get("freeze_vision") is False:
+                notice("Model.freeze_vision: false has no effect under LoRA, which leaves the vision tower frozen.")
         losses = [(getattr(type(self), hook), getattr(CausalLMModule, hook)) for hook in _LOSS_HOOKS]
         if keys.get("z_loss_coef") and any(own is not usual for own, usual in losses):
             notice(f"Model.z_loss_coef applies only to CausalLMModule's loss, and {type(self).__name__} has its own.")
@@ -121,6 +123,11 @@ class CausalLMModule(BasicModule):
                 raise ConfigError(
                     "The data was made with another tokenizer than the model's, so its ids mean other text. "
                     "Tokenize it with the model's, or name the data's as Model.tokenizer."
+                )
+            elif theirs.images and self.tokenizer.images and theirs.images != self.tokenizer.images:
+                notice(
+                    "The dataset prepares images otherwise than the model's processor, which checkpoints keep for "
+                    "generation. Give the dataset and Model the same image_longest_edge and tokenizer."
                 )
         if hasattr(dataset, "check_fits"):
             dataset.check_fits(self.model.spec.vocab_size, self.model.spec.max_positions)

@@ -91,6 +91,8 @@ class ServedTeacher:
             notice(f"{api.client.name} or the student has no tokenizer, so their tokens could not be compared.")
 
     def _score(self, batches: Sequence[DistillBatch]) -> list[_Tops]:
+        if any(len(images) for one in batches for images in one.extras.get("images", ())):
+            raise DataError("The batch has images, and Model.teacher_server is sent only token ids. Use Model.teacher.")
         shapes = [(max(len(one.places), 1), self._top_k) for one in batches]
         # A batch without places keeps these, at a weight of 0.
         tops = [(np.tile(np.arange(k), (size, 1)), np.full((size, k), -np.log(k), np.float32)) for size, k in shapes]
