@@ -200,6 +200,17 @@ def test_a_bad_reward_is_named_with_its_row(function, batched, words):
         scores(function, batched=batched)
 
 
+def test_a_variant_that_needs_a_second_update_says_so(tmp_path, notices):
+    keys = {"Model__ratio": "sequence", "Model__clip_range_high": 0.01, "Engine__max_steps": 1, "Model__kl_coef": 0}
+    plain = train(rl_config(tmp_path / "plain", Engine__max_steps=1, Model__kl_coef=0))
+    train(rl_config(tmp_path / "twice", Model__updates_per_rollout=2, **keys))
+    assert not [notice for notice in notices if "updates_per_rollout" in notice]
+    once = train(rl_config(tmp_path / "once", **keys))
+    assert once.column("grad_norm") == pytest.approx(plain.column("grad_norm"), rel=1e-5)
+    told = [notice.split()[0] for notice in notices if "updates_per_rollout" in notice]
+    assert told == ["Model.clip_range_high", "Model.ratio"]
+
+
 def test_wrong_settings_are_refused_by_name(tmp_path):
     for keys, words in [
         ({"reward": {"functions": {"a b": {"function": "x:y"}}}}, "cannot log a function as 'a b'"),

@@ -95,6 +95,12 @@ class PolicyModule(PostTrainingModule):
             engine.callbacks.append(Closing(self._rewards.servers))
         if "importance_cap" in self.settings.model_fields_set and not self.settings.rollout.ahead:
             notice("Model.importance_cap has no effect without Model.rollout.ahead.")
+        if self.settings.updates_per_rollout == 1:
+            idle = {"clip_range", "clip_range_high"}
+            if getattr(self.settings, "ratio", "token") == "sequence" and not self.settings.rollout.ahead:
+                idle.add("ratio")  # Ahead, it also averages a rollout's importance weights in the gradient.
+            for key in sorted(idle & self.settings.model_fields_set):
+                notice(f"Model.{key} has no effect while Model.updates_per_rollout is 1, as every ratio is then 1.")
 
     def check_dataset(self, dataset: Any) -> None:
         super().check_dataset(dataset)
