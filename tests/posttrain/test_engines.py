@@ -273,6 +273,19 @@ def test_the_jobs_own_replicas_are_restarted_when_one_dies_and_end_with_it(tmp_p
     assert_ended(tmp_path)
 
 
+def test_a_signal_saves_the_run_without_waiting_for_a_server_to_start_again(tmp_path):
+    python = mock_engine.as_python(tmp_path)
+
+    def crash():
+        Path(python).write_text(f"#!/bin/sh\nkill -TERM {os.getpid()}\nexec sleep 600\n")
+        os.kill(mock_engine.starts(tmp_path)[0]["pids"][0], signal.SIGKILL)
+
+    own = {"engine": "vllm", "python": python, "start_timeout": 30}
+    with pytest.raises(RunError, match=r"still starting\) while the job was being stopped") as failure:
+        train(config_for(tmp_path / "run", rollout=own), [AfterStep(crash)])
+    assert failure.value.exit_status == 143 and open_checkpoint(tmp_path / "run").step == 1
+
+
 def test_a_server_that_cannot_start_is_quoted(tmp_path):
     own = {"engine": "sglang", "python": mock_engine.as_python(tmp_path), "args": ["--unknown"]}
     with pytest.raises(RunError, match=r"sglang ended while it was starting .*unrecognized arguments: --unknown"):
@@ -357,6 +370,23 @@ def test_vllm_teaches_a_row_that_fills_its_context(tmp_path, engine):
     served = {"Model__teacher": None, "Model__teacher_server": {"url": engine.url}}
     runs = [train(distill_config(tmp_path / str(len(more)), dataset, **options, **more)) for more in (served, {})]
     assert_same_run(*runs, "loss")
+
+
+def test_one_server_both_teaches_and_samples_only_awake_and_under_an_adapter(tmp_path, engine):
+    dataset = {"name": "DistillDataset", "path": write_rows(tmp_path / "rows.jsonl", [{"prompt": "1="}] * 8)}
+    options = {"Model__pretrained": str(LLAMA), "Model__sampled_share": 1, "Model__teacher_top_k": 5}
+    options |= {"Engine__max_steps": 2, "Global__global_batch_size": 2}
+    served = {"Model__teacher": None, "Model__teacher_server": {"url": engine.url + "/v1", "timeout": 5, "retries": 0}}
+
+    def run(name, sleep=False, **keys):
+        rollout = {"engine": "vllm", "url": engine.url, "max_new_tokens": 2, "sleep": sleep}
+        return train(distill_config(tmp_path / name, dataset, Model__rollout=rollout, **options, **keys))
+
+    shared = run("shared", **served, **LORA)
+    assert_same_run(shared, run("local", **LORA), "loss")
+    for name, keys in {"whole": {}, "asleep": {"sleep": True, **LORA}}.items():
+        with pytest.raises(ConfigError, match=r"teacher_server\.url and Model\.rollout\.url both name"):
+            run(name, **served, **keys)
 
 
 @pytest.mark.exhaustive

@@ -25,6 +25,7 @@ from ppfleetx.posttrain.distill.teacher import DistillBatch, LocalTeacher, Teach
 from ppfleetx.posttrain.roles import FrozenRole, PostTrainingModule, continued_checkpoint
 from ppfleetx.posttrain.rollout import Rollout
 from ppfleetx.posttrain.rollout.record import rollout_totals
+from ppfleetx.posttrain.rollout.served import ServedEngine
 from ppfleetx.posttrain.servers.replicas import Closing, logs_folder
 
 _KL = Divergence("forward_kl")
@@ -54,6 +55,9 @@ class DistillModule(PostTrainingModule):
             served = ServedTeacher(settings.teacher_server, settings.teacher_top_k, self, logs_folder(engine.configs))
             self._teacher = served
             engine.callbacks.append(Closing(served.servers))
+            if settings.sampled_share and isinstance(sampler := self._collector.engine, ServedEngine):
+                for api in served.servers.apis:
+                    sampler.check_may_teach(api.client.url)
         else:
             role = FrozenRole(engine.configs, "teacher", continued_checkpoint(engine))
             self._teacher = LocalTeacher(role, settings.teacher_top_k)

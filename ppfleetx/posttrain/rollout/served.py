@@ -144,6 +144,19 @@ class ServedEngine:
 
         all_or_none(compare)
 
+    def check_may_teach(self, url: str) -> None:
+        """`url` is a teacher's, as its client has it."""
+        is_shared = url in (self.servers.client(one).url for one in self._settings.urls)
+        if is_shared and (self._sleeps or not self._sends_adapter):
+            raise ConfigError(
+                f"Model.teacher_server.url and Model.rollout.url both name {url}, so the teacher would "
+                + (
+                    "be asleep when it is asked. Set Model.rollout.sleep: false."
+                    if self._sends_adapter
+                    else "get the student's weights. Give each a server of its own."
+                )
+            )
+
     def advice(self) -> str:
         model = "serves Model.pretrained, on which the adapter goes" if self._sends_adapter else "has this architecture"
         sglang = " SGLang needs SGLANG_RETURN_ORIGINAL_LOGPROB=1." if self._settings.engine == "sglang" else ""

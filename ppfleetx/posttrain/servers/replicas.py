@@ -210,6 +210,8 @@ class Replicas:
             with contextlib.suppress(Lost):
                 client.send_once("/health")
                 return
+            if self.received_signal():  # A start takes minutes, and the job has less to save in.
+                raise Lost("it was still starting")
             if time.monotonic() > deadline:
                 raise RunError(
                     f"{engine} did not start in time. Read {process.log}, or raise {self.key}.start_timeout."
