@@ -59,6 +59,7 @@ def test_a_pair_is_cut_from_its_longer_text_and_padded(tokenizer, notices):
         (["Good", "bad ", "0"], (["bad", "good"], 2, SINGLE), [1, 0, 0]),
         ([True, "FALSE", 1.0], ([], 2, SINGLE), [1, 0, 1]),
         ([1, "3", 2], (["1", "2", "3"], 3, SINGLE), [0, 2, 1]),
+        ([1, "2", "3+"], (["1", "2", "3+"], 3, SINGLE), [0, 1, 2]),
         (["2.5", 4, -1], ([], 1, "regression"), [[2.5], [4], [-1]]),
         ([["b", "a"], [], "b", [1, 0]], (["a", "b"], 2, MULTI), [[1, 1], [0, 0], [0, 1], [1, 0]]),
     ],
@@ -115,6 +116,39 @@ def test_each_glue_task_gives_its_texts_and_labels(tmp_path, tokenizer, task, re
         dataset.number_labels([], 1, "regression")
     assert labels_of(dataset)[:2] == {"STSB": [[4.25], [0.5]], "MNLI": [2, 1]}.get(task, [1, 0])
     assert len(dataset) == 40
+
+
+def test_mrpc_in_glues_folder_does_not_train_on_its_dev_rows(tmp_path, tokenizer):
+    files = {"train.tsv": "cat", "dev.tsv": "dog", "msr_paraphrase_train.txt": "cat dog"}
+    for name, texts in (files | {"msr_paraphrase_test.txt": "film"}).items():
+        rows = "".join(f"1\t{text}\tgood\n" for text in texts.split())
+        (tmp_path / name).write_text(f"Quality\t#1 String\t#2 String\n{rows}")
+    (tmp_path / "test.tsv").write_text("index\t#1 String\t#2 String\n0\tfilm\tgood\n")
+    for split, text in [("train", "cat"), ("dev", "dog"), ("test", "film")]:
+        dataset = GlueDataset("MRPC", tmp_path, split, tokenizer=tokenizer)
+        assert (len(dataset), words(dataset[0]["input_ids"])) == (1, f"[CLS] {text} [SEP] good [SEP]")
+        assert labels_of(dataset) == [1]
+
+
+def test_half_of_a_pair_that_the_model_does_not_see_is_named(tokenizer, notices):
+    rows = [{"text": "cat", "Text2": "dog", "source": "film", "label": 0}] * 2
+    mapped = TextClassificationDataset(rows, tokenizer=tokenizer, columns={"text_pair": "Text2"})
+    assert (words(mapped[0]["input_ids"]), notices) == ("[CLS] cat [SEP] dog [SEP]", [])
+    TextClassificationDataset([*rows, {"sentence1": "", "sentence2": "dog", "label": 0}], tokenizer=tokenizer)
+    assert notices == [
+        'The data: 2 rows have "Text2", which is not read beside "text" unless `columns` names it. The first is row 1.',
+        'The data: 1 rows have an empty "sentence1". The first is row 3.',
+    ]
+
+
+def test_a_vocab_txt_is_read_by_its_name_and_says_if_its_capitals_are_lost(tmp_path, notices):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ncat\nCat\n")
+    named = Tokenizer.load(tmp_path / "vocab.txt")
+    assert named.encode("Cat") == [2, 5, 3] and "do_lower_case" in notices[0]
+    assert named.files() == Tokenizer.load(tmp_path).files()
+    notices.clear()
+    (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": false}')
+    assert (Tokenizer.load(tmp_path / "vocab.txt").encode("Cat"), notices) == ([2, 6, 3], [])
 
 
 def test_a_published_models_order_of_classes_wins(tmp_path, tokenizer, notices):

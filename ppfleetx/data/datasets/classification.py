@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ _FORMS = (
 )
 _LABELS = ("label", "labels", "gold_label", "is_duplicate", "Quality", "score")
 _NO_CONSENSUS = "-"
+_MODEL_INPUT = re.compile(r"(?i)(text|sentence|question)[ _-]?([12ab]|pair)|premise|hypothesis|input_ids")
 
 Label = str | float | tuple[Any, ...]
 
@@ -52,7 +55,7 @@ class TextClassificationDataset:
         rows = Rows(path, _FORMS, [*_LABELS, *TokenRows.PADDING], mode=mode, **reading)
         self._distinct: dict[Label | None, tuple[int, str]] = {}
         """Each label's number here, and the first row that has it."""
-        kept = self._rows.adding(_agreed(rows, rows.name), rows.name)
+        kept = self._rows.adding(_noticing_gaps(_agreed(rows, rows.name), rows.name), rows.name)
         which, field = [], None
         for row in kept:  # One field for all rows, or a blank label would give way to a column such as `score`.
             field = field or next((name for name in _LABELS if name in row.fields), None)
@@ -112,6 +115,27 @@ def _agreed(rows: Iterable[Row], name: str) -> Iterator[Row]:
         log.notice(f"{name}: {skipped:,} rows have the gold_label {_NO_CONSENSUS}, and are left out.")
 
 
+def _noticing_gaps(rows: Iterable[Row], name: str) -> Iterator[Row]:
+    """A model that sees half of each pair still trains, and only its score would show it."""
+    counts: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    for row in rows:
+        gaps = [f'an empty "{field}"' for field in row.form if row.fields[field] == ""]
+        if len(row.form) == 1 and row.form != IDS:
+            unread = (field for field, value in row.fields.items() if value and field not in row.form)
+            gaps += [
+                f'"{field}", which is not read beside "{row.form[0]}" unless `columns` names it'
+                for field in unread
+                if _MODEL_INPUT.fullmatch(str(field))
+            ]
+        for gap in gaps:
+            counts[gap] += 1
+            first.setdefault(gap, row.place)
+        yield row
+    for gap, count in counts.items():
+        log.notice(f"{name}: {count:,} rows have {gap}. The first is {first[gap]}.")
+
+
 def _label_of(row: Row, field: str | None) -> Label | None:
     value = row.fields.get(field) if field else None
     parts = value if isinstance(value, list) else [] if value is None else [value]
@@ -152,9 +176,8 @@ def _numbered(label: Any, numbers: dict[str | float, int], outputs: int, problem
 
 
 def _class_of(label: str | float, numbers: dict[str | float, int], count: int) -> int:
-    # Where classes are named by numbers, such as stars from 1 to 5, a label is always a name.
-    are_numbers = bool(numbers) and all(isinstance(name, float) for name in numbers)
-    if isinstance(label, str) or are_numbers:
+    # Where a class is named by a number, as in 1, 2 and "3+", a label is always a name.
+    if isinstance(label, str) or any(isinstance(name, float) for name in numbers):
         if label not in numbers:
             hint = suggestion(label, map(str, numbers)) if numbers else "List the classes' names as Model.classes."
             raise DataError(f"the model has no class {describe(label)}. {hint}")
@@ -207,7 +230,9 @@ class GlueDataset(TextClassificationDataset):
         split = split or {"Train": "train", "Eval": "dev", "Test": "test"}[mode] + "_matched" * (
             task == "MNLI" and mode != "Train"
         )
-        names = [*filter(None, [_TASKS[task].files.get(split)]), f"{split}.tsv"]
+        # GLUE's folder of MRPC has both releases. The corpus's own training file includes the rows of dev.tsv, and
+        # only its own test file has labels.
+        names = [f"{split}.tsv", *filter(None, [_TASKS[task].files.get(split)])][:: -1 if split == "test" else 1]
         file = next((path for name in names if (path := Path(root).expanduser() / name).is_file()), None)
         if file is None:
             raise DataError(

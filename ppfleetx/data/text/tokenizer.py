@@ -48,7 +48,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Tokenizer:
-        """From a tokenizer.json, a folder, a checkpoint, a run folder or a hub name."""
+        """From a tokenizer.json or vocab.txt, a folder, a checkpoint, a run folder or a hub name."""
         tokenizer = cls.load_if_present(source)
         if tokenizer is None:
             raise DataError(

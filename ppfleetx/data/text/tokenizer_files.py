@@ -56,6 +56,8 @@ Loaded = tuple[tokenizers.Tokenizer, dict[str, Any]]
 
 
 def read_file(path: Path) -> Loaded:
+    if path.name == "vocab.txt":
+        return _with_class_and_end(*_read_word_pieces(path.parent), path.parent)
     backend = _read_backend(path)
     return (
         _completed(backend, _read_settings(path.parent), path.parent)
@@ -74,6 +76,10 @@ def read_folder(folder: Path) -> Loaded | None:
         backend, settings = _read_word_pieces(folder)
     else:
         return None
+    return _with_class_and_end(backend, settings, folder)
+
+
+def _with_class_and_end(backend: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path) -> Loaded:
     if isinstance(backend.normalizer, normalizers.BertNormalizer) and "tokenizer_class" not in settings:
         # Transformers takes the class from the model, and a plain one would neither pad nor give token types.
         settings = {"tokenizer_class": "BertTokenizer", "do_lower_case": backend.normalizer.lowercase} | settings
@@ -109,6 +115,11 @@ def _read_word_pieces(folder: Path) -> Loaded:
         raise DataError(
             f"{folder} has no tokenizer.json, and its vocab.txt is not that of a BertTokenizer with {unknown}, {first} "
             f"and {last}. Load it in transformers, and call save_pretrained."
+        )
+    if "do_lower_case" not in settings and any(len(one) > 1 and one.isalpha() and one.istitle() for one in vocabulary):
+        notice(
+            f"{folder / 'vocab.txt'} has words with capitals, but text is lower-cased, as in transformers. For a cased "
+            'model, put {"do_lower_case": false} into a tokenizer_config.json beside it.'
         )
     backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=unknown))
     backend.normalizer = normalizers.BertNormalizer(
