@@ -60,6 +60,8 @@ def test_a_pair_is_cut_from_its_longer_text_and_padded(tokenizer, notices):
         ([True, "FALSE", 1.0], ([], 2, SINGLE), [1, 0, 1]),
         ([1, "3", 2], (["1", "2", "3"], 3, SINGLE), [0, 2, 1]),
         ([1, "2", "3+"], (["1", "2", "3+"], 3, SINGLE), [0, 1, 2]),
+        (["TRUE", True, "false", 1, 2], (["false", "half-true", "true"], 3, SINGLE), [2, 2, 0, 1, 2]),
+        ([[True, False]], (["a", "b"], 2, MULTI), [[1, 0]]),
         (["2.5", 4, -1], ([], 1, "regression"), [[2.5], [4], [-1]]),
         ([["b", "a"], [], "b", [1, 0]], (["a", "b"], 2, MULTI), [[1, 1], [0, 0], [0, 1], [1, 0]]),
     ],

@@ -29,6 +29,8 @@ _FORMS = (
 )
 _LABELS = ("label", "labels", "gold_label", "is_duplicate", "Quality", "score")
 _NO_CONSENSUS = "-"
+_TRUTH = {"false": 0.0, "true": 1.0}
+"""Unless a class has that name."""
 _MODEL_INPUT = re.compile(r"(?i)(text|sentence|question)[ _-]?([12ab]|pair)|premise|hypothesis|input_ids")
 
 Label = str | float | tuple[Any, ...]
@@ -147,14 +149,14 @@ def _label_of(row: Row, field: str | None) -> Label | None:
 def _as_label(value: Any) -> str | float:
     """A table's cells are text, so the text of a number is that number. Names are compared without their case."""
     with contextlib.suppress(ValueError):
-        if math.isfinite(number := float(value)):
+        if not isinstance(value, bool) and math.isfinite(number := float(value)):
             return number
-    name = str(value).strip().casefold()
-    return {"false": 0.0, "true": 1.0}.get(name, name)
+    return str(value).strip().casefold()
 
 
 def _numbered(label: Any, numbers: dict[str | float, int], outputs: int, problem_type: str) -> Any:
-    parts = label if isinstance(label, tuple) else (label,)
+    given = label if isinstance(label, tuple) else (label,)
+    parts = tuple(part if part in numbers else _TRUTH.get(part, part) for part in given)
     if problem_type.startswith("single") and len(parts) == 1:
         return _class_of(parts[0], numbers, outputs)
     if problem_type.startswith("multi") and all(isinstance(part, str) for part in parts):
