@@ -27,7 +27,7 @@ COMMANDS = {
     "verify": "compare a layout with one process",
     "board": "show curves and profiles in VisualDL",
     "generate": "continue a prompt",
-    "convert": "write a model as a Hugging Face folder",
+    "convert": "write a model for Hugging Face or plain Paddle",
     "export": "write an inference model",
     "inference": "run an exported model",
     "serve": "serve OpenAI-compatible completions",
