@@ -156,7 +156,7 @@ def _as_label(value: Any) -> str | float:
 
 def _numbered(label: Any, numbers: dict[str | float, int], outputs: int, problem_type: str) -> Any:
     given = label if isinstance(label, tuple) else (label,)
-    parts = tuple(part if part in numbers else _TRUTH.get(part, part) for part in given)
+    parts: tuple[Any, ...] = tuple(part if part in numbers else _TRUTH.get(part, part) for part in given)
     if problem_type.startswith("single") and len(parts) == 1:
         return _class_of(parts[0], numbers, outputs)
     if problem_type.startswith("multi") and all(isinstance(part, str) for part in parts):
