@@ -102,6 +102,8 @@ amp_lists = Global("base.core", "_get_amp_op_list")
 # Layers
 own_parameters = Attribute("nn.Layer", "_parameters")
 own_buffers = Attribute("nn.Layer", "_buffers")
+pre_hooks = Attribute("nn.Layer", "_forward_pre_hooks")
+post_hooks = Attribute("nn.Layer", "_forward_post_hooks")
 own_sublayers = Attribute("nn.Layer", "_sub_layers")
 unsaved_buffer_names = Attribute("nn.Layer", "_non_persistable_buffer_names_set")
 running_mean = Attribute("nn.BatchNorm2D", "_mean")

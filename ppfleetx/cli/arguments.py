@@ -37,9 +37,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", metavar="T", help="a tokenizer's file, folder or hub name, if MODEL has none")
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, gpu or another Paddle device")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="precision")
+    parser.add_argument("--quantize", choices=["int8"], help="on CPU, keep the weights in 8 bits")
 
 
-def load_model(args: argparse.Namespace, max_batch_size: int = 1) -> Generator:
+def load_model(args: argparse.Namespace, max_batch_size: int = 1, prefix_cache_gb: float = 0.0) -> Generator:
     device.prepare_process()
     require_paddle()
     from ppfleetx.serving import load_generator
@@ -49,5 +50,11 @@ def load_model(args: argparse.Namespace, max_batch_size: int = 1) -> Generator:
     except ConfigError as error:
         raise ConfigError(str(error).replace("Global.device", "--device")) from error
     return load_generator(
-        args.model, tokenizer=args.tokenizer, device=args.device, dtype=args.dtype, max_batch_size=max_batch_size
+        args.model,
+        tokenizer=args.tokenizer,
+        device=args.device,
+        dtype=args.dtype,
+        max_batch_size=max_batch_size,
+        quantize=args.quantize,
+        prefix_cache_gb=prefix_cache_gb,
     )

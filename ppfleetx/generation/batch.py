@@ -3,33 +3,32 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-import paddle
 
-from ppfleetx import device
 from ppfleetx.data.text.images import PlacedImage, image_slots, images_of
 from ppfleetx.generation.completion import Completion
-from ppfleetx.generation.decoder import Cache, Decoder, StepInputs
+from ppfleetx.generation.decoder import Decoder
 from ppfleetx.generation.picking import Pick, pick
-from ppfleetx.ops.precision import holding_casts
+from ppfleetx.generation.prefix_cache import SHORTEST, PrefixCache
+from ppfleetx.generation.sequences import Padded, Paged, Prefill
 
-PROMPT_CHUNK = 512
-"""Prompt tokens in one forward pass. It bounds the memory for activations and logits."""
-RESERVE = 256
-"""The cache is allocated for this many further tokens, or for as many as it holds, unless fewer can come."""
+_Prompt = tuple[tuple[int, ...], tuple[PlacedImage, ...]]
 
 
 class Batch:
-    def __init__(self, decoder: Decoder, max_rows: int) -> None:
-        self._decoder: Any = decoder
+    def __init__(self, decoder: Decoder, max_rows: int, prefixes: PrefixCache | None = None) -> None:
+        self._decoder = decoder
         self._max_rows = max_rows
+        self._prefixes = prefixes or PrefixCache(0)
         self._waiting: deque[Completion] = deque()
-        self._running: list[Completion] = []  # in the order of the cache's rows
-        self._cache = Cache(0, 0)
-        self._casts: dict[Any, Any] = {}  # of float32 weights, kept for as long as any row runs
+        self._running: list[Completion] = []  # in the order of the sequences
+        self._sequences: Any = None  # It holds copies of weights, and so lasts only while there is work.
+        self._version: Hashable = None
+        self._outdated: set[Completion] = set()  # whose keys are in part from earlier weights
+        self._next: dict[_Prompt, Any] = {}  # the keys and values of a prompt whose other samples are next in line
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -43,123 +42,127 @@ class Batch:
             self._waiting.remove(completion)
         elif completion in self._running:
             self._vacate(self._running.index(completion))
+        self._rest()
 
     def step(self) -> list[Completion]:
         """Start waiting completions if there is room, or else continue the running ones. Returns who advanced."""
+        if not self:
+            return []
+        self._follow_weights()
         joining = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._max_rows - len(self._running)))]
+        advanced = joining or list(self._running)
         if joining:
             self._start(joining)
-            return joining
-        advanced = list(self._running)
-        if advanced:
+        else:
             self._continue()
+        self._rest()
         return advanced
 
+    def _follow_weights(self) -> None:
+        if self._sequences is None:
+            packed = self._decoder.packed()
+            self._sequences = Padded(self._decoder) if packed is None else Paged(self._decoder, packed)
+        elif self._version != self._current_version():
+            self._sequences.refresh()
+            self._outdated, self._next = set(self._running), {}
+        else:
+            return
+        self._version = self._current_version()
+
+    def _current_version(self) -> Hashable:
+        return self._decoder.version(), type(self._sequences)
+
+    def _rest(self) -> None:
+        if not self:
+            self._sequences, self._next = None, {}
+
     def _start(self, joining: list[Completion]) -> None:
-        """Run the prompts end to end as one row, so that none is padded and equal ones are run once."""
-        prompts = {one: (tuple(one.prompt_ids), images_of(one.prompt_ids)) for one in joining}
-        spans: dict[tuple[tuple[int, ...], tuple[PlacedImage, ...]], range] = {}
-        total = 0
-        for ids, images in dict.fromkeys(prompts.values()):
-            spans[ids, images] = range(total, total + len(ids))
-            total += len(ids)
-        span_of = {completion: spans[prompt] for completion, prompt in prompts.items()}
-        tokens = np.concatenate([ids for ids, _ in spans])
-        placed = [one.moved(span.start) for (_, images), span in spans.items() for one in images]
-        pictures, slots = image_slots([placed], total)
-        with holding_casts(self._casts):
-            features = self._decoder.image_features(pictures) if pictures else None
-        starts = np.concatenate([np.full(len(span), span.start) for span in spans.values()])
-        positions = np.arange(total) - starts
+        """Equal prompts are run once, and only from where what is known of them ends."""
+        groups: dict[_Prompt, list[Completion]] = {}
+        for completion in joining:
+            groups.setdefault(_prompt_of(completion), []).append(completion)
+        scored = [any(one.sampling.prompt_logprobs is not None for one in group) for group in groups.values()]
+        known = [(None, 0) if whole else self._known(prompt) for prompt, whole in zip(groups, scored, strict=True)]
+        unseen = [
+            [image for image in images if image.columns[-1] >= reused]
+            for (_, images), (_, reused) in zip(groups, known, strict=True)
+        ]
+        pictures, slots = image_slots(unseen, max(len(ids) for ids, _ in groups))
+        prefills = {
+            prompt: Prefill(np.array(prompt[0]), row, 0 if whole else len(prompt[0]) - 1, past, reused)
+            for prompt, row, whole, (past, reused) in zip(groups, slots, scored, known, strict=True)
+        }
+        readers = dict(zip(prefills.values(), groups.values(), strict=True))
 
-        readers: dict[int, list[Completion]] = {}  # who needs the logits of a column
-        for completion, span in span_of.items():
-            for column in span[-1:] if completion.sampling.prompt_logprobs is None else span:
-                readers.setdefault(column, []).append(completion)
-
-        packed = Cache(1, total)
-        for begin in range(0, total, PROMPT_CHUNK):
-            chunk = range(begin, min(begin + PROMPT_CHUNK, total))
-            wanted = [column for column in chunk if column in readers] or [begin]
-            first = int(starts[begin])
-            packed.begin_step(1, first, len(chunk))
-            inputs = tokens[None, chunk], positions[None, chunk], starts[None, chunk] - first
-            seen: dict[str, Any] = {} if features is None else {"image_features": (features, slots[:, chunk])}
-            logits = self._logits(*inputs, np.array(wanted) - begin, packed, **seen)
+        for logits, places in self._sequences.prefill(list(readers), pictures):
             picks = []
-            for row, column in enumerate(wanted):
-                for completion in readers.get(column, ()):
-                    if column != span_of[completion][-1]:
-                        given = Pick(row, int(tokens[column + 1]), completion.sampling.prompt_logprobs)
-                        picks.append((completion, given))
-                    elif completion.remaining:
+            for row, (prefill, position) in enumerate(places):
+                for completion in readers[prefill]:
+                    if position < len(prefill.ids) - 1:
+                        if (top := completion.sampling.prompt_logprobs) is not None:
+                            picks.append((completion, Pick(row, int(prefill.ids[position + 1]), top)))
+                        continue
+                    completion.cached_tokens = prefill.reused
+                    if completion.remaining:
                         picks.append((completion, _next_token(row, completion)))
                     else:  # Only the prompt's scores were wanted.
                         completion.finish_reason = "length"
             _advance(logits, picks)
 
-        if unfinished := [completion for completion in joining if not completion.finish_reason]:
-            self._make_room(unfinished)
-            self._cache.insert(len(self._running), packed, [span_of[completion] for completion in unfinished])
-            self._running += unfinished
+        if self._waiting:
+            upcoming = _prompt_of(self._waiting[0])
+            self._next = {upcoming: prefills[upcoming].past} if upcoming in prefills else {}
+        for prefill, group in readers.items():
+            if all(completion.finish_reason for completion in group):
+                self._remember(group[0], prefill.past)
+        if unfinished := [(one, prefill) for prefill, group in readers.items() for one in group if one.remaining]:
+            self._running += [completion for completion, _ in unfinished]
+            self._sequences.join([prefill.past for _, prefill in unfinished], self._most_remaining())
+
+    def _known(self, prompt: _Prompt) -> tuple[Any, int]:
+        """The last token is always run, for its logits."""
+        ids, images = prompt
+        if prompt in self._next:
+            return self._next[prompt], len(ids) - 1
+        return (None, 0) if images else self._prefixes.find(ids[:-1], self._version)
 
     def _continue(self) -> None:
-        self._make_room()
-        tokens = np.array([[completion.token_ids[-1]] for completion in self._running])
-        lengths = np.array([[_cached_length(completion)] for completion in self._running])
-        longest = int(lengths.max())
-        self._cache.begin_step(len(tokens), self._cache.end - longest, 1)
-        logits = self._logits(tokens, lengths, longest - lengths, np.arange(len(tokens)), self._cache)
+        tokens = [completion.token_ids[-1] for completion in self._running]
+        logits = self._sequences.step(tokens, self._most_remaining())
         _advance(logits, [(completion, _next_token(row, completion)) for row, completion in enumerate(self._running)])
         for index in reversed(range(len(self._running))):
             if self._running[index].finish_reason:
                 self._vacate(index)
 
-    def _logits(
-        self,
-        tokens: np.ndarray,
-        positions: np.ndarray,
-        starts: np.ndarray,
-        wanted: np.ndarray,
-        cache: Cache,
-        **images: Any,
-    ) -> paddle.Tensor:
-        step = StepInputs(*(device.to_tensor(array, "int64") for array in (tokens, positions, starts, wanted)))
-        with holding_casts(self._casts):
-            return self._decoder.logits(step, cache, **images)
-
-    def _make_room(self, joining: Sequence[Completion] = ()) -> None:
-        """Make the cache fit the running and the joining rows, and one more token of each."""
-        rows, cache = [*self._running, *joining], self._cache
-        longest = max(map(_cached_length, rows))
-        if len(rows) <= cache.slots and longest <= cache.end < cache.capacity:
-            return
-        ahead = min(max(completion.remaining for completion in rows), max(RESERVE, longest))
-        kept = max(map(_cached_length, self._running), default=0)
-        self._cache = cache.resized(len(rows), longest + ahead, longest, rows=len(self._running), length=kept)
+    def _most_remaining(self) -> int:
+        return max(completion.remaining for completion in self._running)
 
     def _vacate(self, index: int) -> None:
-        last = self._running.pop()
-        if index < len(self._running):
-            self._cache.move(len(self._running), index, _cached_length(last))
-            self._running[index] = last
-        if not self._running:
-            self._cache = Cache(0, 0)
-            self._casts.clear()
+        self._remember(self._running[index], self._sequences.past(index))
+        self._outdated.discard(self._running[index])
+        self._sequences.leave(index)
+        self._running[index] = self._running[-1]
+        self._running.pop()
+
+    def _remember(self, completion: Completion, past: Any) -> None:
+        # The newest token has been chosen, but not run. Ids say nothing of the images in their place.
+        ids = [*completion.prompt_ids, *completion.token_ids[:-1]]
+        is_sound = completion not in self._outdated and not images_of(completion.prompt_ids)
+        if self._prefixes.budget and len(ids) >= SHORTEST and is_sound:
+            self._prefixes.add(ids, past.kept(), self._version)
+
+
+def _prompt_of(completion: Completion) -> _Prompt:
+    return tuple(completion.prompt_ids), images_of(completion.prompt_ids)
 
 
 def _next_token(row: int, completion: Completion) -> Pick:
     return Pick(row, completion.sampler, completion.sampling.logprobs)
 
 
-def _advance(logits: paddle.Tensor, picks: Sequence[tuple[Completion, Pick]]) -> None:
+def _advance(logits: Any, picks: Sequence[tuple[Completion, Pick]]) -> None:
     for (completion, one), (token, score) in zip(picks, pick(logits, [one for _, one in picks]), strict=True):
         if one.token is completion.sampler:
             completion.advance(token, score)
         elif score is not None:
             completion.prompt_logprobs.append(score)
-
-
-def _cached_length(completion: Completion) -> int:
-    """The newest token has been chosen, but not yet run."""
-    return len(completion.prompt_ids) + len(completion.token_ids) - 1

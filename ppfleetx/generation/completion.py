@@ -116,6 +116,8 @@ class Completion:
         """One for each new token, if asked for."""
         self.prompt_logprobs: list[TokenScore] = []
         """One for each of the prompt's tokens but the first, if asked for."""
+        self.cached_tokens = 0
+        """How many of the prompt's tokens an earlier text had computed already."""
         self.finish_reason: Literal["stop", "length"] | None = None
         self._limit = limit
         self._end_ids = end_ids

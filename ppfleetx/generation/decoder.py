@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from paddle import nn
 from ppfleetx import device, ops
 from ppfleetx.data.text.images import Picture
 from ppfleetx.errors import ModuleError
-from ppfleetx.ops import bounds
+from ppfleetx.ops import bounds, precision
+from ppfleetx.ops.cpu.decoder import PackedModel
 
 
 class Cache:
@@ -32,6 +34,11 @@ class Cache:
         # Shapes and dtype are taken from the first keys seen, so they follow the precision and tensor parallelism.
         self._layers: dict[int, tuple[paddle.Tensor, ...]] = {}
         self._rows = self._first = self._written = 0
+
+    @property
+    def nbytes(self) -> int:
+        buffers = [buffer for pair in self._layers.values() for buffer in pair]
+        return sum(math.prod(buffer.shape) * buffer.element_size() for buffer in buffers)
 
     def begin_step(self, rows: int, first: int, count: int) -> None:
         """The next forward pass adds `count` columns to the first `rows` rows, and sees the columns from `first`."""
@@ -65,15 +72,15 @@ class Cache:
                 new[:rows, end - length : end] = old[:rows, self.end - length : self.end]
         return resized
 
-    def insert(self, row: int, packed: Cache, spans: Sequence[range]) -> None:
-        """Fill the rows from `row` on with ranges of columns of `packed`, a cache of one row."""
+    def insert(self, row: int, other: Cache, spans: Sequence[range]) -> None:
+        """Fill the rows from `row` on with ranges of the columns of `other`, which are counted through its rows."""
         longest = max(map(len, spans))
         columns = [np.maximum(np.arange(span.stop - longest, span.stop), span.start) for span in spans]
         index = device.to_tensor(np.concatenate(columns))
-        for layer, sources in packed._layers.items():
+        for layer, sources in other._layers.items():
             buffers = self._layers.get(layer) or self._allocate(layer, sources[0].shape[2:], sources[0].dtype)
             for source, buffer in zip(sources, buffers, strict=True):
-                block = paddle.gather(source[0], index).reshape([len(spans), longest, *source.shape[2:]])
+                block = paddle.gather(source.flatten(0, 1), index).reshape([len(spans), longest, *source.shape[2:]])
                 buffer[row : row + len(spans), self.end - longest : self.end] = block
 
     def move(self, source: int, target: int, length: int) -> None:
@@ -106,6 +113,14 @@ class Decoder(ABC):
     def logits(self, step: StepInputs, cache: Cache) -> paddle.Tensor:
         """Add [rows, length] tokens to `cache`. Returns float32 logits for `wanted`, indices into the flat tokens."""
 
+    def packed(self) -> PackedModel | None:
+        """What runs in place of `logits`, with the weights of this moment."""
+        return None
+
+    def version(self) -> Hashable:
+        """It changes with the weights."""
+        return None
+
 
 class EagerDecoder(Decoder):
     def __init__(self, model: Any, dtype: str) -> None:
@@ -113,6 +128,7 @@ class EagerDecoder(Decoder):
             raise ModuleError(f"{type(model).__name__} cannot generate text: that needs a family's language model.")
         ops.check_precision(dtype)
         self._model = model
+        self._weights = model.parameters()
         self._dtype: Any = dtype
         self.vocab_size = model.spec.vocab_size
         self.max_positions = model.spec.max_positions
@@ -122,6 +138,9 @@ class EagerDecoder(Decoder):
     def logits(self, step: StepInputs, cache: Cache, **images: Any) -> paddle.Tensor:
         with self._running():
             return wanted_logits(self._model, step, cache, **images)
+
+    def version(self) -> Hashable:
+        return precision.weights_version, sum(weight.inplace_version for weight in self._weights)
 
     def image_features(self, pictures: Sequence[Picture]) -> paddle.Tensor:
         """One picture at a time, which bounds the activations."""
@@ -135,6 +154,27 @@ class EagerDecoder(Decoder):
         # The generator has checked the ids on the host.
         with mode, paddle.no_grad(), ops.autocast(self._dtype), bounds.deferred(None):
             yield
+
+
+class LiveDecoder(EagerDecoder):
+    """For a model whose weights, layers and hooks may change."""
+
+    def packed(self) -> PackedModel | None:
+        return self._model.packed(self._dtype) if hasattr(self._model, "packed") else None
+
+
+class PackedDecoder(EagerDecoder):
+    """For weights that exist only in `packed`. Of `model`, only a vision tower has any."""
+
+    def __init__(self, model: Any, dtype: str, packed: PackedModel) -> None:
+        super().__init__(model, dtype)
+        self._packed = packed
+
+    def packed(self) -> PackedModel:
+        return self._packed
+
+    def version(self) -> Hashable:
+        return None
 
 
 def is_language_model(model: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -18,7 +19,8 @@ from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.generation.batch import Batch
 from ppfleetx.generation.completion import Completion, TextStream
-from ppfleetx.generation.decoder import Decoder, EagerDecoder
+from ppfleetx.generation.decoder import Decoder, LiveDecoder
+from ppfleetx.generation.prefix_cache import PrefixCache
 from ppfleetx.generation.sampling import Sampler, Sampling
 from ppfleetx.log import notice
 
@@ -31,15 +33,25 @@ _DEFAULT = Sampling()
 class Generator:
     """Generates with a language model, which may be in training: it always uses the current weights.
 
-    Without a tokenizer, prompts and results are token ids.
+    Without a tokenizer, prompts and results are token ids. With `prefix_cache_gb`, a prompt that begins as an earlier
+    text did reuses its keys and values. Then call `ops.weights_changed()` after changing the model yourself.
     """
 
     def __init__(
-        self, model: Any, tokenizer: Tokenizer | None = None, *, dtype: str = "float32", max_batch_size: int = 32
+        self,
+        model: Any,
+        tokenizer: Tokenizer | None = None,
+        *,
+        dtype: str = "float32",
+        max_batch_size: int = 32,
+        prefix_cache_gb: float = 0.0,
     ) -> None:
         if max_batch_size < 1:
             raise ConfigError(f"max_batch_size must be 1 or more, not {max_batch_size}.")
-        self._decoder = model if isinstance(model, Decoder) else EagerDecoder(model, dtype)
+        if not 0 <= prefix_cache_gb < math.inf:
+            raise ConfigError(f"prefix_cache_gb must be a finite number, 0 or more, not {prefix_cache_gb}.")
+        self._decoder = model if isinstance(model, Decoder) else LiveDecoder(model, dtype)
+        self._prefixes = PrefixCache(int(prefix_cache_gb * 2**30))
         self.tokenizer = tokenizer
         self.max_batch_size = max_batch_size
         self.vocab_size = self._decoder.vocab_size
@@ -138,7 +150,7 @@ class Generator:
         )
 
     def new_batch(self) -> Batch:
-        return Batch(self._decoder, self.max_batch_size)
+        return Batch(self._decoder, self.max_batch_size, self._prefixes)
 
     def pieces(self, completion: Completion) -> Iterator[str]:
         """Run one prepared completion, giving the text that becomes final with each token."""

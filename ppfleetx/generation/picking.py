@@ -9,7 +9,9 @@ import numpy as np
 import paddle
 
 from ppfleetx import device, ops
+from ppfleetx.errors import DataError
 from ppfleetx.generation.sampling import Sampler, TokenScore, adjusted, require_finite, score
+from ppfleetx.ops.native.library import kernels
 
 _ROWS_AT_ONCE = 64
 """It bounds the memory for float64 copies of the logits."""
@@ -23,22 +25,54 @@ class Pick(NamedTuple):
     """How many of the likeliest to list beside its score. None asks for no score."""
 
 
-def pick(logits: paddle.Tensor, picks: Sequence[Pick]) -> list[tuple[int, TokenScore | None]]:
+def pick(logits: paddle.Tensor | np.ndarray, picks: Sequence[Pick]) -> list[tuple[int, TokenScore | None]]:
     if not picks:
         return []
+    if isinstance(logits, np.ndarray):
+        return _on_host(logits, picks)
     if logits.place.is_cpu_place():
-        rows = device.host_array(logits)
-        tokens = [token.choose(rows[row]) if isinstance(token, Sampler) else token for row, token, _ in picks]
-        return [
-            (token, None if top is None else score(rows[row], token, top))
-            for token, (row, _, top) in zip(tokens, picks, strict=True)
-        ]
+        return _on_host(device.host_array(logits), picks)
     scored = [one.top for one in picks if one.top is not None]
     most = min(max(scored), logits.shape[1]) if scored else None
     with paddle.no_grad(), ops.autocast("float32"):
         starts = range(0, len(picks), _ROWS_AT_ONCE)
         table = paddle.concat([_table(logits, picks[start : start + _ROWS_AT_ONCE], most) for start in starts])
     return [_read(line, one) for line, one in zip(device.host_array(table).tolist(), picks, strict=True)]
+
+
+def _on_host(logits: np.ndarray, picks: Sequence[Pick]) -> list[tuple[int, TokenScore | None]]:
+    """The kernel does the common work. Penalties and lists of alternatives are left to NumPy."""
+    if kernels() is None:
+        tokens = [token.choose(logits[row]) if isinstance(token, Sampler) else token for row, token, _ in picks]
+        return [
+            (token, None if top is None else score(logits[row], token, top))
+            for token, (row, _, top) in zip(tokens, picks, strict=True)
+        ]
+    logits = np.ascontiguousarray(logits, np.float32)
+    table = np.zeros((len(picks), 10))  # The columns of `Pick` in sampling.cc.
+    for line, (row, token, top) in zip(table, picks, strict=True):
+        if isinstance(token, Sampler) and not token.adjusts:
+            sampling = token.sampling
+            top_k = min(sampling.top_k, logits.shape[1])
+            line[:7] = row, -1, sampling.temperature, top_k, sampling.top_p, token.draw(), top == 0
+        else:
+            given = token.choose(logits[row]) if isinstance(token, Sampler) else token
+            if not 0 <= given < logits.shape[1]:
+                raise DataError(f"The token {given} cannot be scored: the model's are 0 to {logits.shape[1] - 1}.")
+            line[:7] = row, given, 0, 0, 1, 0, top == 0
+    choosing = table[:, 1] < 0
+    kernels().pick_tokens(logits.ctypes.data, logits.shape[1], table.ctypes.data, len(picks))
+    found = []
+    for (row, source, top), chosen, (_, token, *_, best, logprob, rank) in zip(
+        picks, choosing, table.tolist(), strict=True
+    ):
+        require_finite(best)
+        token = int(token)
+        if chosen and isinstance(source, Sampler):
+            source.record(token)
+        own = TokenScore(token, logprob, int(rank), ()) if top == 0 else None
+        found.append((token, score(logits[row], token, top) if top else own))
+    return found
 
 
 def _table(logits: paddle.Tensor, picks: Sequence[Pick], most: int | None) -> paddle.Tensor:

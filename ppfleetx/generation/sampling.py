@@ -114,12 +114,18 @@ class Sampler:
 
     # The parts of `choose` that stay on the host when the logits are on an accelerator.
 
+    @property
+    def adjusts(self) -> bool:
+        """Whether any logit changes before the next token is chosen."""
+        too_short = self._chosen < self.sampling.min_new_tokens
+        return bool(self._penalised or self.sampling.logit_bias or (too_short and self._end_ids))
+
     def adjustment(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The tokens whose logits change, and the four rows of `adjusted`'s terms for them."""
+        if not self.adjusts:
+            return None
         sampling = self.sampling
         ruled_out = self._end_ids if self._chosen < sampling.min_new_tokens else []
-        if not (self._penalised or sampling.logit_bias or ruled_out):
-            return None
         ids = np.array([*sampling.logit_bias, *ruled_out], np.int64)
         if self._penalised:
             changed = self._seen.copy()

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from ppfleetx import device as devices
+from ppfleetx import ops
 from ppfleetx.checkpoint import is_checkpoint
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.errors import ConfigError
 from ppfleetx.export.folder import MANIFEST, Export
 from ppfleetx.export.inference import ExportedDecoder
 from ppfleetx.generation import Generator
-from ppfleetx.models.hf.loading import load_language_model
+from ppfleetx.generation.decoder import PackedDecoder
+from ppfleetx.models.common import packing
+from ppfleetx.models.hf.loading import fill, open_language_model, read_packed
 
 
 def load_generator(
@@ -21,21 +25,34 @@ def load_generator(
     device: str = "auto",
     dtype: str = "float32",
     max_batch_size: int = 32,
+    quantize: str | None = None,
+    prefix_cache_gb: float = 0.0,
 ) -> Generator:
     """`model` is a run folder, a checkpoint, an export, a Hugging Face folder or a hub name.
 
-    `tokenizer` is for a model that was saved without one.
+    `tokenizer` is for a model that was saved without one. `quantize="int8"` keeps the matrices in 8 bits, on CPU.
     """
+    if quantize not in (None, "int8"):
+        raise ConfigError(f"quantize is {quantize!r}. Use int8, or leave it out.")
+    if quantize and dtype != "float32":
+        raise ConfigError(f"8-bit weights compute in float32. Leave out either quantize or the dtype {dtype}.")
     devices.prepare_process()
     devices.select(device)
     given = None if tokenizer is None else Tokenizer.load(str(tokenizer))
+    options: dict[str, Any] = {"dtype": dtype, "max_batch_size": max_batch_size, "prefix_cache_gb": prefix_cache_gb}
     folder = Path(model).expanduser()
     # A run folder means its newest checkpoint, which may be later than its export.
     if (folder / MANIFEST).is_file() or ((folder / "export" / MANIFEST).is_file() and not is_checkpoint(folder)):
-        if dtype != "float32":
-            raise ConfigError(f"An export runs in float32. For {dtype}, name the checkpoint that it was made from.")
+        if quantize or dtype != "float32":
+            wanted = quantize or dtype
+            raise ConfigError(f"An export runs in float32. For {wanted}, name the checkpoint that it was made from.")
         export = Export.find(folder)
-        decoder = ExportedDecoder(export)
-        return Generator(decoder, given or Tokenizer.find(export.path), max_batch_size=max_batch_size)
-    language_model, own = load_language_model(str(model), dtype)
-    return Generator(language_model, given or own, dtype=dtype, max_batch_size=max_batch_size)
+        return Generator(ExportedDecoder(export), given or Tokenizer.find(export.path), **options)
+    ops.check_precision(dtype)
+    empty, weights, own = open_language_model(str(model))
+    if (obstacle := packing.obstacle(empty, dtype)) is None:
+        packed = read_packed(empty, weights, dtype, quantize or dtype)
+        return Generator(PackedDecoder(empty, dtype, packed), given or own, **options)
+    if quantize:
+        raise ConfigError(f"{model} cannot run with 8-bit weights: {obstacle}. Leave out quantize.")
+    return Generator(fill(empty, weights, dtype), given or own, **options)

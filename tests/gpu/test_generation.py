@@ -10,11 +10,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from ppfleetx.generation import Generator, batch
+from ppfleetx.generation import Generator, sequences
 from ppfleetx.models.hf.loading import load_language_model
 from ppfleetx.serving import load_generator
 from tests.models.helpers import edited
-from tests.support.decoding import assert_greedy, fixture_model, greedy, greedy_cases, log_probabilities
+from tests.support.decoding import assert_greedy, each_decoder, fixture_model, greedy, greedy_cases, log_probabilities
 from tests.support.distilling import served_teacher
 from tests.support.on_device import every_device, grid, on_device
 from tests.support.runs import default_device
@@ -35,13 +35,14 @@ def test_a_batch_of_unequal_prompts_gives_the_tokens_of_transformers(device, nam
 @grid("name", ["gpt2", "llama"], {"cpu": ["gpt2", "llama"]})
 @on_device
 def test_rows_that_join_leave_and_outgrow_the_cache_match_recomputation(device, name):
-    with mock.patch.multiple(batch, PROMPT_CHUNK=7, RESERVE=2):
-        join_and_leave(name)
+    with mock.patch.multiple(sequences, PROMPT_CHUNK=7, RESERVE=2):
+        for decoder in each_decoder(fixture_model(name)[0]):
+            join_and_leave(name, decoder)
 
 
-def join_and_leave(name):
+def join_and_leave(name, decoder):
     model, _ = fixture_model(name)
-    generator, random = Generator(model, max_batch_size=4), np.random.default_rng(0)
+    generator, random = Generator(decoder, max_batch_size=4), np.random.default_rng(0)
     prompts = [random.integers(0, 257, length).tolist() for length in (1, 2, 30, 3, 17, 1, 40, 9, 5, 22)]
     prompts.insert(4, prompts[4])
     completions = [

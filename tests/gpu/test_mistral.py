@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import pytest
 
-from ppfleetx.generation import Generator, batch
+from ppfleetx.generation import Generator, sequences
 from ppfleetx.models.hf.convert import convert_to_hf
 from ppfleetx.models.hf.loading import load_language_model
 from ppfleetx.models.hf.pretrained import Pretrained
@@ -42,7 +42,7 @@ def test_six_steps_match(device, tmp_path, name, layout, packing):
 def assert_greedy_tokens(generator, name):
     cases = greedy_cases(name)
     for chunk in (512, 4):
-        with mock.patch.multiple(batch, PROMPT_CHUNK=chunk, RESERVE=2):
+        with mock.patch.multiple(sequences, PROMPT_CHUNK=chunk, RESERVE=2):
             found = generator.generate([case["prompt"] for case in cases], [greedy(12)] * len(cases))
         assert [completion.token_ids for completion in found] == [case["tokens"] for case in cases]
 

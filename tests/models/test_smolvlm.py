@@ -21,7 +21,7 @@ from ppfleetx.data.loading.batches import take_rows
 from ppfleetx.data.text.images import image_slots
 from ppfleetx.distributed.slices import ArraySource
 from ppfleetx.errors import ConfigError, DataError
-from ppfleetx.generation import Generator, Sampling, batch
+from ppfleetx.generation import Generator, Sampling, sequences
 from ppfleetx.models import build_module
 from ppfleetx.models.common.images import BatchImages
 from ppfleetx.models.hf.convert import convert_to_hf
@@ -176,7 +176,7 @@ def test_logits_are_transformers():
 
 
 def test_greedy_answers_are_transformers_in_one_batch(monkeypatch):
-    monkeypatch.setattr(batch, "PROMPT_CHUNK", 7)  # Chunks end within images.
+    monkeypatch.setattr(sequences, "PROMPT_CHUNK", 7)  # Chunks end within images.
     generator = Generator(*load_language_model(MODEL))
     prompts = [generator.chat_prompt(asking(index)) for index in range(3)]
     assert [one.token_ids for one in generator.generate(prompts, GREEDY)] == expected("smolvlm")["greedy"]

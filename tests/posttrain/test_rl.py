@@ -3,6 +3,7 @@
 import json
 import shutil
 import statistics
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -14,11 +15,12 @@ from ppfleetx.checkpoint import open_checkpoint
 from ppfleetx.config.schema.posttrain import GRPOKeys
 from ppfleetx.core import Callback, EagerEngine
 from ppfleetx.errors import ConfigError, DataError, ModuleError
-from ppfleetx.generation import Sampling
+from ppfleetx.generation import Sampling, batch, prefix_cache
 from ppfleetx.models import build_module
 from ppfleetx.models.hf.loading import load_language_model
 from ppfleetx.posttrain.rl import GRPOModule
-from tests.support.rewards import TWO_TURNS, Keep, reward_model, rl_config
+from tests.support.decoding import counting
+from tests.support.rewards import PROMPTS, TWO_TURNS, Keep, reward_model, rl_config
 from tests.support.runs import FIXTURES, train
 
 
@@ -154,3 +156,15 @@ def test_a_subclass_written_for_the_first_release_has_its_own_keys_and_advantage
     plain = train(rl_config(tmp_path / "plain", **options))
     own = train(rl_config(tmp_path / "own", f"{__name__}:AsReleased", Model__factor=3, **options))
     assert own.records[0]["grad_norm"] == pytest.approx(3 * plain.records[0]["grad_norm"], rel=1e-5)
+
+
+def test_rollouts_compute_a_prompt_once_and_then_only_each_reply_from_the_newest_weights(tmp_path):
+    config = rl_config(tmp_path / "run", Model__rollout=TWO_TURNS | {"max_logprob_gap": 1e-4})
+    with counting() as counts, mock.patch.object(prefix_cache, "SHORTEST", 1), mock.patch.object(batch, "SHORTEST", 1):
+        train(config)
+    # A token is a byte, and a reply is run with the last token before it.
+    wanted = [
+        [len("".join(part)), rows, rows, rows * (1 + len("Go on")), rows, rows]
+        for part, rows in ((PROMPTS[:4], 12), (PROMPTS[4:], 9))
+    ]
+    assert counts == wanted[0] + wanted[1]

@@ -30,6 +30,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         help_text = f"{meaning} (default {default})"
         parser.add_argument(flag, type=at_least(minimum), default=default, metavar="N", help=help_text)
+    parser.add_argument(
+        "--prefix-cache-gb",
+        type=_size,
+        default=1.0,
+        metavar="GB",
+        help="memory for earlier turns (default 1; 0 is off)",
+    )
+
+
+def _size(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return float(text)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"The API key is empty. Give one, or leave out both --api-key and {KEY_VARIABLE}.")
 
     with _listen(args.host, args.port) as listener:  # First, so that a busy port is reported before a slow load.
-        generator = load_model(args, args.max_batch_size)
+        generator = load_model(args, args.max_batch_size, args.prefix_cache_gb)
         from ppfleetx.serving.server import Server, Settings
 
         name = args.name or args.model

@@ -107,7 +107,8 @@ class RolloutKeys(ServerKeys):
     engine: Any = "local"
     """`local`, `vllm`, `sglang`, or your own class with the methods of `RolloutEngine`."""
     cache_gb: PositiveFloat = 1.0
-    """The `local` engine's most memory for keys and values on each rank. It limits the texts generated at once."""
+    """The `local` engine's most memory for keys and values on each rank. It limits the texts generated at once.
+    With several turns, half of it keeps the earlier ones."""
     timeout: PositiveFloat = 1200.0
     """Seconds to wait for one answer, or for new weights to load."""
     concurrency: PositiveInt = 128

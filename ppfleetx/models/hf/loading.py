@@ -16,9 +16,11 @@ from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed import half_weights
 from ppfleetx.distributed.slices import Box, TensorSource
 from ppfleetx.errors import ConfigError
+from ppfleetx.models.common import packing
 from ppfleetx.models.common.causal_lm import CausalLM
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.hf.adapters import open_model
+from ppfleetx.ops.cpu.decoder import PackedModel
 from ppfleetx.ops.precision import HALF_TYPES
 
 L = TypeVar("L", bound=nn.Layer)
@@ -27,13 +29,19 @@ L = TypeVar("L", bound=nn.Layer)
 def load_language_model(source: str | os.PathLike[str], dtype: str = "float32") -> tuple[CausalLM, Tokenizer | None]:
     """From a run folder, a checkpoint, a Hugging Face folder or a hub name, in evaluation mode, to run in `dtype`."""
     ops.check_precision(dtype)
+    model, weights, tokenizer = open_language_model(source)
+    return fill(model, weights, dtype), tokenizer
+
+
+def open_language_model(source: str | os.PathLike[str]) -> tuple[CausalLM, TensorSource, Tokenizer | None]:
+    """A model that has no weights yet, and where to read them."""
     pretrained = open_model(source)
     spec, tokenizer = pretrained.spec, pretrained.tokenizer
     if not isinstance(spec, LanguageSpec):
         raise ConfigError(f"{source} is a {spec.name}, and not a language model.")
     with paddle.LazyGuard():
         model = CausalLM(with_tokenizer(spec, tokenizer))
-    return fill(model, pretrained.weights(), dtype), tokenizer
+    return model, pretrained.weights(), tokenizer
 
 
 def with_tokenizer(spec: LanguageSpec, tokenizer: Tokenizer | None) -> LanguageSpec:
@@ -58,14 +66,22 @@ def set_weights(model: nn.Layer, weights: Iterable[tuple[str, np.ndarray | paddl
     ops.weights_changed()
 
 
-def fill(model: L, weights: TensorSource, dtype: str = "float32") -> L:
-    """Give a model that was built lazily all of its weights, for evaluation."""
-    each = (
-        (name, weights.read(name, Box.whole(tuple(parameter.shape))).astype("float32", order="C", copy=False))
-        for name, parameter in model.named_parameters()
-    )
-    set_weights(model, each, dtype)
+def fill(model: L, weights: TensorSource, dtype: str = "float32", under: str = "") -> L:
+    """Give a model that was built lazily its weights, or those whose names begin with `under`, for evaluation."""
+    named = [(name, parameter) for name, parameter in model.named_parameters() if name.startswith(under)]
+    set_weights(model, ((name, _read(weights, name, parameter)) for name, parameter in named), dtype)
     # `eval` would also change the mode of Paddle's tracer, for every model in the process.
     for layer in model.sublayers(include_self=True):
         layer.training = False
     return model
+
+
+def read_packed(model: CausalLM, weights: TensorSource, dtype: str, storage: str) -> PackedModel:
+    """One weight at a time, so that they are never all there in float32. `model` gets only a vision tower's."""
+    fill(model, weights, dtype, under="vision.")
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return packing.pack(model, storage, lambda parameter: _read(weights, names[id(parameter)], parameter))
+
+
+def _read(weights: TensorSource, name: str, parameter: paddle.Tensor) -> np.ndarray:
+    return weights.read(name, Box.whole(tuple(parameter.shape))).astype("float32", order="C", copy=False)

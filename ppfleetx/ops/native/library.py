@@ -78,6 +78,10 @@ _ARGUMENTS = {
     "thin_attention": "A",
     "cached_attention": "A HH",
     "rotary": "iiii H ppid a",
+    "packed_sizes": "pp",
+    "pack_matrix": "p ai ppi",
+    "decoder_pass": "p pi pp pi p",
+    "pick_tokens": "pi pi",
 }
 SIGNATURES = {name: [_TYPES[code] for code in codes.replace(" ", "")] for name, codes in _ARGUMENTS.items()}
 

@@ -44,17 +44,21 @@ class LocalEngine:
         self._module: Any = learner.module
         self._dtype = learner.precision.dtype
         self._budget = settings.cache_gb * 2**30
+        self._prefix_cache_gb = settings.cache_gb / 2 if settings.max_turns > 1 else 0.0
+        self._generator: Generator | None = None
+        """It holds the earlier turns, and lasts until the weights are updated."""
         self.model: Any = None
         """None while asleep."""
 
     def wake(self) -> None:
-        self.model = self._shared
+        self.model, self._generator = self._shared, None
         if self.model is None:
             execution = Execution.from_config(self._module.configs, self._module.model.spec.num_layers)
             with paddle.LazyGuard():
                 self.model = CausalLM(self._module.model.spec, execution)
 
     def update_weights(self, weights: Iterable[tuple[str, np.ndarray | paddle.Tensor]]) -> None:
+        self._generator = None
         if self._shared is None:
             set_weights(self._awake(), weights, self._dtype)
 
@@ -62,13 +66,14 @@ class LocalEngine:
         model = self._awake()
         pairs = zip(prompts, samplings, strict=True)
         longest = max(len(prompt) + (sampling.max_new_tokens or model.spec.max_positions) for prompt, sampling in pairs)
-        rows = self.rows_in_budget(min(longest, model.spec.max_positions))
-        return Generator(model, self._module.tokenizer, dtype=self._dtype, max_batch_size=rows).generate(
-            prompts, samplings
-        )
+        if self._generator is None:
+            tokenizer = self._module.tokenizer
+            self._generator = Generator(model, tokenizer, dtype=self._dtype, prefix_cache_gb=self._prefix_cache_gb)
+        self._generator.max_batch_size = self.rows_in_budget(min(longest, model.spec.max_positions))
+        return self._generator.generate(prompts, samplings)
 
     def sleep(self) -> None:
-        self.model = None
+        self.model = self._generator = None
         ops.weights_changed()  # Forget the copy's casts.
 
     def rows_in_budget(self, length: int) -> int:
@@ -80,7 +85,7 @@ class LocalEngine:
             raise ConfigError(
                 f"One text of {length} tokens needs {row_bytes / 2**30:.2g} GB of cache. Raise Model.rollout.cache_gb."
             )
-        return int(self._budget // row_bytes)
+        return max(int((self._budget - self._prefix_cache_gb * 2**30) // row_bytes), 1)
 
     def _awake(self) -> Any:
         if self.model is None:

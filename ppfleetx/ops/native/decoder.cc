@@ -1,0 +1,308 @@
+// A whole forward pass of a dense decoder, for the tokens of any number of sequences, in one parallel region.
+//
+// Keys and values lie in pages of `kPanel` positions, which sequences may share. For each layer and head, a page holds
+// the keys as one panel and then the values as a few, so that attention is matmuls with packed weights too.
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <vector>
+
+#include "packed.h"
+
+// These four are mirrored in cpu/decoder.py, `Token` as a row of an array.
+struct Norm {
+  const float *weight, *bias;  // Without a weight there is no norm. With a bias it is a layer norm.
+  double epsilon;
+};
+
+struct Layer {
+  Norm attention_norm, q_norm, k_norm, attention_out_norm, mlp_norm, mlp_out_norm;
+  Packed qkv, out, up, down;
+  Index window;  // or 0
+  Index rotation;  // a row of `radians`, or -1
+  Index interleaved;
+  double scale;
+};
+
+struct Model {
+  Index width, ffn_width, heads, kv_heads, dim, layer_count, rotations;
+  const Layer* layers;
+  const float *radians, *factors;  // [rotations, dim / 2] and [rotations]
+  Packed tokens, positions, head;  // `positions` may have no data
+  double embedding_scale;
+  Norm norm;
+};
+
+struct Token {
+  Index id;  // Below zero, -1 - id is a row of the given embeddings.
+  Index position;
+  Index pages;  // where its sequence's pages start in the list of all
+};
+
+namespace {
+
+constexpr Index kTokensAtOnce = 8;  // that attend together
+
+// Threads go through the same phases, and a phase ends when all of its parts are done, whoever did them. So a thread
+// that has lost its core holds up the others only for the part that it has begun.
+class Team {
+ public:
+  explicit Team(Index size) : size_(size), claims_(size) {}
+
+  // Calls body(part) for this member's part of phase `phase`, counted from 1, and for any that nobody else begins.
+  template <class Body>
+  void share(Index member, int phase, Body body) {
+    const int target = phase * size_;
+    for (Index i = 0; i < size_ && done_ < target; i++) {
+      const Index part = (member + i) % size_;
+      int before = phase - 1;
+      if (claims_[part].phase == before && claims_[part].phase.compare_exchange_strong(before, phase)) {
+        body(part);
+        if (++done_ == target && sleepers_) syscall(SYS_futex, &done_, FUTEX_WAKE_PRIVATE, INT32_MAX, 0, 0, 0);
+      }
+      if (i == 0) spin(target, 100);
+    }
+    spin(target, 4000);  // about 0.1 ms
+    for (int seen; (seen = done_) < target; sleepers_--) {
+      sleepers_++;
+      syscall(SYS_futex, &done_, FUTEX_WAIT_PRIVATE, seen, 0, 0, 0);
+    }
+  }
+
+ private:
+  void spin(int target, int times) const {
+    while (times-- && done_ < target) __builtin_ia32_pause();
+  }
+
+  struct alignas(64) Claim {
+    std::atomic<int> phase{0};
+  };
+  const Index size_;
+  std::vector<Claim> claims_;
+  alignas(64) std::atomic<int> done_{0};
+  std::atomic<int> sleepers_{0};
+};
+
+// Rows that a matmul can read. They are a cache line longer, so that they do not all fall into one set of the cache.
+class Activations {
+ public:
+  Activations(Index rows, Index width) : stride(round_up(width, kGroup) + 16), values_(rows * stride) {
+    for (Index row = 0; row < rows; row++) std::fill((*this)[row] + width, (*this)[row + 1], 0.f);
+  }
+  float* operator[](Index row) const { return values_ + row * stride; }
+  const Index stride;
+
+ private:
+  Buffer<float> values_;
+};
+
+void normalize(const Norm& norm, const float* x, Index width, float* out) {
+  if (!norm.weight) return;
+  Floats sum{}, squares{};
+  if (norm.bias) for_lanes(width, [&](Index i, Index n) INLINED { sum += load(x + i, n); });
+  const float mean = sum_of(sum) / width;
+  for_lanes(width, [&](Index i, Index n) INLINED {
+    Floats value = first_lanes(load(x + i, n) - mean, n);
+    squares += value * value;
+  });
+  const float scale = 1 / std::sqrt(sum_of(squares) / width + float(norm.epsilon));
+  for_lanes(width, [&](Index i, Index n) INLINED {
+    Floats value = (load(x + i, n) - mean) * scale * load(norm.weight + i, n);
+    store(out + i, norm.bias ? value + load(norm.bias + i, n) : value, n);
+  });
+}
+
+// Turns scores[first:end] into weights, and the rest of the first `size` into zeros. Returns their sum.
+float weigh(float* scores, Index first, Index end, Index size, float scale) {
+  std::fill(scores, scores + first, -INFINITY);
+  std::fill(scores + end, scores + size, -INFINITY);
+  Floats tops = splat(-INFINITY), total{};
+  for (Index j = 0; j < size; j += kLanes) tops = maximum(tops, load(scores + j));
+  const float top = max_of(tops);
+  for (Index j = 0; j < size; j += kLanes) {
+    const Floats weights = exponential((load(scores + j) - top) * scale);
+    store(scores + j, weights);
+    total += weights;
+  }
+  return sum_of(total);
+}
+
+class Pass {
+ public:
+  Pass(const Model& model, const Token* tokens, Index count, float* const* pages, Index threads)
+      : m(model), tokens_(tokens), count_(count), pages_(pages), threads_(threads), group_(m.heads / m.kv_heads),
+        wide_dim_(round_up(m.dim, kPanel)), team_(threads), hidden_(count, m.width), normed_(count, m.width),
+        branch_(count, m.width), qkv_(count, (m.heads + 2 * m.kv_heads) * m.dim), attended_(count, m.heads * m.dim),
+        inner_(count, m.ffn_width), queries_(count * m.heads * m.dim), angles_(count * m.rotations * m.dim),
+        scratch_(threads, scratch_size()) {
+    for (Index i = 0; i < count; i++)
+      if (!i || tokens[i].pages != tokens[i - 1].pages || i - runs_.back() == kTokensAtOnce) runs_.push_back(i);
+    runs_.push_back(count);
+  }
+
+  void run(Index member, const float* embeddings, const Index* wanted, Index wanted_count, float* logits) {
+    int phase = 0;
+    auto each = [&](Index count, auto body) {
+      team_.share(member, ++phase, [&](Index part) {
+        for (Index i = count * part / threads_, end = count * (part + 1) / threads_; i < end; i++) body(i);
+      });
+    };
+    auto multiply = [&](const Packed& matrix, const Activations& x, Index rows, float* out, Index stride) {
+      team_.share(member, ++phase, [&](Index part) {
+        multiply_packed(matrix, x[0], x.stride, rows, out, stride, part, threads_, scratch_[member]);
+      });
+    };
+    for (Index index = 0; index < m.layer_count; index++) {
+      const Layer& layer = m.layers[index];
+      each(count_, [&](Index i) {
+        index ? add_branch(m.layers[index - 1].mlp_out_norm, i) : embed(i, embeddings);
+        normalize(layer.attention_norm, hidden_[i], m.width, normed_[i]);
+      });
+      multiply(layer.qkv, normed_, count_, qkv_[0], qkv_.stride);
+      each(count_ * m.kv_heads, [&](Index i) { place(index, i % count_, i / count_, scratch_[member]); });
+      // In turn, since later tokens have more keys. A thread takes a head's sequences together, for their shared pages.
+      team_.share(member, ++phase, [&](Index part) {
+        for (Index runs = runs_.size() - 1, i = part; i < runs * m.kv_heads; i += threads_)
+          attend(index, i % runs, i / runs, scratch_[member]);
+      });
+      multiply(layer.out, attended_, count_, branch_[0], branch_.stride);
+      each(count_, [&](Index i) {
+        add_branch(layer.attention_out_norm, i);
+        normalize(layer.mlp_norm, hidden_[i], m.width, normed_[i]);
+      });
+      multiply(layer.up, normed_, count_, inner_[0], inner_.stride);
+      multiply(layer.down, inner_, count_, branch_[0], branch_.stride);
+    }
+    each(wanted_count, [&](Index i) {
+      add_branch(m.layers[m.layer_count - 1].mlp_out_norm, wanted[i]);
+      normalize(m.norm, hidden_[wanted[i]], m.width, normed_[i]);
+    });
+    multiply(m.head, normed_, wanted_count, logits, m.head.outputs);
+  }
+
+ private:
+  Index scratch_size() const {
+    Index keys = 0;
+    for (Index i = 0; i < count_; i++) keys = std::max(keys, tokens_[i].position + 1);
+    const Index depth = round_up(std::max({m.width, m.heads * m.dim, m.ffn_width}), kGroup);
+    return std::max(kMostRows * depth / 2, kTokensAtOnce * group_ * (round_up(keys, kPanel) + 16 + wide_dim_ + 1));
+  }
+
+  // A head's keys in one of a token's pages. Its values follow.
+  float* keys_in(const Token& token, Index page, Index layer, Index head) const {
+    return pages_[token.pages + page] + (layer * m.kv_heads + head) * (m.dim + wide_dim_) * kPanel;
+  }
+
+  void embed(Index i, const float* embeddings) {
+    const Token& token = tokens_[i];
+    if (token.id < 0) {
+      std::copy_n(embeddings + (-1 - token.id) * m.width, m.width, hidden_[i]);
+    } else {
+      std::fill_n(hidden_[i], m.width, 0.f);
+      add_column(m.tokens, token.id, m.embedding_scale, hidden_[i]);
+      if (m.positions.data) add_column(m.positions, token.position, 1, hidden_[i]);
+    }
+    for (Index row = 0, half = m.dim / 2; row < m.rotations; row++) {
+      float* angles = angles_ + (i * m.rotations + row) * m.dim;
+      for (Index d = 0; d < half; d++) {
+        const float angle = float(token.position) * m.radians[row * half + d];
+        angles[d] = std::cos(angle) * m.factors[row], angles[half + d] = std::sin(angle) * m.factors[row];
+      }
+    }
+  }
+
+  void add_branch(const Norm& norm, Index i) {
+    normalize(norm, branch_[i], m.width, branch_[i]);
+    for (Index d = 0; d < m.width; d += kLanes) add_to(hidden_[i] + d, load(branch_[i] + d));
+  }
+
+  // A score is the same in any order of the features, so interleaved pairs come out as two halves.
+  void turn(const Layer& layer, const Norm& norm, Index i, float* from, float* to) const {
+    const Index half = m.dim / 2;
+    normalize(norm, from, m.dim, from);
+    if (layer.interleaved)
+      for (Index d = 0; d < half; d++) to[d] = from[2 * d], to[half + d] = from[2 * d + 1];
+    else
+      copy(floats(from), floats(to), m.dim);
+    if (layer.rotation < 0) return;
+    const float* angles = angles_ + (i * m.rotations + layer.rotation) * m.dim;
+    for_lanes(half, [&](Index d, Index n) INLINED {
+      const Floats first = load(to + d, n), second = load(to + half + d, n);
+      const Floats cos = load(angles + d, n), sin = load(angles + half + d, n);
+      store(to + d, first * cos - second * sin, n);
+      store(to + half + d, second * cos + first * sin, n);
+    });
+  }
+
+  // Puts a token's key and value for one head into their page, and the queries that read them side by side.
+  void place(Index index, Index i, Index head, float* key) {
+    const Layer& layer = m.layers[index];
+    const Index dim = m.dim, slot = tokens_[i].position % kPanel;
+    for (Index g = 0; g < group_; g++)
+      turn(layer, layer.q_norm, i, qkv_[i] + (head * group_ + g) * dim, queries_ + ((head * count_ + i) * group_ + g) * dim);
+    turn(layer, layer.k_norm, i, qkv_[i] + (m.heads + head) * dim, key);
+    float *keys = keys_in(tokens_[i], tokens_[i].position / kPanel, index, head), *values = keys + dim * kPanel;
+    const float* value = qkv_[i] + (m.heads + m.kv_heads + head) * dim;
+    for (Index d = 0; d < dim; d++) keys[d * kPanel + slot] = key[d];
+    for (Index d = 0; d < dim; d += kPanel)
+      copy(floats(value + d), floats(values + (d + slot) * kPanel), std::min(kPanel, dim - d));
+  }
+
+  void attend(Index index, Index run, Index head, float* scratch) {
+    const Layer& layer = m.layers[index];
+    const Index first = runs_[run], rows = (runs_[run + 1] - first) * group_, dim = m.dim;
+    const Token& token = tokens_[first];
+    auto first_key = [&](Index position) { return layer.window ? std::max<Index>(position + 1 - layer.window, 0) : 0; };
+    const Index first_page = first_key(token.position) / kPanel, start = first_page * kPanel;
+    const Index keys = token.position + rows / group_ - start, pages = divide_up(keys, kPanel);
+    const Index stride = pages * kPanel + 16, bytes = dim * kPanel * sizeof(float);
+    float *scores = scratch, *sums = scores + rows * stride, *totals = sums + rows * wide_dim_;
+    auto page_at = [&](Index page) { return (const char*)keys_in(token, first_page + std::min(page, pages - 1), index, head); };
+
+    for (Index page = 0; page < pages; page++)
+      multiply_panels(kAsFloat32, {queries_ + (head * count_ + first) * group_ * dim, dim, rows, dim, page_at(page), 1,
+                                   bytes, scores + page * kPanel, stride, false,
+                                   page + 1 < pages ? page_at(page + 1) : page_at(0) + bytes});
+    for (Index row = 0; row < rows; row++) {
+      const Index position = token.position + row / group_;
+      totals[row] = weigh(scores + row * stride, first_key(position) - start, position + 1 - start, pages * kPanel, layer.scale);
+    }
+    for (Index page = 0; page < pages; page++)
+      for (Index d = 0; d < dim; d += kPanel) {
+        const Index offset = bytes + d * kPanel * sizeof(float);
+        multiply_panels(kAsFloat32, {scores + page * kPanel, stride, rows, std::min(kPanel, keys - page * kPanel),
+                                     page_at(page) + offset, 1, kPanel * kPanel * sizeof(float), sums + d, wide_dim_,
+                                     page > 0, page_at(page + 1) + offset});
+      }
+    for (Index row = 0; row < rows; row++) {
+      float* out = attended_[first + row / group_] + (head * group_ + row % group_) * dim;
+      const float share = 1 / totals[row];
+      for_lanes(dim, [&](Index d, Index n) INLINED { store(out + d, load(sums + row * wide_dim_ + d, n) * share, n); });
+    }
+  }
+
+  const Model& m;
+  const Token* tokens_;
+  const Index count_;
+  float* const* pages_;
+  const Index threads_, group_, wide_dim_;
+  Team team_;
+  const Activations hidden_, normed_, branch_, qkv_, attended_, inner_;
+  const Buffer<float> queries_, angles_;
+  const Activations scratch_;  // a row for each thread
+  std::vector<Index> runs_;  // where the tokens that attend together begin
+};
+
+}  // namespace
+
+// A sequence's tokens are consecutive. `wanted` rises, and `logits` gets a row for each of its tokens.
+EXPORT decoder_pass(const Model* model, const Token* tokens, Index count, float* const* pages, const float* embeddings,
+                    const Index* wanted, Index wanted_count, float* logits) {
+  return guarded([&] {
+    const Index threads = threads_for(count * model->width * model->width);
+    Pass pass(*model, tokens, count, pages, threads);
+    parallel(threads, [&](Index member) { pass.run(member, embeddings, wanted, wanted_count, logits); });
+  });
+}

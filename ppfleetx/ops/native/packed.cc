@@ -1,0 +1,203 @@
+#include "packed.h"
+
+#include <array>
+#include <utility>
+
+namespace {
+
+constexpr Index kTileRows = kLanes == 16 ? 8 : 6, kTileVectors = kLanes == 16 ? 24 : 12, kTilePanels = 4;
+constexpr Index kLine = 64, kFetchAhead = 1024;
+#ifdef __AVX512BF16__
+constexpr bool kMultipliesPairs = true;
+#else
+constexpr bool kMultipliesPairs = false;
+#endif
+
+// Few rows wait for memory, which serves several streams faster than one. So they take several panels at once.
+constexpr Index most_panels(Index rows) { return rows > 4 ? 1 : std::min(kTilePanels, kTileVectors / 2 / rows); }
+
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+
+INLINE Floats load_bytes(const char* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from)));
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#else
+  return __builtin_convertvector(*(const Bytes*)from, Floats);
+#endif
+}
+
+// `pace` is the bytes that a step fetches from each of `t.ahead` and `gap` beyond it.
+template <Storage S, Index Rows, Index Panels>
+void tile(const Product& t, Index pace, Index gap) {
+  constexpr Index kVectors = 2 * Panels, kStepBytes = S == kAsInt8 ? kPanel : 4 * kPanel;
+  constexpr bool kPairs = S == kAsBfloat16 && kMultipliesPairs, kSplits = S == kAsBfloat16 && !kPairs;
+  const Index x_stride = t.x_stride, panel_bytes = t.panel_bytes, steps = S == kAsBfloat16 ? t.depth / 2 : t.depth;
+  const float* x = t.x;
+  const char *weights = t.weights, *ahead = t.ahead;
+  Floats sums[Rows * kVectors], scales[kVectors];
+  auto place = [&](Index i) INLINED { return t.sums + i / kVectors * t.sums_stride + i % kVectors * kLanes; };
+  _Pragma("GCC unroll 24") for (Index i = 0; i < Rows * kVectors; i++) sums[i] = t.accumulate ? load(place(i)) : Floats{};
+  for (Index done = 0, count = S == kAsInt8 ? kGroup : steps; done < steps; done += count) {
+    if constexpr (S == kAsInt8) {
+      UNROLLED for (Index v = 0; v < kVectors; v++)
+        scales[v] = load((const uint16_t*)(weights + v / 2 * panel_bytes) + v % 2 * kLanes);
+      weights += 2 * kPanel;
+    }
+    _Pragma("GCC unroll 1") for (Index d = 0; d < count; d++, weights += kStepBytes, x += 1 + kSplits) {
+      if constexpr (Panels == 1) {
+        __builtin_prefetch(ahead, 0, 2);
+        __builtin_prefetch(ahead + gap, 0, 2);
+        ahead += pace;
+      } else {
+        UNROLLED for (Index p = 0; p < Panels; p++)
+          UNROLLED for (Index byte = 0; byte < kStepBytes; byte += kLine)
+            __builtin_prefetch(weights + p * panel_bytes + kFetchAhead + byte, 0, 2);
+      }
+      UNROLLED for (Index half = 0; half <= kSplits; half++)
+        UNROLLED for (Index p = 0; p < Panels; p++) {
+          Floats w[2];
+          UNROLLED for (Index v = 0; v < 2; v++) {
+            const char* from = weights + p * panel_bytes + v * kStepBytes / 2;
+            if constexpr (S == kAsInt8) w[v] = load_bytes(from) * scales[2 * p + v];
+            else w[v] = load((const float*)from);
+            if constexpr (kSplits) w[v] = (Floats)(half ? (Bits)w[v] & 0xffff0000 : (Bits)w[v] << 16);
+          }
+          UNROLLED for (Index r = 0; r < Rows; r++)
+            UNROLLED for (Index v = 0; v < 2; v++) {
+              Floats& sum = sums[r * kVectors + 2 * p + v];
+#ifdef __AVX512BF16__
+              if constexpr (kPairs) sum = _mm512_dpbf16_ps(sum, (__m512bh)w[v], (__m512bh)_mm512_set1_ps(x[r * x_stride]));
+#endif
+              if constexpr (!kPairs) sum += x[r * x_stride + half] * w[v];
+            }
+        }
+    }
+  }
+  _Pragma("GCC unroll 24") for (Index i = 0; i < Rows * kVectors; i++) store(place(i), sums[i]);
+}
+
+template <Index... I>
+constexpr auto all_tiles(std::integer_sequence<Index, I...>) {
+  return std::array{tile<Storage(I / kTilePanels / kTileRows), I / kTilePanels % kTileRows + 1,
+                         std::min(I % kTilePanels + 1, most_panels(I / kTilePanels % kTileRows + 1))>...};
+}
+constexpr auto kTiles = all_tiles(std::make_integer_sequence<Index, 3 * kTileRows * kTilePanels>());
+
+// The source's first column in one of a panel's two vectors, and how many it has there.
+std::pair<Index, Index> columns_of(const Packed& m, Index panel, Index vector) {
+  const Index first = m.gated ? panel * kLanes : panel * kPanel + vector * kLanes;
+  return {first + m.gated * vector * m.outputs, std::clamp<Index>(m.outputs - first, 0, kLanes)};
+}
+
+void finish_panel(const Packed& m, Index panel, const float* sums, Index rows, float* out, Index out_stride) {
+  const auto [first, count] = columns_of(m, panel, 0);
+  const auto [second, rest] = columns_of(m, panel, 1);
+  const Floats bias[] = {m.bias ? load(m.bias + first, count) : Floats{}, m.bias ? load(m.bias + second, rest) : Floats{}};
+  for (Index r = 0; r < rows; r++, sums += kTilePanels * kPanel, out += out_stride) {
+    const Floats left = activate(m.activation, load(sums) + bias[0]).value, right = load(sums + kLanes) + bias[1];
+    store(out + first, m.gated ? left * right : left, count);
+    if (!m.gated) store(out + second, activate(m.activation, right).value, rest);
+  }
+}
+
+// Writes one vector's columns for a group of inputs.
+void store_group(Storage storage, const Floats* values, char* to, Index vector) {
+  if (storage == kAsFloat32) {
+    for (Index d = 0; d < kGroup; d++) store((float*)to + d * kPanel + vector * kLanes, values[d]);
+  } else if (storage == kAsBfloat16) {
+    for (Index d = 0; d < kGroup; d += 2)
+      store((float*)to + d * kLanes + vector * kLanes, (Floats)((Bits)rounded(values[d]) >> 16 | (Bits)rounded(values[d + 1])));
+  } else {
+    Bits largest{};  // Compared as integers, a NaN is the largest, and so stays in the scale.
+    for (Index d = 0; d < kGroup; d++) largest = ((Bits)values[d] & 0x7fffffff) > largest ? (Bits)values[d] & 0x7fffffff : largest;
+    Floats scale = (Floats)largest / 127.f;
+    scale = scale == scale ? (Floats)(((Bits)scale + 0xffff) & 0xffff0000) : rounded(scale);  // up, so that all fit
+    store((uint16_t*)to + vector * kLanes, scale);
+    for (Index d = 0; d < kGroup; d++) {
+      const Floats whole = (scale > 0.f ? values[d] / scale : Floats{}) + 12582912.f;  // the integer is in the low bits
+      *(Bytes*)(to + (2 + d) * kPanel + vector * kLanes) = __builtin_convertvector((Ints)whole, Bytes);
+    }
+  }
+}
+
+}  // namespace
+
+Index panels_at_once(Index rows) { return most_panels(rows); }
+
+void multiply_panels(Storage storage, Product t) {
+  const Index rows = t.rows, blocks = divide_up(rows, kTileRows), step_bytes = storage == kAsInt8 ? kPanel : 4 * kPanel;
+  const Index gap = t.panel_bytes / 2, pace = divide_up(step_bytes, 2 * blocks), share = gap / blocks;
+  for (Index block = 0, size = rows / blocks, larger = rows % blocks; block < blocks; block++) {
+    const Index count = size + (block < larger);
+    kTiles[(storage * kTileRows + count - 1) * kTilePanels + t.panels - 1](t, pace, gap);
+    t.x += count * t.x_stride, t.sums += count * t.sums_stride, t.ahead += share;
+  }
+}
+
+void multiply_packed(const Packed& m, const float* x, Index x_stride, Index rows, float* out, Index out_stride,
+                     Index part, Index parts, float* scratch) {
+  alignas(64) float sums[kMostRows * kTilePanels * kPanel];
+  const Index begin = m.panels() * part / parts, end = m.panels() * (part + 1) / parts, bytes = m.panel_bytes();
+  for (Index pass = 0, passes = divide_up(rows, kMostRows); pass < passes && begin < end; pass++) {
+    const Index first = rows * pass / passes, count = rows * (pass + 1) / passes - first;
+    Product t{x + first * x_stride, x_stride, count, m.depth(), nullptr, 0, bytes, sums, kTilePanels * kPanel};
+    if (kMultipliesPairs && m.storage == kAsBfloat16) {
+      for (Index r = 0; r < count; r++) copy(floats(t.x + r * x_stride), {scratch + r * t.depth / 2, Array::kBfloat16}, t.depth);
+      t.x = scratch, t.x_stride = t.depth / 2;
+    }
+    for (Index panel = begin; panel < end; panel += t.panels) {
+      t.panels = divide_up(end - panel, divide_up(end - panel, most_panels(count)));
+      t.weights = m.data + panel * bytes;
+      t.ahead = m.data + (panel + 1 < end ? panel + 1 : begin) * bytes;
+      multiply_panels(m.storage, t);
+      for (Index p = 0; p < t.panels; p++)
+        finish_panel(m, panel + p, sums + p * kPanel, count, out + first * out_stride, out_stride);
+    }
+  }
+}
+
+void add_column(const Packed& m, Index column, float scale, float* out) {
+  const Index lane = column % kPanel;
+  auto widened = [](const char* from, Index i) { return load((const uint16_t*)from + i, 1)[0]; };
+  for (Index d = 0; d < m.inputs; d++) {
+    const char* group = m.data + column / kPanel * m.panel_bytes() + d / kGroup * m.group_bytes();
+    const Index row = d % kGroup;
+    out[d] += scale * (m.storage == kAsFloat32    ? ((const float*)group)[row * kPanel + lane]
+                       : m.storage == kAsBfloat16 ? widened(group, (row / 2 * kPanel + lane) * 2 + row % 2)
+                                                  : int8_t(group[(2 + row) * kPanel + lane]) * widened(group, lane));
+  }
+}
+
+// The width of a panel, and the bytes that `matrix` needs.
+EXPORT packed_sizes(const Packed* matrix, Index* sizes) {
+  sizes[0] = kPanel, sizes[1] = matrix->panels() * matrix->panel_bytes();
+  return kDone;
+}
+
+// Fills `matrix` with source + down[inputs, rank] up[rank, columns]. `source` is [inputs, columns], or its transpose.
+EXPORT pack_matrix(const Packed* matrix, Array source, Index transposed, const float* down, const float* up, Index rank) {
+  const Packed m = *matrix;
+  const Index groups = m.depth() / kGroup, panels = m.panels(), columns = m.outputs * (1 + m.gated);
+  return for_rows(groups * panels, kGroup * kPanel, [=](Index task) {
+    // In the order in which the source lies.
+    const Index group = transposed ? task % groups : task / panels, panel = transposed ? task / groups : task % panels;
+    const Index row = group * kGroup, rows = std::min(kGroup, m.inputs - row);
+    for (Index vector = 0; vector < 2; vector++) {
+      const auto [first, count] = columns_of(m, panel, vector);
+      Floats values[kGroup] = {};
+      for (Index lane = 0; transposed && lane < count; lane++) {
+        float line[kGroup];
+        copy(source + ((first + lane) * m.inputs + row), floats(line), rows);
+        for (Index d = 0; d < rows; d++) ((float*)values)[d * kLanes + lane] = line[d];
+      }
+      for (Index d = 0; d < rows && count; d++) {
+        Floats correction{};
+        for (Index r = 0; r < rank; r++) correction += down[(row + d) * rank + r] * load(up + r * columns + first, count);
+        values[d] = (transposed ? values[d] : source.get((row + d) * columns + first, count)) + correction;
+      }
+      store_group(m.storage, values, m.data + panel * m.panel_bytes() + group * m.group_bytes(), vector);
+    }
+  });
+}

@@ -1,0 +1,55 @@
+// Weights rearranged for generation, and matmuls with them.
+//
+// A matrix is cut into panels of `kPanel` columns, each contiguous, so a matmul reads memory in order. Every result is
+// one sum from the first input to the last. It depends neither on the other rows nor on the number of threads.
+#pragma once
+
+#include "activation.h"
+#include "runtime.h"
+
+constexpr Index kPanel = 2 * kLanes;
+constexpr Index kGroup = 32;  // inputs that share a scale at 8 bits; all matrices are padded to whole groups
+constexpr Index kMostRows = 64;  // that are multiplied in one pass over a matrix
+
+// In the order of `STORAGES` in cpu/decoder.py.
+enum Storage : Index { kAsFloat32, kAsBfloat16, kAsInt8 };
+
+// Mirrored in cpu/decoder.py.
+struct Packed {
+  char* data;
+  Storage storage;
+  Index inputs, outputs;
+  Index gated;  // whether the source has `outputs` columns of gates, then as many of values; a panel has half of each
+  Activation activation;
+  const float* bias;  // in the source's order, or null
+
+  Index depth() const { return round_up(inputs, kGroup); }
+  Index panels() const { return divide_up(outputs, gated ? kLanes : kPanel); }
+  // Two bfloat16 inputs lie side by side. Before each group of 8-bit weights stand its scales, in bfloat16.
+  Index group_bytes() const { return kPanel * (storage == kAsInt8 ? kGroup + 2 : kGroup * 4 >> storage); }
+  Index panel_bytes() const { return depth() / kGroup * group_bytes(); }
+};
+
+// sums[rows, panels * kPanel] (+)= x[rows, depth] weights, which fetches as many bytes from `ahead` as a panel has.
+struct Product {
+  const float* x;
+  Index x_stride, rows, depth;
+  const char* weights;
+  Index panels, panel_bytes;
+  float* sums;
+  Index sums_stride;
+  bool accumulate;
+  const char* ahead;
+};
+
+// How many panels a product of so many rows may have.
+Index panels_at_once(Index rows);
+void multiply_panels(Storage storage, Product product);
+
+// This part's columns of out = activation(x weights + bias). Past its width, a row of `x` has zeros up to the depth.
+// `scratch` holds `kMostRows` rows of half the depth.
+void multiply_packed(const Packed& matrix, const float* x, Index x_stride, Index rows, float* out, Index out_stride,
+                     Index part, Index parts, float* scratch);
+
+// out += scale * the weights of one output, which is how a table is looked up.
+void add_column(const Packed& matrix, Index column, float scale, float* out);
