@@ -1,1 +1,1 @@
-"""The programs that speed.py compares. Each trains the same model, a step at a time, when told to."""
+"""The programs that speed.py and jobs.py compare. Each trains the same model, a step at a time, when told to."""

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 import json
+import math
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
+from safetensors import safe_open
 
 LEARNING_RATE, WEIGHT_DECAY, CLIP_NORM = 1e-4, 0.1, 1.0
+LORA_RANK, LORA_ALPHA, DPO_BETA = 16, 32, 0.1
+GROUP_SIZE, PROMPT_TOKENS, NEW_TOKENS = 8, 200, 64
+STEPS_OF_DATA = 64
 REPORT_MARK = "step-report "
 
 
@@ -28,6 +34,21 @@ class Model:
     ffn_width: int
     vocab: int
     llama: bool = False
+    qwen3_head_dim: int | None = None
+    """With `llama`, Qwen3's: heads of this size, whose queries and keys are normed."""
+
+    @property
+    def head_dim(self) -> int:
+        return self.qwen3_head_dim or self.width // self.heads
+
+    def linear_layers(self) -> dict[str, tuple[int, int]]:
+        """A block's, with their inputs and outputs."""
+        return {
+            "attention.qkv": (self.width, (self.heads + 2 * self.kv_heads) * self.head_dim),
+            "attention.out": (self.heads * self.head_dim, self.width),
+            "mlp.up": (self.width, self.ffn_width * (2 if self.llama else 1)),
+            "mlp.down": (self.ffn_width, self.width),
+        }
 
 
 @dataclass(frozen=True)
@@ -42,10 +63,9 @@ class Job:
     """How the contender runs it, such as "compiled" or "dp2"."""
     ranks: int = 1
     micro_batch: int | None = None
+    inputs: str = ""
+    """The folder with the initial weights and the rows, which all contenders read."""
     folder: str = ""
-
-    def to_argument(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
 
     @classmethod
     def from_argument(cls) -> Job:
@@ -54,17 +74,58 @@ class Job:
 
     def flops(self) -> float:
         """Of the products that one step needs, forward and backward."""
-        model, dim = self.model, self.model.width // self.model.heads
-        block = 2 * model.width + 2 * model.kv_heads * dim + (3 if model.llama else 2) * model.ffn_width
-        per_token = model.width * (model.layers * (block + self.length + 1) + model.vocab)
-        return 6 * self.batch * self.length * per_token
+        model = self.model
+        block = sum(map(math.prod, model.linear_layers().values())) + model.heads * model.head_dim * (self.length + 1)
+        return 6 * self.batch * self.length * (model.layers * block + model.width * model.vocab)
+
+    def initial_weights(self) -> Iterator[tuple[str, np.ndarray]]:
+        """By ppfleetx's names. A linear layer's is [inputs, outputs]."""
+        with safe_open(f"{self.inputs}/weights.safetensors", "numpy") as stored:
+            yield from ((name, stored.get_tensor(name)) for name in stored.offset_keys())
 
     def batches(self, rank: int = 0) -> Iterator[np.ndarray]:
         """This rank's rows of random tokens, one longer than `length`, as [micro-batches, rows, tokens]."""
-        random, rows = np.random.default_rng(rank), self.batch // self.ranks
-        size = self.micro_batch or rows
-        while True:
-            yield random.integers(0, self.model.vocab, (rows // size, size, self.length + 1))
+        size = self.micro_batch or self.batch // self.ranks
+        steps = np.load(f"{self.inputs}/rows.npy").reshape(STEPS_OF_DATA, self.ranks, -1, size, self.length + 1)
+        return itertools.cycle(steps[:, rank])
+
+
+@dataclass(frozen=True)
+class Task:
+    """A whole job, as a user would configure it."""
+
+    kind: str
+    """lora, dpo, grpo or moe."""
+    model: str
+    data: str
+    batch: int
+    """Rows, pairs or prompts in an update."""
+    learning_rate: float
+    dtype: str = "float32"
+    variant: str = ""
+    """Settings that change only the speed, such as "micro_batch=1 oneDNN"."""
+    folder: str = ""
+
+    ranks: ClassVar[int] = 1
+
+    @classmethod
+    def from_argument(cls) -> Task:
+        return cls(**json.loads(sys.argv[1]))
+
+    @property
+    def options(self) -> dict[str, str]:
+        return dict(word.partition("=")[::2] for word in self.variant.split())
+
+
+def first_lora_factor(layer: int, projection: str, inputs: int) -> np.ndarray:
+    """As [inputs, rank], from the distribution that both sides use. The second factor starts at zero."""
+    random = np.random.default_rng([layer, *projection.encode()])
+    return (random.uniform(-1, 1, (inputs, LORA_RANK)) / math.sqrt(inputs)).astype(np.float32)
+
+
+def share_of_lower_case(completion: str) -> float:
+    """A reward that costs nothing, and differs within a group."""
+    return sum(map(str.islower, completion)) / max(len(completion), 1)
 
 
 def resident_peak() -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from typing import Any
 
 import numpy as np
@@ -23,11 +22,8 @@ LAYOUTS = {
 
 
 def configure(job: Job) -> Any:
-    model, corpus = job.model, f"{job.folder}/corpus{os.environ.get('PADDLE_TRAINER_ID', '')}"
-    tokens = np.random.default_rng(0).integers(0, model.vocab - 1, 64 * job.batch * job.length, np.uint16)
-    np.save(f"{corpus}_ids.npy", tokens)
-    np.savez(f"{corpus}_idx.npz", lens=np.array([len(tokens)]))
-    dataset = {"name": "GPTDataset", "input_dir": corpus, "split": [1], "eos_id": model.vocab - 1}
+    model = job.model
+    dataset = {"name": "GPTDataset", "input_dir": f"{job.inputs}/corpus", "split": [1], "eos_id": model.vocab - 1}
     settings = {
         "Global": {
             "device": job.device,
@@ -43,7 +39,9 @@ def configure(job: Job) -> Any:
         "Distributed": LAYOUTS.get(job.variant, {}),
         "Model": {
             "module": "CausalLMModule",
-            "name": "Llama" if model.llama else "GPT",
+            "pretrained": f"{job.inputs}/weights.safetensors",
+            "name": "Qwen3" if model.qwen3_head_dim else "Llama" if model.llama else "GPT",
+            "head_dim": model.qwen3_head_dim,
             "num_layers": model.layers,
             "hidden_size": model.width,
             "num_attention_heads": model.heads,
@@ -55,7 +53,7 @@ def configure(job: Job) -> Any:
             "hidden_dropout_prob": job.dropout,
             "attention_probs_dropout_prob": job.dropout,
         },
-        "Data": {"Train": {"dataset": dataset | {"max_seq_len": job.length}}},
+        "Data": {"Train": {"dataset": dataset | {"max_seq_len": job.length}, "sampler": {"shuffle": False}}},
         "Optimizer": {
             "name": "AdamW",
             "weight_decay": WEIGHT_DECAY,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 import paddle
 import paddle.nn.functional as F
@@ -35,19 +36,17 @@ class Block(nn.Layer):
         self.job, model = job, job.model
         self.attention_norm, self.mlp_norm = norm(model), norm(model)
         self.qkv, self.out, self.up, self.down = (
-            nn.Linear(inputs, outputs, bias_attr=False if model.llama else None)
-            for inputs, outputs in [
-                (model.width, model.width + 2 * model.width * model.kv_heads // model.heads),
-                (model.width, model.width),
-                (model.width, model.ffn_width * (2 if model.llama else 1)),
-                (model.ffn_width, model.width),
-            ]
+            nn.Linear(*widths, bias_attr=False if model.llama else None) for widths in model.linear_layers().values()
         )
+        if model.qwen3_head_dim:
+            self.q_norm, self.k_norm = RMSNorm(model.head_dim), RMSNorm(model.head_dim)
 
     def forward(self, x: paddle.Tensor, angles: paddle.Tensor) -> paddle.Tensor:
         model, p = self.job.model, self.job.dropout
         qkv = self.qkv(self.attention_norm(x)).reshape([0, 0, model.heads + 2 * model.kv_heads, -1])
         q, k, v = qkv.split([model.heads, model.kv_heads, model.kv_heads], 2)
+        if model.qwen3_head_dim:
+            q, k = self.q_norm(q), self.k_norm(k)
         if model.llama:
             q, k = rotate(q, angles), rotate(k, angles)
         x = x + F.dropout(self.out(F.scaled_dot_product_attention(q, k, v, dropout_p=p, is_causal=True).flatten(2)), p)
@@ -57,12 +56,14 @@ class Block(nn.Layer):
 
 def main(job: Job) -> None:
     paddle.set_device(job.device)
-    model, half, small = job.model, job.model.width // job.model.heads // 2, nn.initializer.Normal(std=0.02)
-    tables = [
-        nn.Embedding(rows, model.width, weight_attr=small) for rows in [model.vocab, job.length][: 2 - model.llama]
-    ]
+    model, half = job.model, job.model.head_dim // 2
+    tables = [nn.Embedding(rows, model.width) for rows in [model.vocab, job.length][: 2 - model.llama]]
     blocks, last_norm = [Block(job) for _ in range(model.layers)], norm(model)
-    parameters = nn.LayerList([*tables, *blocks, last_norm]).parameters()
+    parts = [*zip(("tokens", "positions"), tables, strict=False), ("layers", nn.LayerList(blocks)), ("norm", last_norm)]
+    named = dict(nn.LayerDict(parts).named_parameters())
+    for name, values in job.initial_weights():
+        named[re.sub(r"(embeddings|attention|mlp)\.", "", name)].set_value(values)
+    parameters = list(named.values())
     angles = paddle.arange(job.length, dtype="float32")[:, None, None] * 1e4 ** (
         -paddle.arange(half, dtype="float32") / half
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from contenders.job import CLIP_NORM, LEARNING_RATE, WEIGHT_DECAY, Job, Model, Turns, resident_peak
+from contenders.torch_onednn import use_onednn
 
 
 def norm(model: Model) -> nn.Module:
@@ -28,16 +30,18 @@ class Block(nn.Module):
         super().__init__()
         model = job.model
         self.model, self.dropout = model, job.dropout
-        bias, dim = not model.llama, model.width // model.heads
         self.attention_norm, self.mlp_norm = norm(model), norm(model)
-        self.qkv = nn.Linear(model.width, (model.heads + 2 * model.kv_heads) * dim, bias)
-        self.out = nn.Linear(model.width, model.width, bias)
-        self.up = nn.Linear(model.width, model.ffn_width * (2 if model.llama else 1), bias)
-        self.down = nn.Linear(model.ffn_width, model.width, bias)
+        self.qkv, self.out, self.up, self.down = (
+            nn.Linear(*widths, bias=not model.llama) for widths in model.linear_layers().values()
+        )
+        if model.qwen3_head_dim:
+            self.q_norm, self.k_norm = nn.RMSNorm(model.head_dim, 1e-6), nn.RMSNorm(model.head_dim, 1e-6)
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         model, counts = self.model, [self.model.heads, self.model.kv_heads, self.model.kv_heads]
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (sum(counts), -1)).split(counts, 2)
+        if model.qwen3_head_dim:
+            q, k = self.q_norm(q), self.k_norm(k)
         if model.llama:
             q, k = rotate(q, cos, sin), rotate(k, cos, sin)
         attended = F.scaled_dot_product_attention(
@@ -61,22 +65,22 @@ class LanguageModel(nn.Module):
         super().__init__()
         model, self.dropout = job.model, job.dropout
         self.tokens = nn.Embedding(model.vocab, model.width)
-        self.positions = None if model.llama else nn.Parameter(torch.empty(job.length, model.width))
+        self.positions = None if model.llama else nn.Embedding(job.length, model.width)
         self.blocks = nn.ModuleList(Block(job) for _ in range(model.layers))
         self.norm = norm(model)
-        half = model.width // model.heads // 2
+        half = model.head_dim // 2
         angles = torch.arange(job.length)[:, None, None] * 1e4 ** (-torch.arange(half) / half)
         self.cos, self.sin = (nn.Buffer(table, persistent=False) for table in (angles.cos(), angles.sin()))
-        for weight in self.parameters():
-            if weight.ndim == 2:
-                nn.init.normal_(weight, std=0.02)
+        for name, values in job.initial_weights():
+            own = re.sub(r"(embeddings|attention|mlp)\.", "", name).replace("layers", "blocks")
+            self.get_parameter(own).data.copy_(torch.from_numpy(values.T if name.startswith("layers") else values))
 
     def loss(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(F.linear(self.norm(x), self.tokens.weight).flatten(0, 1), labels.flatten())
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         x = self.tokens(rows[:, :-1])
-        x = F.dropout(x if self.positions is None else x + self.positions, self.dropout)
+        x = F.dropout(x if self.positions is None else x + self.positions.weight, self.dropout)
         for block in self.blocks:
             x = block(x, self.cos, self.sin)
         return self.loss(x, rows[:, 1:])
@@ -111,7 +115,9 @@ def main(job: Job) -> None:
         dist.init_process_group(
             "nccl" if gpu else "gloo", f"file://{job.folder}/store", rank=rank, world_size=job.ranks
         )
-    if job.variant == "compiled":
+    if "oneDNN" in job.variant:
+        use_onednn()
+    if job.variant.startswith("compiled"):
         for block in model.blocks:
             block.compile()
         model.loss = torch.compile(model.loss)

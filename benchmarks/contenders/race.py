@@ -4,27 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import json
-import math
 import os
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from contenders.job import REPORT_MARK, Job
+import numpy as np
+
+from contenders.job import REPORT_MARK, Job, Task
+from ppfleetx import device
 from ppfleetx.cli.launch.launcher import reserved_port
 
-WARM_UP = 2
+WARM_UP = 1
 BENCHMARKS = Path(__file__).resolve().parents[1]
 # ppfleetx tunes glibc in this way by itself, so the others get the same.
 SHARED_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "GLOO_SOCKET_IFNAME": "lo"}
+AVX2_SETTINGS = {
+    "PPFLEETX_KERNELS": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",  # Inductor follows it.
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
 
 
-def _rank_variables(job: Job, rank: int, port: int) -> dict[str, str]:
+def _without_avx512(folder: str) -> dict[str, str]:
+    """XLA's flag does not reach YNNPACK, its library for matmuls. Turning that off would slow it by a fifth."""
+    library = f"{folder}/hide_avx512.so"
+    subprocess.run(["cc", "-shared", "-fPIC", BENCHMARKS / "contenders/hide_avx512.c", "-o", library], check=True)
+    return {"LD_PRELOAD": library}
+
+
+def _rank_variables(job: Job | Task, rank: int, port: int) -> dict[str, str]:
     if job.ranks == 1:
         return {}
     address = f"127.0.0.1:{port}"
@@ -41,15 +58,18 @@ def _rank_variables(job: Job, rank: int, port: int) -> dict[str, str]:
 class Contender:
     """The processes of one program, which train a step whenever `step` is called."""
 
-    def __init__(self, program: str, job: Job, threads: int, stack: contextlib.ExitStack) -> None:
+    def __init__(self, program: str, job: Job | Task, threads: int, stack: contextlib.ExitStack) -> None:
         self.name, self.job = f"{program} {job.variant}".strip(), job
         self.reports: list[dict[str, float]] = []
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         self._errors = Path(folder, "errors")
         port, errors = stack.enter_context(reserved_port()), stack.enter_context(self._errors.open("a"))
-        command = [sys.executable, "-m", f"contenders.{program}", dataclasses.replace(job, folder=folder).to_argument()]
+        argument = json.dumps(dataclasses.asdict(job) | {"folder": folder})
+        command = [sys.executable, "-m", f"contenders.{program}", argument]
         path = os.pathsep.join(filter(None, [str(BENCHMARKS), str(BENCHMARKS.parent), os.environ.get("PYTHONPATH")]))
         environment = os.environ | SHARED_SETTINGS | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": path}
+        if program == "plain_jax" and AVX2_SETTINGS.items() <= environment.items():
+            environment |= _without_avx512(folder)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors, "text": True, "cwd": folder}
         self._ranks = []
         for rank in range(job.ranks):
@@ -75,7 +95,7 @@ class Contender:
 
     @property
     def seconds(self) -> float:
-        """The median step. The first two, which compile and grow the heap, are left out."""
+        """The median step. The first, which compiles and grows the heap, is left out."""
         return statistics.median(report["seconds"] for report in self.reports[WARM_UP:])
 
     @property
@@ -84,23 +104,41 @@ class Contender:
 
 
 @contextlib.contextmanager
-def started(entries: dict[str, tuple[str, Job]], threads: int) -> Iterator[dict[str, Contender]]:
+def started(entries: Mapping[str, tuple[str, Job | Task]], threads: int) -> Iterator[dict[str, Contender]]:
     with contextlib.ExitStack() as stack:
         yield {name: Contender(program, job, threads, stack) for name, (program, job) in entries.items()}
 
 
-def race(entries: dict[str, tuple[str, Job]], threads: int, rounds: int) -> dict[str, Contender]:
+def race(entries: Mapping[str, tuple[str, Job | Task]], threads: int, steps: int) -> dict[str, Contender]:
     """Each takes one step a round, so that a machine whose speed drifts treats all alike."""
     with started(entries, threads) as contenders:
-        for _ in range(WARM_UP + rounds):
+        for _ in range(steps):
             for contender in contenders.values():
                 contender.step()
     training = [contender for contender in contenders.values() if contender.reports[0]["weights"]]
     if len({contender.reports[0]["weights"] for contender in training}) > 1:
         sys.exit(f"The models differ in size: { {c.name: c.reports[0]['weights'] for c in training} }")
-    for contender in training:
-        if not abs(contender.reports[-1]["loss"] - math.log(contender.job.model.vocab)) < 1:
-            sys.exit(
-                f"{contender.name} has the loss {contender.reports[-1]['loss']}, which is not that of random tokens."
-            )
     return contenders
+
+
+def loss_gap(contenders: Iterable[Contender], dtype: str) -> float:
+    """The most that losses differ at any step. Beyond rounding, the contenders are not doing the same work."""
+    losses = {contender.name: [report["loss"] for report in contender.reports] for contender in contenders}
+    gap = float(np.ptp(list(losses.values()), axis=0).max())
+    if not gap < (1e-3 if dtype == "float32" else 0.1):
+        sys.exit(f"The losses differ by {gap:.2g}: {losses}")
+    return gap
+
+
+def print_row(*cells: str, heading: bool = False) -> None:
+    print(f"| {' | '.join(cells)} |" + ("\n" + "|---" * len(cells) + "|" if heading else ""), flush=True)
+
+
+def describe_machine(threads: int, *packages: str) -> str:
+    try:
+        versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    except importlib.metadata.PackageNotFoundError as error:
+        sys.exit(f'{error.name} is not installed. Run: pip install ".[peers]"')
+    cpu = device.processor()
+    name = f"{cpu.get('model name')} (family {cpu.get('cpu family')}, model {cpu.get('model')})"
+    return f"{name}, {'AVX-512' if device.processor_has('avx512f') else 'AVX2'}, {threads} threads; {versions}"
