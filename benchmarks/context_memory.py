@@ -29,17 +29,13 @@ MODEL = {
 }
 
 
-def allocated() -> int:
-    return int(paddle.base.core.host_memory_stat_current_value("Allocated", 0))
-
-
 class Metered(CausalLMModule):
     def training_step(self, batch: Any) -> Any:
-        self.before = allocated()
+        self.before = device.allocated_memory()
         return super().training_step(batch)
 
     def backward(self, loss: paddle.Tensor) -> None:
-        self.activations = allocated() - self.before
+        self.activations = device.allocated_memory() - self.before
         loss.backward()
 
 

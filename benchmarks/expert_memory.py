@@ -14,8 +14,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import paddle
-
 from ppfleetx import device
 from ppfleetx.config import resolve
 from ppfleetx.core import Callback, EagerEngine
@@ -36,7 +34,7 @@ LAYOUTS: dict[str, tuple[dict[str, Any], int, int]] = {
 
 class Meter(Callback):
     def on_step_end(self, engine: Any, step: Any) -> None:
-        self.figures = paddle.base.core.host_memory_stat_current_value("Allocated", 0), device.peak_memory()
+        self.figures = device.allocated_memory(), device.peak_memory()
 
 
 def measure(folder: str, layout: dict[str, Any]) -> tuple[int, int]:

@@ -16,7 +16,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import paddle
 import yaml
 
 from ppfleetx import device
@@ -40,7 +39,7 @@ class Meter(Callback):
         if step.step < 2:
             return
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        mine = (paddle.base.core.host_memory_stat_current_value("Allocated", 0), device.peak_memory(), resident)
+        mine = (device.allocated_memory(), device.peak_memory(), resident)
         world = topology.current().world
         figures = [max(column) for column in zip(*world.gather(mine), strict=True)]
         if world.rank == 0:

@@ -11,6 +11,7 @@ import os
 import platform
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -235,12 +236,51 @@ def mark_queue(place: Any) -> Callable[[], bool]:
     return paddle.device.current_stream(place).record_event().query
 
 
+class _Blocks:
+    """The bytes of `host_block`, which Paddle's counters do not see."""
+
+    held = 0
+    peak = 0
+    """With Paddle's own tensors."""
+
+    @classmethod
+    def count(cls, size: int) -> None:
+        cls.held += size
+
+
+def host_block(shape: list[int], dtype: str) -> np.ndarray:
+    """Memory for a large tensor on the host, from the start of a cache line.
+
+    Paddle aligns its own to a page, for which glibc wants a hole that is a page larger. The hole of a freed tensor then
+    never serves another of its size, and a quarter of the heap lies idle. NumPy's are exact, and get huge pages.
+    """
+    import numpy as np
+
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    block = np.empty(size + 64, np.uint8)
+    _Blocks.count(size)
+    weakref.finalize(block, _Blocks.count, -size).atexit = False
+    _Blocks.peak = max(_Blocks.peak, _host_memory())
+    return block[-block.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def _host_memory() -> int:
+    return int(_private().core.host_memory_stat_current_value("Allocated", 0)) + _Blocks.held
+
+
+def allocated_memory() -> int:
+    """The bytes that this process's tensors hold on the device."""
+    import paddle
+
+    return _host_memory() if is_cpu() else int(paddle.device.memory_allocated(paddle.get_device()))
+
+
 def peak_memory() -> int:
     """The most bytes that this process's tensors have held on the device."""
     import paddle
 
     if is_cpu():
-        return int(_private().core.host_memory_stat_peak_value("Allocated", 0))
+        return max(int(_private().core.host_memory_stat_peak_value("Allocated", 0)), _Blocks.peak, _host_memory())
     return int(paddle.device.max_memory_allocated(paddle.get_device()))  # On a custom device the default is number 0.
 
 

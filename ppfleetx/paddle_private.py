@@ -74,7 +74,9 @@ operators = require(
     "_C_ops", "empty cross_entropy_with_softmax linear conv2d layer_norm instance_norm batch_norm prelu rnn"
 )
 core = require(
-    "base.core", "set_num_threads default_cpu_generator host_memory_stat_peak_value create_or_get_global_tcp_store"
+    "base.core",
+    "set_num_threads default_cpu_generator host_memory_stat_current_value host_memory_stat_peak_value "
+    "create_or_get_global_tcp_store",
 )
 core_library = require("base.libpaddle", "__file__").__file__
 

@@ -110,10 +110,10 @@ def bare_step(engine: Any, rows: np.ndarray, dtype: str, turns: Turns) -> None:
     model, optimizer = engine.learner.module.model, engine.learner.optimizer
     inputs, labels = paddle.to_tensor(rows[:, :-1]), paddle.to_tensor(rows[:, 1:])
     token_weights = paddle.full(labels.shape, 1 / labels.size)
-    before = allocated()
+    before = device.allocated_memory()
     with ops.autocast(dtype):
         loss = model.head(model.hidden_states(inputs), labels, token_weights)
-    kept = allocated() - before
+    kept = device.allocated_memory() - before
     with ops.direct_gradients():
         loss.backward()
     gradients = [parameter.grad for parameter in optimizer._parameter_list]
@@ -127,14 +127,6 @@ def bare_step(engine: Any, rows: np.ndarray, dtype: str, turns: Turns) -> None:
     del gradients
     optimizer.clear_grad(set_to_zero=False)
     turns.end_step(loss.item(), activations=kept)
-
-
-def allocated() -> int:
-    import paddle
-
-    if device.is_cpu():
-        return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
-    return paddle.device.memory_allocated()
 
 
 if __name__ == "__main__":

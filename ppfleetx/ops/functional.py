@@ -83,21 +83,21 @@ def dropout(x: paddle.Tensor, p: float, training: bool = True) -> paddle.Tensor:
 
 def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
     """`silu(gate) * up`, where the last axis holds [gate | up]."""
-    if gate_up.shape[-1] % 2:
-        raise ValueError(f"swiglu needs an even last axis, not shape {gate_up.shape}")
-    if takes(gate_up):
-        return cpu_rows.swiglu(gate_up)
-    if gpu.fuses("swiglu", gate_up):
-        return gpu.swiglu(gate_up)
-    return cast(reference.swiglu(widened(gate_up)), gate_up.dtype)
+    return glu(gate_up, "silu")
 
 
 def glu(gate_up: paddle.Tensor, activation: str) -> paddle.Tensor:
     """`swiglu` with any activation."""
-    if activation == "silu":
-        return swiglu(gate_up)
-    gate, up = paddle.split(widened(gate_up), 2, axis=-1)
-    return cast(reference.ACTIVATIONS[activation](gate) * up, gate_up.dtype)
+    if gate_up.shape[-1] % 2:
+        raise ValueError(f"a gated activation needs an even last axis, not shape {gate_up.shape}")
+    if takes(gate_up):
+        return cpu_rows.glu(gate_up, activation)
+    if activation != "silu":
+        gate, up = paddle.split(widened(gate_up), 2, axis=-1)
+        return cast(reference.ACTIVATIONS[activation](gate) * up, gate_up.dtype)
+    if gpu.fuses("swiglu", gate_up):
+        return gpu.swiglu(gate_up)
+    return cast(reference.swiglu(widened(gate_up)), gate_up.dtype)
 
 
 def embedding(ids: paddle.Tensor, weight: paddle.Tensor) -> paddle.Tensor:

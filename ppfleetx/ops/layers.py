@@ -8,12 +8,21 @@ from typing import Any
 import paddle
 from paddle import nn
 
+from ppfleetx import paddle_private as private
 from ppfleetx.ops import functional, loss
+from ppfleetx.ops.cpu import rows
+from ppfleetx.ops.cpu.memory import takes
 from ppfleetx.ops.experts.layer import Experts
 from ppfleetx.ops.loss import VocabularyShard
 from ppfleetx.ops.paddle_amp import unrounded
 
 __all__ = ["Embedding", "Experts", "LayerNorm", "Linear", "OutputHead", "RMSNorm", "VocabularyShard"]
+
+
+def is_plain(layer: nn.Layer, kind: type[nn.Layer]) -> bool:
+    """Whether a call runs only `kind.forward`, so that a fused kernel may read the layer's weights in its place."""
+    hooked = "forward" in vars(layer) or private.pre_hooks.of(layer) or private.post_hooks.of(layer)
+    return type(layer) is kind and not hooked
 
 
 class Linear(nn.Linear):
@@ -74,10 +83,23 @@ class OffsetRMSNorm(nn.Layer):
         self.weight = self.create_parameter([width], default_initializer=nn.initializer.Constant(0.0))
 
     def forward(self, x: paddle.Tensor, residual: paddle.Tensor | None = None) -> Any:
-        with unrounded():
-            scales = self.weight + 1.0
-        normed, total = functional.norm(x, residual, scales, None, self.epsilon, centred=False)
+        normed, total = functional.norm(x, residual, _scales(self), None, self.epsilon, centred=False)
         return normed if residual is None else (normed, total)
+
+
+def _scales(norm: Any) -> paddle.Tensor:
+    if not isinstance(norm, OffsetRMSNorm):
+        return norm.weight
+    with unrounded():
+        return norm.weight + 1.0
+
+
+def norm_heads(qkv: paddle.Tensor, heads: int, kv_heads: int, q_norm: Any, k_norm: Any) -> paddle.Tensor | None:
+    """[batch, length, q | k | v] after the norms of its query and key heads. None if they must be called one by one."""
+    fusable = all(is_plain(norm, RMSNorm) or is_plain(norm, OffsetRMSNorm) for norm in (q_norm, k_norm))
+    if not (fusable and q_norm.epsilon == k_norm.epsilon and takes(qkv, q_norm.weight, k_norm.weight)):
+        return None
+    return rows.norm_heads(qkv, _scales(q_norm), _scales(k_norm), rows.HeadsForm(heads, kv_heads, q_norm.epsilon))
 
 
 class OutputHead(nn.Layer):

@@ -14,6 +14,7 @@ from ppfleetx.config import resolve
 from ppfleetx.core import BasicModule, EagerEngine
 from ppfleetx.core.learner import Learner
 from ppfleetx.core.types import Loss
+from ppfleetx.device import allocated_memory
 from ppfleetx.distributed import startup
 from ppfleetx.errors import FleetXError
 from tests.support.on_device import every_device, grid, run_on
@@ -349,17 +350,11 @@ class Deep(nn.Layer):
 
     def forward(self, x):
         x = self.first(x).tile([self.ROWS, 1])
-        before = allocated()
-        x.register_hook(lambda _: self.held.append(allocated() - before))
+        before = allocated_memory()
+        x.register_hook(lambda _: self.held.append(allocated_memory() - before))
         for block in self.blocks:
             x = ops.recompute(block, x)
         return x.mean(0, keepdim=True)
-
-
-def allocated():
-    if default_device() != "cpu":
-        return paddle.device.memory_allocated()
-    return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
 
 
 def held_after_the_blocks_backward_pass(folder):

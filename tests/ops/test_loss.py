@@ -52,7 +52,8 @@ def test_token_weights_may_need_a_gradient(backend):
     )
 
 
-def test_all_the_logits_never_exist(backend):
+def test_all_the_logits_never_exist(backend, monkeypatch):
+    monkeypatch.setattr("ppfleetx.ops.cpu.memory._LARGE", 2**60)  # So that Paddle's peak counts every tensor.
     head, hidden = layers.OutputHead(4000, 4, chunk_size=16), paddle.randn([1000, 4])
     labels, core = paddle.zeros([1000], "int64"), paddle.base.core
     core.host_memory_stat_reset_peak_value("Allocated", 0)

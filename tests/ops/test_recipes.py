@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
-from ppfleetx import ops
+from ppfleetx import device, ops
 from ppfleetx.ops import layers
 from tests.ops import formulas
 from tests.ops.formulas import check, normal
@@ -42,9 +42,9 @@ def test_the_result_is_not_kept(native, name):
     x, weight = (paddle.to_tensor(array, "float32", stop_gradient=False) for array in arrays(1024))
     middle = PRODUCERS[name][0](x, weight)
     out = ops.linear(middle, weight)
-    before = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+    before = device.allocated_memory()
     del middle
-    assert before - paddle.base.core.host_memory_stat_current_value("Allocated", 0) >= 1024 * WIDTH * 4
+    assert before - device.allocated_memory() >= 1024 * WIDTH * 4
     assert not out.stop_gradient
 
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from ppfleetx import ops
 from ppfleetx.ops import functional, layers, reference
+from ppfleetx.ops.cpu import rows as cpu_rows
 from tests.ops import formulas
 from tests.ops.formulas import check, normal, precisions, seeds, stored
 
@@ -46,13 +47,30 @@ def test_layer_norm_far_from_zero(native):
 
 
 @settings(max_examples=15)
-@given(rows, widths, precisions, st.booleans(), seeds)
-def test_swiglu_matches_formula(backend, rows, width, precision, gaps, seed):
+@given(rows, widths, st.sampled_from(["silu", "gelu_tanh"]), precisions, st.booleans(), seeds)
+def test_a_gated_activation_matches_formula(backend, rows, width, activation, precision, gaps, seed):
     def formula(x):
-        return formulas.ACTIVATIONS["silu"](x[:, :width]) * x[:, width:]
+        return formulas.ACTIVATIONS[activation](x[:, :width]) * x[:, width:]
 
     values = normal(np.random.default_rng(seed), rows, 2 * width)
-    check(lambda x: ops.swiglu(stored(x, precision)), formula, [values], precision, gaps)
+    check(lambda x: ops.glu(stored(x, precision), activation), formula, [values], precision, gaps)
+
+
+@settings(max_examples=15)
+@given(rows, st.sampled_from([(1, 1, 5), (6, 2, 26), (4, 4, 64)]), precisions, st.booleans(), seeds)
+def test_the_norms_of_heads_match_formula(native, rows, sizes, precision, gaps, seed):
+    (heads, kv_heads, dim), random = sizes, np.random.default_rng(seed)
+
+    def operation(qkv, *weights):
+        return cpu_rows.norm_heads(stored(qkv, precision), *weights, cpu_rows.HeadsForm(heads, kv_heads, 1e-3))
+
+    def formula(qkv, *weights):
+        *parts, v = qkv.reshape([rows, -1, dim]).split([heads, kv_heads, kv_heads], axis=1)
+        normed = [formulas.norm(x, weight, None, 1e-3, False) for x, weight in zip(parts, weights, strict=True)]
+        return paddle.concat([*normed, v], axis=1).flatten(1)
+
+    arrays = [normal(random, rows, (heads + 2 * kv_heads) * dim), normal(random, dim), normal(random, dim)]
+    check(operation, formula, arrays, precision, gaps)
 
 
 @settings(max_examples=15)

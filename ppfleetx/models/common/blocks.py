@@ -20,7 +20,7 @@ from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.rng import REPLICATED_STREAM, split_stream
 from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
-from ppfleetx.ops.layers import Embedding, LayerNorm, Linear, OffsetRMSNorm, RMSNorm
+from ppfleetx.ops.layers import Embedding, LayerNorm, Linear, OffsetRMSNorm, RMSNorm, norm_heads
 from ppfleetx.ops.paddle_amp import unrounded
 
 
@@ -196,8 +196,10 @@ class Attention(nn.Layer):
     def _attend_heads(self, context: Context, qkv: paddle.Tensor, heads: int, kv_heads: int) -> paddle.Tensor:
         spec = self._spec
         rotary = context.own_rotary[spec.own_rope_theta] if spec.own_rope_theta else context.rotary
-        is_plain = not (spec.qk_norm or spec.interleaved_rotary or spec.attention_scale)
-        fusable = hasattr(context.cache, "views") and is_plain and not self.training
+        normed = norm_heads(qkv, heads, kv_heads, self.q_norm, self.k_norm) if spec.qk_norm else qkv
+        needs_norm, qkv = normed is None, qkv if normed is None else normed
+        is_plain = not (needs_norm or spec.interleaved_rotary)
+        fusable = hasattr(context.cache, "views") and is_plain and not (spec.attention_scale or self.training)
         if fusable and ops.fuses_decoding(qkv, self._implementation):
             keys, values = context.cache.views(self._index, kv_heads, spec.head_dim, qkv.dtype)
             return ops.cached_attention(qkv, keys, values, rotary=rotary, starts=context.starts, window=spec.window)
@@ -216,7 +218,7 @@ class Attention(nn.Layer):
 
         by_head = qkv.reshape([0, 0, heads + 2 * kv_heads, spec.head_dim])
         q, k, v = paddle.split(by_head, [heads, kv_heads, kv_heads], axis=2)
-        if spec.qk_norm:
+        if needs_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if spec.interleaved_rotary:  # A score is the same in any order of the features.
             q, k = _evens_then_odds(q), _evens_then_odds(k)

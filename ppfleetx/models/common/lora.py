@@ -26,7 +26,11 @@ from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
 from ppfleetx.models.common.blocks import BlockSpec, Dropout, normal
 from ppfleetx.models.hf.weight_names import Weights
-from ppfleetx.ops.layers import Embedding, Linear, OutputHead, VocabularyShard
+from ppfleetx.ops import precision
+from ppfleetx.ops.cpu.autograd import needs_gradient
+from ppfleetx.ops.cpu.lora import corrected_linear
+from ppfleetx.ops.cpu.memory import takes
+from ppfleetx.ops.layers import Embedding, Linear, OutputHead, VocabularyShard, is_plain
 from ppfleetx.ops.reference import ACTIVATIONS
 
 ROWS = "lora_rows.weight"
@@ -64,16 +68,35 @@ class LoraLinear(nn.Layer):
         self._split_input = split_input
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        if self.enabled and (total := self._fused(x)) is not None:
+            return ACTIVATIONS[self.activation](total)
         output = self.base(x)
         total = ops.add(output, self._correction(x, output.shape[-1])) if self.enabled else ops.to_float32(output)
         return ACTIVATIONS[self.activation](total)
+
+    def _fused(self, x: paddle.Tensor) -> paddle.Tensor | None:
+        """In one operation on CPU, unless a plan or a hook has a say in what the sublayers do."""
+        base, operands = self.base, precision.state.policy.product
+        pairs = [[getattr(self, name) for name in factor_names(section)] for section in self.sections]
+        layers = [base, *itertools.chain(*pairs)]
+        if operands == paddle.float16 or not all(is_plain(layer, Linear) for layer in layers):
+            return None
+        if not takes(x, base.bias, *(layer.weight for layer in layers)) or needs_gradient(base.weight, base.bias):
+            return None
+        starts = [first_column(*section, base.weight.shape[1]) for section in self.sections.items()]
+        factors = [(down.weight, up.weight, start) for (down, up), start in zip(pairs, starts, strict=True)]
+        with self._stream():
+            return corrected_linear(x, base.weight, base.bias, factors, operands, self.scale, self.dropout.rate)
+
+    def _stream(self) -> contextlib.AbstractContextManager[Any]:
+        return split_stream() if self._split_input and self.dropout.rate else contextlib.nullcontext()
 
     def _correction(self, x: paddle.Tensor, outputs: int) -> paddle.Tensor:
         """`outputs` are this rank's, which has the same share of each section."""
         parts, end = [], 0
         for section in self.sections:
             down, up = (getattr(self, name) for name in factor_names(section))
-            with split_stream() if self._split_input and self.dropout.rate else contextlib.nullcontext():
+            with self._stream():
                 kept = self.dropout(x)
             part = up(ops.to_float32(down(kept)) * self.scale)
             if not section:

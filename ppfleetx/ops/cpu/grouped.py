@@ -11,7 +11,7 @@ from paddle.autograd import PyLayer
 
 from ppfleetx.ops.cpu import autograd
 from ppfleetx.ops.cpu.autograd import Sink, needs_gradient, save, saved
-from ppfleetx.ops.cpu.linear import _ACTIVATION_CODES, _MOST_THIN_ROWS, Form, _activated, _kept_cast
+from ppfleetx.ops.cpu.linear import _MOST_THIN_ROWS, ACTIVATION_CODES, Form, _activated, _kept_cast
 from ppfleetx.ops.cpu.memory import ABSENT, BFLOAT16, array, convert, dense, empty
 from ppfleetx.ops.native.library import Array, kernels
 
@@ -38,7 +38,7 @@ def _forward(
     x, weight, bias = convert(x, form.operands), dense(weight), dense(bias)
     if form.operands == BFLOAT16:
         weight = convert(weight, BFLOAT16) if differentiable else _kept_cast(weight)
-    (_, k, n), code = weight.shape, _ACTIVATION_CODES[form.activation]
+    (_, k, n), code = weight.shape, ACTIVATION_CODES[form.activation]
     out = empty([x.shape[0], n], form.result)
     before = empty(out.shape, form.operands) if differentiable and code else None
     is_finished = not code and bias is None and form.result != BFLOAT16
@@ -85,7 +85,7 @@ class _Grouped(PyLayer):
             operand, x_gradient = convert(weight, form.operands), empty([incoming.shape[0], k])
         incomings, gradients, befores, inputs, matrices = map(_Rows, (incoming, gradient, before, x, operand))
         of_x, of_weight, of_bias = map(_Rows, (x_gradient, weight_sink.tensor, bias_sink.tensor))
-        library, code = kernels(), _ACTIVATION_CODES[form.activation]
+        library, code = kernels(), ACTIVATION_CODES[form.activation]
         for index, rows in enumerate(ctx.groups):
             if not rows:
                 continue

@@ -1,4 +1,4 @@
-"""Linear layers: oneDNN's products, between our passes for bias, activation and casts."""
+"""Linear layers: matmuls with their bias, activation and casts."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from paddle.autograd import PyLayer
 from ppfleetx.ops import precision, reference
 from ppfleetx.ops.cpu import autograd
 from ppfleetx.ops.cpu.autograd import Sink, needs_gradient, save, saved
-from ppfleetx.ops.cpu.memory import BFLOAT16, FLOAT32, array, convert, dense, empty, pointer, size
+from ppfleetx.ops.cpu.memory import ABSENT, BFLOAT16, FLOAT32, array, convert, dense, empty, pointer, size
 from ppfleetx.ops.native.library import kernels
 
-_ACTIVATION_CODES = {name: code for code, name in enumerate(reference.ACTIVATIONS)}
+ACTIVATION_CODES = {name: code for code, name in enumerate(reference.ACTIVATIONS)}
 _MOST_THIN_ROWS = 48
 
 
@@ -50,35 +50,27 @@ def forward(x: Any, weight: Any, bias: Any, form: Form, differentiable: bool = F
     x, weight, bias = dense(x), dense(weight), dense(bias)
     *leading, k = x.shape
     m, n = size(x) // k, weight.shape[not form.transposed]
-    shape, code = [*leading, n], _ACTIVATION_CODES[form.activation]
+    shape, code = [*leading, n], ACTIVATION_CODES[form.activation]
     before = empty(shape, form.operands) if differentiable and code else None
+    out, kernel = empty(shape, form.result), kernels().linear
     if m <= _MOST_THIN_ROWS:
+        kernel = kernels().thin_linear
         if form.operands == BFLOAT16:
             weight = convert(weight, BFLOAT16) if differentiable else _kept_cast(weight)
-        out = empty(shape, form.result)
-        kernels().thin_linear(
-            m, n, k, array(x), array(weight), form.transposed, pointer(bias), code, array(before), array(out)
-        )
-        return out, x, before
-    x, weight = convert(x, form.operands), convert(weight, form.operands)
-    sums = before if before is not None and before.dtype == FLOAT32 else empty(shape)
-    kernels().multiply(
-        m, n, k, array(x), k, False, array(weight), weight.shape[1], form.transposed, pointer(sums), n, False
-    )
-    out = sums if form.result == FLOAT32 and sums is not before else empty(shape, form.result)
-    if code or bias is not None or out is not sums:
-        kernels().finish_linear(m, n, pointer(sums), pointer(bias), code, array(before), array(out))
+    else:
+        x = convert(x, form.operands)
+    kernel(m, n, k, array(x), array(weight), form.transposed, pointer(bias), code, array(before), array(out))
     return out, x, before
 
 
-def input_gradient(gradient: paddle.Tensor, weight: paddle.Tensor, form: Form) -> paddle.Tensor:
-    gradient, weight = convert(gradient, form.operands), convert(weight, form.operands)
+def input_gradient(
+    gradient: paddle.Tensor, weight: paddle.Tensor, form: Form, dtype: paddle.dtype = FLOAT32
+) -> paddle.Tensor:
+    gradient, weight = convert(gradient, form.operands), dense(weight)
     *leading, n = gradient.shape
     m, k = size(gradient) // n, weight.shape[form.transposed]
-    out = empty([*leading, k])
-    kernels().multiply(
-        m, k, n, array(gradient), n, False, array(weight), weight.shape[1], not form.transposed, pointer(out), k, False
-    )
+    out = empty([*leading, k], dtype)
+    kernels().linear(m, k, n, array(gradient), array(weight), not form.transposed, None, 0, ABSENT, array(out))
     return out
 
 
@@ -91,7 +83,7 @@ def weight_gradient(gradient: paddle.Tensor, x: paddle.Tensor, form: Form, out: 
 
 def _activated(activation: str | None, before: paddle.Tensor) -> paddle.Tensor:
     out = empty(before.shape, before.dtype)
-    kernels().activate_all(size(before), array(before), _ACTIVATION_CODES[activation], array(out))
+    kernels().activate_all(size(before), array(before), ACTIVATION_CODES[activation], array(out))
     return out
 
 
@@ -121,7 +113,7 @@ class _Linear(PyLayer):
                 width,
                 array(incoming),
                 array(before),
-                _ACTIVATION_CODES[form.activation],
+                ACTIVATION_CODES[form.activation],
                 array(gradient if rewritten else None),
                 pointer(bias_sink.tensor),
                 bias_sink.accumulate,
@@ -130,7 +122,7 @@ class _Linear(PyLayer):
             x = x if ctx.remake is None else ctx.remake(x)
             weight_gradient(gradient, x, form, weight_sink.tensor, weight_sink.accumulate)
             del x
-        x_gradient = convert(input_gradient(gradient, weight, form), ctx.dtype) if ctx.wanted[0] else None
+        x_gradient = input_gradient(gradient, weight, form, ctx.dtype) if ctx.wanted[0] else None
         return (x_gradient, weight_sink.result(), bias_sink.result())[: 2 if bias is None else 3]
 
 

@@ -16,7 +16,7 @@ class NativeChunks:
 
     def __init__(self, weight: paddle.Tensor, rows: int, dtype: paddle.dtype, differentiable: bool) -> None:
         self.dtype = BFLOAT16 if dtype == BFLOAT16 else paddle.float32
-        self.weight, self.rows, self.differentiable = convert(weight, self.dtype), rows, differentiable
+        self.weight, self.rows, self.differentiable = dense(weight), rows, differentiable
         # Whole cache lines, and an odd number of them, so that a column does not fall into one cache set.
         self.stride = (-(-rows // 16) | 1) * 16
         self.logits: Any = None

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import paddle
 
+from ppfleetx import device
 from ppfleetx import paddle_private as private
 from ppfleetx.ops.native.library import Array, kernels
 
@@ -17,6 +18,7 @@ FLOAT32, BFLOAT16 = paddle.float32, paddle.bfloat16
 ABSENT = Array(None, 0)
 _IS_HALF = {FLOAT32: False, BFLOAT16: True}
 _HOST = paddle.CPUPlace()
+_LARGE = 2**18
 
 
 def takes(x: Any, *others: Any) -> bool:
@@ -32,7 +34,11 @@ def takes(x: Any, *others: Any) -> bool:
 
 
 def empty(shape: list[int], dtype: paddle.dtype = FLOAT32) -> paddle.Tensor:
-    return private.operators.empty(shape, dtype, _HOST)
+    if math.prod(shape) < _LARGE or dtype not in _IS_HALF:
+        return private.operators.empty(shape, dtype, _HOST)
+    tensor = private.operators.empty([0], dtype, _HOST)
+    tensor.get_tensor().set(device.host_block(shape, "uint16" if _IS_HALF[dtype] else "float32"), _HOST, True)
+    return tensor
 
 
 def size(tensor: paddle.Tensor) -> int:

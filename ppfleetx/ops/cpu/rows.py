@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import paddle
@@ -10,6 +11,7 @@ from paddle.autograd import PyLayer
 
 from ppfleetx.ops.cpu import autograd
 from ppfleetx.ops.cpu.autograd import Sink, needs_gradient, require_first_order, save, saved
+from ppfleetx.ops.cpu.linear import ACTIVATION_CODES
 from ppfleetx.ops.cpu.memory import FLOAT32, array, dense, draw_seed, empty, indices, pointer, size
 from ppfleetx.ops.native.library import kernels
 from ppfleetx.ops.precision import widened
@@ -108,7 +110,7 @@ def add(a: paddle.Tensor, b: paddle.Tensor) -> paddle.Tensor:
     return _Add.apply(a, b) if needs_gradient(a, b) else _scale_add(a, b, FLOAT32)
 
 
-def _drop(x: paddle.Tensor, probability: float, seed: int) -> paddle.Tensor:
+def drop(x: paddle.Tensor, probability: float, seed: int) -> paddle.Tensor:
     x, out = dense(x), empty(x.shape, x.dtype)
     kernels().dropout(size(x), array(x), probability, seed, array(out))
     return out
@@ -118,7 +120,7 @@ class _Dropout(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: paddle.Tensor, probability: float, seed: int) -> paddle.Tensor:
         ctx.arguments = probability, seed
-        return _drop(x, probability, seed)
+        return drop(x, probability, seed)
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
@@ -129,30 +131,75 @@ def dropout(x: paddle.Tensor, probability: float) -> paddle.Tensor:
     return _Dropout.apply(x, probability, draw_seed())
 
 
-def _swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
+def _glu(code: int, gate_up: paddle.Tensor) -> paddle.Tensor:
     gate_up = dense(gate_up)
     *leading, double = gate_up.shape
     out = empty([*leading, double // 2], gate_up.dtype)
-    kernels().swiglu(size(gate_up) // double, double // 2, array(gate_up), array(out))
+    kernels().glu(size(gate_up) // double, double // 2, code, array(gate_up), array(out))
     return out
 
 
-class _SwiGLU(PyLayer):
+class _GLU(PyLayer):
     @staticmethod
-    def forward(ctx: Any, gate_up: paddle.Tensor) -> paddle.Tensor:
+    def forward(ctx: Any, gate_up: paddle.Tensor, code: int) -> paddle.Tensor:
+        ctx.code = code
         save(ctx, gate_up)
-        return _swiglu(gate_up)
+        return _glu(code, gate_up)
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
         gate_up, gradient = dense(saved(ctx)[0]), dense(gradient)
         out, width = empty(gate_up.shape, gate_up.dtype), gradient.shape[-1]
-        kernels().swiglu_backward(size(gradient) // width, width, array(gate_up), array(gradient), array(out))
+        kernels().glu_backward(size(gradient) // width, width, ctx.code, array(gate_up), array(gradient), array(out))
         return out
 
 
-def swiglu(gate_up: paddle.Tensor) -> paddle.Tensor:
-    return autograd.attach(_SwiGLU.apply(gate_up), _swiglu, gate_up) if needs_gradient(gate_up) else _swiglu(gate_up)
+def glu(gate_up: paddle.Tensor, activation: str) -> paddle.Tensor:
+    code = ACTIVATION_CODES[activation]
+    if not needs_gradient(gate_up):
+        return _glu(code, gate_up)
+    return autograd.attach(_GLU.apply(gate_up, code), functools.partial(_glu, code), gate_up)
+
+
+class HeadsForm(NamedTuple):
+    heads: int
+    kv_heads: int
+    epsilon: float
+
+
+def _norm_heads(qkv: Any, q_weight: Any, k_weight: Any, form: HeadsForm) -> paddle.Tensor:
+    qkv, q_weight, k_weight, out = dense(qkv), dense(q_weight), dense(k_weight), empty(qkv.shape, qkv.dtype)
+    sizes = size(qkv) // qkv.shape[-1], q_weight.shape[0], *form
+    kernels().norm_heads(*sizes, array(qkv), pointer(q_weight), pointer(k_weight), array(out))
+    return out
+
+
+class _NormHeads(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, qkv: Any, q_weight: Any, k_weight: Any, form: HeadsForm) -> paddle.Tensor:
+        ctx.form, ctx.wanted = form, [not one.stop_gradient for one in (qkv, q_weight, k_weight)]
+        save(ctx, qkv, q_weight, k_weight)
+        return _norm_heads(qkv, q_weight, k_weight, form)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        qkv, *weights = saved(ctx)
+        qkv, gradient, scales, out = dense(qkv), dense(gradient), list(map(dense, weights)), empty(qkv.shape, qkv.dtype)
+        sinks = [Sink(weight, wanted) for weight, wanted in zip(weights, ctx.wanted[1:], strict=True)]
+        kernels().norm_heads_backward(
+            *(size(qkv) // qkv.shape[-1], scales[0].shape[0], *ctx.form),
+            *(array(qkv), *map(pointer, scales), array(gradient), array(out)),
+            *(argument for sink in sinks for argument in (pointer(sink.tensor), sink.accumulate)),
+        )
+        return out if ctx.wanted[0] else None, *(sink.result() for sink in sinks)
+
+
+def norm_heads(qkv: paddle.Tensor, q_weight: paddle.Tensor, k_weight: paddle.Tensor, form: HeadsForm) -> paddle.Tensor:
+    """[..., q | k | v] with each head of q and of k through an RMS norm."""
+    if q_weight.shape != k_weight.shape or [qkv.shape[-1] / (form.heads + 2 * form.kv_heads)] != q_weight.shape:
+        raise ValueError(f"norms of shapes {q_weight.shape} and {k_weight.shape} do not fit the heads of {qkv.shape}")
+    run = _NormHeads.apply if needs_gradient(qkv, q_weight, k_weight) else _norm_heads
+    return run(qkv, q_weight, k_weight, form)
 
 
 class _Embedding(PyLayer):

@@ -21,23 +21,24 @@ EXPORT dropout(Index size, Array x, double probability, Index seed, Array out) {
   });
 }
 
-EXPORT swiglu(Index rows, Index width, Array gate_up, Array out) {
+// activation(gate) * up, where a row is [gate | up].
+EXPORT glu(Index rows, Index width, Activation activation, Array gate_up, Array out) {
   return for_rows(rows, 2 * width, [=](Index row) {
     const Array gate = gate_up + 2 * row * width, up = gate + width, to = out + row * width;
-    for_lanes(width, [&](Index i, Index n) INLINED {
-      to.set(i, activate(Activation::kSilu, gate.get(i, n)).value * up.get(i, n), n);
+    for_lanes(width, [&, activation = activation](Index i, Index n) INLINED {
+      to.set(i, activate(activation, gate.get(i, n)).value * up.get(i, n), n);
     });
   });
 }
 
-EXPORT swiglu_backward(Index rows, Index width, Array gate_up, Array gradient, Array out) {
+EXPORT glu_backward(Index rows, Index width, Activation activation, Array gate_up, Array gradient, Array out) {
   return for_rows(rows, 2 * width, [=](Index row) {
     const Array gate = gate_up + 2 * row * width, from = gradient + row * width, to = out + 2 * row * width;
-    for_lanes(width, [&, width = width](Index i, Index n) INLINED {
-      Activated silu = activate(Activation::kSilu, gate.get(i, n));
+    for_lanes(width, [&, width = width, activation = activation](Index i, Index n) INLINED {
+      Activated opened = activate(activation, gate.get(i, n));
       Floats g = from.get(i, n);
-      to.set(i, g * silu.slope * gate.get(width + i, n), n);
-      to.set(width + i, g * silu.value, n);
+      to.set(i, g * opened.slope * gate.get(width + i, n), n);
+      to.set(width + i, g * opened.value, n);
     });
   });
 }
@@ -103,6 +104,57 @@ EXPORT norm_backward(Index rows, Index width, Array total, const float* moments,
     });
     weight_sums.write(weight_gradient, add_to_weight);
     bias_sums.write(bias_gradient, add_to_bias);
+  });
+}
+
+static INLINE float reciprocal_rms(Array x, Index width, float epsilon) {
+  Floats squares{};
+  for_lanes(width, [&](Index i, Index n) INLINED { squares += x.get(i, n) * x.get(i, n); });
+  return 1 / std::sqrt(sum_of(squares) / width + epsilon);
+}
+
+// The RMS norm of each query and key head, in rows that hold [q | k | v].
+EXPORT norm_heads(Index rows, Index dim, Index heads, Index kv_heads, double epsilon, Array qkv, const float* q_weight,
+                  const float* k_weight, Array out) {
+  const Index normed = heads + kv_heads, width = (normed + kv_heads) * dim;
+  return for_rows(rows, width, [=](Index row) {
+    Array from = qkv + row * width, to = out + row * width;
+    for (Index head = 0; head < normed; head++, from = from + dim, to = to + dim) {
+      const float *weight = head < heads ? q_weight : k_weight, scale = reciprocal_rms(from, dim, epsilon);
+      for_lanes(dim, [&](Index i, Index n) INLINED { to.set(i, from.get(i, n) * scale * load(weight + i, n), n); });
+    }
+    copy(from, to, kv_heads * dim);
+  });
+}
+
+EXPORT norm_heads_backward(Index rows, Index dim, Index heads, Index kv_heads, double epsilon, Array qkv,
+                           const float* q_weight, const float* k_weight, Array gradient, Array out, float* q_gradient,
+                           Index add_to_q, float* k_gradient, Index add_to_k) {
+  return guarded([&] {
+    const Index normed = heads + kv_heads, width = (normed + kv_heads) * dim, threads = threads_for(rows * width);
+    ColumnSums q_sums(threads, dim), k_sums(threads, dim);
+    parallel_ranges(rows, threads, [=, &q_sums, &k_sums](Index begin, Index end, Index part) {
+      for (Index at = begin * width; at < end * width; at += kv_heads * dim) {
+        for (Index head = 0; head < normed; head++, at += dim) {
+          const Array input = qkv + at, from = gradient + at, to = out + at;
+          const float *weight = head < heads ? q_weight : k_weight, scale = reciprocal_rms(input, dim, epsilon);
+          float* sum = (head < heads ? q_sums : k_sums).of(part);
+          Floats dot{};
+          for_lanes(dim, [&](Index i, Index n) INLINED {
+            const Floats product = from.get(i, n) * input.get(i, n) * scale;
+            add_to(sum + i, product);
+            dot += product * load(weight + i, n);
+          });
+          const float slope = sum_of(dot) / dim * scale;
+          for_lanes(dim, [&](Index i, Index n) INLINED {
+            to.set(i, (from.get(i, n) * load(weight + i, n) - input.get(i, n) * slope) * scale, n);
+          });
+        }
+        copy(gradient + at, out + at, kv_heads * dim);
+      }
+    });
+    q_sums.write(q_gradient, add_to_q);
+    k_sums.write(k_gradient, add_to_k);
   });
 }
 

@@ -196,6 +196,7 @@ Matrix widen(Matrix x, Index rows, Index width, float* to) {
 Index threads_for(Index work) { return std::clamp<Index>(work / 16384, 1, thread_count); }
 
 bool has_bfloat16_products() { return native_bfloat16; }
+bool has_amx() { return amx; }
 
 void run_on_threads(Index threads, int (*task)(void*, Index), void* context) {
   struct Job {
@@ -216,6 +217,20 @@ void run_on_threads(Index threads, int (*task)(void*, Index), void* context) {
   else
     GOMP_parallel(work, &job, thread_count, 0);  // always the whole team: resizing it is slow
   if (job.status) throw Status(job.status.load());
+}
+
+void onednn_multiply(Index m, Index n, Index k, Matrix a, Matrix b, float* c, Index c_stride, bool accumulate) {
+  const Matrix out{floats(c), c_stride};
+  const Index threads = threads_for(m * n * k / 32) > 1 ? thread_count : 1;
+  if (a.values.type == Array::kBfloat16 && !native_bfloat16) {
+    Buffer<float> wide_a(m * k), wide_b(k * n);
+    run_gemm(m, n, k, widen(a, m, k, wide_a), widen(b, k, n, wide_b), out, accumulate, threads);
+  } else if (a.values.type == Array::kBfloat16 && amx) {
+    // oneDNN tunes the primitive for AMX. Elsewhere its plain GEMM is as fast, and compiles nothing per shape.
+    run_primitive(m, n, k, a, b, out, accumulate, threads);
+  } else {
+    run_gemm(m, n, k, a, b, out, accumulate, threads);
+  }
 }
 
 void multiply_tile(Index m, Index n, Index k, Matrix a, Matrix b, float* c, Index c_stride, bool accumulate) {
@@ -239,22 +254,4 @@ EXPORT start(void* (*find)(const char*)) {
 EXPORT set_threads(Index threads) {
   thread_count = threads;
   return kDone;
-}
-
-// c[m, n] (+)= a[m, k] b[k, n], summed in float32. `a` and `b` have one type.
-EXPORT multiply(Index m, Index n, Index k, Array a, Index a_stride, Index a_transposed, Array b, Index b_stride,
-                Index b_transposed, float* c, Index c_stride, Index accumulate) {
-  Matrix left{a, a_stride, bool(a_transposed)}, right{b, b_stride, bool(b_transposed)}, out{floats(c), c_stride};
-  Index threads = threads_for(m * n * k / 32) > 1 ? thread_count : 1;
-  return guarded([&] {
-    if (a.type == Array::kBfloat16 && !native_bfloat16) {
-      Buffer<float> wide_a(m * k), wide_b(k * n);
-      run_gemm(m, n, k, widen(left, m, k, wide_a), widen(right, k, n, wide_b), out, accumulate, threads);
-    } else if (a.type == Array::kBfloat16 && amx) {
-      // oneDNN tunes the primitive for AMX. Elsewhere its plain GEMM is as fast, and compiles nothing per shape.
-      run_primitive(m, n, k, left, right, out, accumulate, threads);
-    } else {
-      run_gemm(m, n, k, left, right, out, accumulate, threads);
-    }
-  });
 }

@@ -112,9 +112,15 @@ struct Matrix {
   Array values;
   Index stride;
   bool transposed = false;
+
+  Array at(Index i, Index j) const { return values + (transposed ? j * stride + i : i * stride + j); }
 };
 
 bool has_bfloat16_products();
+bool has_amx();
+
+// c[m, n] (+)= a[m, k] b[k, n] on all threads. `a` and `b` have one type.
+void onednn_multiply(Index m, Index n, Index k, Matrix a, Matrix b, float* c, Index c_stride, bool accumulate);
 
 // c[m, n] (+)= a[m, k] b[k, n] on the calling thread. Each new shape compiles a kernel, so use few.
 void multiply_tile(Index m, Index n, Index k, Matrix a, Matrix b, float* c, Index c_stride, bool accumulate);

@@ -30,6 +30,8 @@ typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 INLINE Floats splat(float x) { return x - Floats{}; }
+// One word in every lane, with its bits untouched.
+INLINE Floats broadcast(const float* word) { return (Floats)(*(const uint32_t*)word | Bits{}); }
 INLINE Floats maximum(Floats a, Floats b) {
 #ifdef __AVX512F__
   return _mm512_max_ps(a, b);
