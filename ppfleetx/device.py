@@ -14,7 +14,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ppfleetx import log
 from ppfleetx.errors import ConfigError
@@ -242,26 +242,28 @@ class _Blocks:
     held = 0
     peak = 0
     """With Paddle's own tensors."""
+    sizes: ClassVar[dict[int, tuple[Any, int]]] = {}
 
     @classmethod
-    def count(cls, size: int) -> None:
-        cls.held += size
+    def release(cls, reference: Any) -> None:
+        cls.held -= cls.sizes.pop(id(reference))[1]
 
 
-def host_block(shape: list[int], dtype: str) -> np.ndarray:
+def host_block(shape: list[int], dtype: np.dtype) -> np.ndarray:
     """Memory for a large tensor on the host, from the start of a cache line.
 
     Paddle aligns its own to a page, for which glibc wants a hole that is a page larger. The hole of a freed tensor then
-    never serves another of its size, and a quarter of the heap lies idle. NumPy's are exact, and get huge pages.
+    never serves another of its size, and a sixth of the heap lies idle. NumPy's are exact, and get huge pages.
     """
     import numpy as np
 
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * dtype.itemsize
     block = np.empty(size + 64, np.uint8)
-    _Blocks.count(size)
-    weakref.finalize(block, _Blocks.count, -size).atexit = False
+    reference = weakref.ref(block, _Blocks.release)
+    _Blocks.sizes[id(reference)] = reference, size
+    _Blocks.held += size
     _Blocks.peak = max(_Blocks.peak, _host_memory())
-    return block[-block.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, block, -ctypes.addressof(ctypes.c_char.from_buffer(block)) % 64)
 
 
 def _host_memory() -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from typing import Any, NoReturn
 
+import numpy as np
 import paddle
 
 from ppfleetx import device
@@ -18,7 +19,8 @@ FLOAT32, BFLOAT16 = paddle.float32, paddle.bfloat16
 ABSENT = Array(None, 0)
 _IS_HALF = {FLOAT32: False, BFLOAT16: True}
 _HOST = paddle.CPUPlace()
-_LARGE = 2**18
+_NUMPY_TYPES = {FLOAT32: np.dtype("float32"), BFLOAT16: np.dtype("uint16")}
+_LARGE = 2**19
 
 
 def takes(x: Any, *others: Any) -> bool:
@@ -34,10 +36,10 @@ def takes(x: Any, *others: Any) -> bool:
 
 
 def empty(shape: list[int], dtype: paddle.dtype = FLOAT32) -> paddle.Tensor:
-    if math.prod(shape) < _LARGE or dtype not in _IS_HALF:
+    if math.prod(shape) < _LARGE or dtype not in _NUMPY_TYPES:
         return private.operators.empty(shape, dtype, _HOST)
     tensor = private.operators.empty([0], dtype, _HOST)
-    tensor.get_tensor().set(device.host_block(shape, "uint16" if _IS_HALF[dtype] else "float32"), _HOST, True)
+    tensor.get_tensor().set(device.host_block(shape, _NUMPY_TYPES[dtype]), _HOST, True)
     return tensor
 
 
