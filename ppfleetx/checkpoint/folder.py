@@ -12,12 +12,13 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ppfleetx.checkpoint.files import Damaged
+from ppfleetx.checkpoint.lock import excluding_readers
 from ppfleetx.checkpoint.manifest import MANIFEST, read_manifest
 from ppfleetx.checkpoint.state import STATE_ARRAYS, STATE_JSON
 from ppfleetx.errors import CheckpointError
@@ -81,6 +82,8 @@ def find_checkpoints(run: Path, *, tags: bool = True) -> list[Found]:
         if match := _numbers_of(path):
             if looks_like_checkpoint(path):
                 found.append(Found(int(match[2]), int(match[1]), True, path))
+            elif not os.path.lexists(path):  # A live run has removed it, and so has a newer one.
+                return find_checkpoints(run, tags=tags)
         elif tags and _TAG.fullmatch(name) and os.path.isfile(path / MANIFEST):
             try:
                 manifest = read_manifest(path)
@@ -191,7 +194,8 @@ def _free_name(path: Path, suffix: str) -> Path:
 
 
 def remove(path: Path) -> None:
-    hidden = path.rename(path.with_name(f".{path.name}.removed"))
+    with excluding_readers(path):
+        hidden = path.rename(path.with_name(f".{path.name}.removed"))
     sync(path.parent)
     _delete(hidden, path)
 
@@ -252,17 +256,18 @@ class Retention:
         rivals = [[one for one in scored if one.monitor == monitor] for monitor in {one.monitor: 0 for one in scored}]
         best = [one for group in rivals for one in group[: self.keep_best or 0]]
         recent = saved[: self.keep_last or (1 if self.keep_best else None)]
-        kept = [one for one in saved if one.pinned or one in best or one in recent]
+        kept = {one.path: one for one in [*recent, *best, *(one for one in saved if one.pinned)]}
         if self.max_total_gb:
+            excess, among_best = sum(one.size for one in kept.values()) - self.max_total_gb * 1e9, set(best)
             # The oldest go first, and the best last.
-            for one in [*(one for one in reversed(kept) if one not in best), *reversed(best)]:
-                if not one.pinned and sum(other.size for other in kept) > self.max_total_gb * 1e9:
-                    kept.remove(one)
-            if sum(one.size for one in kept) > self.max_total_gb * 1e9:
+            for one in [*(one for one in reversed(recent) if one not in among_best), *reversed(best)]:
+                if not one.pinned and excess > 0:
+                    excess -= kept.pop(one.path).size
+            if excess > 0:
                 notice(f"The newest checkpoint is kept, although it exceeds max_total_gb ({self.max_total_gb}).")
-        return [one.path for one in saved if one not in kept]
+        return [one.path for one in saved if one.path not in kept]
 
-    def apply(self, newest: Found) -> None:
+    def apply(self, newest: Found, check_lock: Callable[[], None]) -> None:
         """Failing to remove an old checkpoint is no reason to stop a run."""
         if not newest.numbered or not (self.keep_last or self.keep_best or self.max_total_gb):
             return
@@ -273,8 +278,11 @@ class Retention:
         if self.keep_best and len(saved) > 1 and all(one.metric is None for one in saved):
             notice("keep_best has no losses to compare. Set Engine.eval_freq so that saved steps are evaluated.")
         for path in self.choose(saved):
+            check_lock()
             try:
                 remove(path)
+            except BlockingIOError:
+                notice("An old checkpoint is kept while another command reads it. A later save will remove it.")
             except (OSError, CheckpointError) as error:
                 notice(f"Cannot remove the old checkpoint {path}: {error}")
 

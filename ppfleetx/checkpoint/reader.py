@@ -13,6 +13,7 @@ import numpy as np
 
 from ppfleetx.checkpoint import folder, state
 from ppfleetx.checkpoint.files import CheckedFile, Damaged, reading
+from ppfleetx.checkpoint.lock import ReadLock
 from ppfleetx.checkpoint.manifest import PARTS, LearnerRecord, Part, TensorRecord, read_manifest, slice_key
 from ppfleetx.checkpoint.tensorfile import STORED_TYPES, TensorFile, all_finite, check_region, read_type
 from ppfleetx.distributed.slices import Box, Shape, TensorSource
@@ -28,6 +29,7 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._lock = ReadLock(path)
         self._manifest = manifest = read_manifest(path)
         self.step = manifest.step
         self.epoch = manifest.epoch
@@ -204,6 +206,8 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             checkpoint = open_found(found)
             checkpoint.verify(optimizer=False)
         except Damaged as error:
+            if not os.path.lexists(found.path):  # A live run has removed it, and so has a newer one.
+                return open_checkpoint(path)
             problems.append(str(error))
             continue
         for problem in problems:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import socket
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 from ppfleetx.checkpoint import folder, writer
 from ppfleetx.checkpoint.files import Damaged
 from ppfleetx.checkpoint.folder import Retention
-from ppfleetx.checkpoint.lock import FolderLock, sees_lock
+from ppfleetx.checkpoint.lock import FolderLock, ReadLock, require_lock, sees_lock
 from ppfleetx.checkpoint.reader import Checkpoint, Trained, nothing_whole, open_checkpoint, open_found
 from ppfleetx.checkpoint.snapshot import LearnerState, Share, Snapshot
 from ppfleetx.config.schema.engine import SaveLoadKeys
@@ -39,17 +40,25 @@ class Store:
         self._error_raised = False
         self._buffer = writer.Buffer()
 
-    def lock(self) -> None:
-        """Claim the folder, check that every rank sees it, and clear up after a killed job."""
+    def lock(self, *, continuing: bool = False) -> None:
+        """Claim the folder, check that every rank sees it, and clear up after a killed job.
+
+        `continuing` is for a job that holds the lock only while it saves: the folder must be as this job left it.
+        """
         if self._token is not None:
             return
         try:
-            token = _on_first_rank(self._claim)
+            token = _on_first_rank(lambda: self._claim(continuing))
             _on_each_rank(lambda: self._require_shared(sees_lock(self.path, token)))
         except BaseException:
             self._unlock()
             raise
         self._token = token
+
+    def check_lock(self) -> None:
+        """Raise if the folder that this job locked is gone, or is now another job's. Local."""
+        if self._token is not None:
+            require_lock(self.path, self._token)
 
     def has_checkpoints(self) -> bool:
         """Whole or not."""
@@ -71,6 +80,8 @@ class Store:
             try:
                 checkpoint = self._verified(found, trained)
             except Damaged as error:
+                if not _on_first_rank(functools.partial(os.path.lexists, found.path)):
+                    return self.latest(trained)  # A live run has removed it, and so has a newer one.
                 damaged[found.path] = str(error)
             else:
                 _on_first_rank(lambda: self._report_damage(damaged, checkpoint))  # noqa: B023
@@ -92,6 +103,7 @@ class Store:
         self.lock()
         self.wait()
         world = topology.current().world
+        ReadLock.release_all(self.path)
         if tag is not None:
             _on_first_rank(lambda: folder.check_tag(self.path, tag))
         share = _on_each_rank(lambda: Share(snapshot, tag or snapshot.label, world))
@@ -101,7 +113,7 @@ class Store:
             raise CheckpointError(f"The ranks are saving {' and '.join(sorted(set(names)))}. All must save the same.")
         self._saves += 1
         token = hashlib.blake2b(f"{self._token} {self._saves}".encode(), digest_size=8).hexdigest()
-        self._writer = writer.Writer(share, self.path / name, token, world, self._retention)
+        self._writer = writer.Writer(share, self.path / name, token, world, self._retention, self.check_lock)
         self._error_raised = False
         if not all(detached):
             self.wait()
@@ -145,8 +157,8 @@ class Store:
             self._buffer = writer.Buffer()
             self._unlock()
 
-    def _claim(self) -> str:
-        self._lock = FolderLock(self.path)
+    def _claim(self, continuing: bool) -> str:
+        self._lock = FolderLock(self.path, continuing)
         folder.recover(self.path)
         return self._lock.token
 
@@ -164,16 +176,19 @@ class Store:
 
     def _verified(self, found: folder.Found, trained: Trained | None) -> Checkpoint:
         world = topology.current().world
+        # Once rank 0 has it open, a live run leaves it for the others.
+        first = _on_each_rank(lambda: open_found(found) if world.rank == 0 else None)
         # A folder that only some ranks see is not damaged.
         seen = world.gather(found.path.is_dir())
         _on_each_rank(lambda: self._require_shared(seen[world.rank] == seen[0]))
-        checkpoint = _on_each_rank(lambda: open_found(found))
+        checkpoint = _on_each_rank(lambda: first or open_found(found))
         _on_each_rank(lambda: checkpoint.verify(world.rank, world.size, trained=trained))
         checkpoint.trust()
         return checkpoint
 
     def _report_damage(self, damaged: dict[Path, str], used: Checkpoint) -> None:
         for path, problem in damaged.items():
+            self.check_lock()
             moved = f" The checkpoint is set aside as {folder.set_aside(path).name}." if self._lock else ""
             logger.warning("%s%s Using %s.", problem, moved, used.path)
         for path in folder.find_broken_tags(self.path):

@@ -13,7 +13,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,11 +21,12 @@ import numpy as np
 
 from ppfleetx.checkpoint import folder
 from ppfleetx.checkpoint.files import write_durably
+from ppfleetx.checkpoint.lock import LostFolder
 from ppfleetx.checkpoint.manifest import MANIFEST, Contents, FileRecord, Manifest, read_manifest
 from ppfleetx.checkpoint.snapshot import Share
 from ppfleetx.checkpoint.tensorfile import serialize
 from ppfleetx.distributed.topology import Axis
-from ppfleetx.errors import CheckpointError, RunError
+from ppfleetx.errors import CheckpointError, FleetXError, RunError
 from ppfleetx.fileio import sync
 from ppfleetx.log import notice
 
@@ -89,8 +90,17 @@ _NOT_FINITE = "holds values that are not finite"
 
 
 class Writer:
-    def __init__(self, share: Share, target: Path, token: str, world: Axis, retention: folder.Retention) -> None:
-        self.error: RunError | None = None
+    def __init__(
+        self,
+        share: Share,
+        target: Path,
+        token: str,
+        world: Axis,
+        retention: folder.Retention,
+        check_lock: Callable[[], None],
+    ) -> None:
+        self.error: FleetXError | None = None
+        self._check_lock = check_lock
         self._share = share
         self._target = target
         self._staging = folder.staging_path(target, token)
@@ -134,6 +144,7 @@ class Writer:
             self._written.set()
 
     def _write_share(self) -> Contents:
+        self._check_lock()
         self._staging.mkdir(exist_ok=True)
         self._receipts.mkdir(exist_ok=True)
         if name := self._share.not_finite():
@@ -161,9 +172,13 @@ class Writer:
             with contextlib.suppress(CheckpointError):
                 manifest.metric = read_manifest(self._target).metric
         write_durably(self._staging / MANIFEST, [manifest.to_bytes()])
+        self._check_lock()
         folder.publish(self._staging, self._target, manifest.tag)
+        newest = folder.Found(manifest.step, manifest.epoch, manifest.tag is None, self._target)
         try:
-            self._retention.apply(folder.Found(manifest.step, manifest.epoch, manifest.tag is None, self._target))
+            self._retention.apply(newest, self._check_lock)
+        except LostFolder:
+            raise
         except CheckpointError as error:
             notice(f"Old checkpoints were not removed. {error}")
 
@@ -207,7 +222,12 @@ class Writer:
             with contextlib.suppress(OSError):
                 (self._staging / name).unlink()
 
-    def _explain(self, error: Exception) -> RunError:
+    def _explain(self, error: Exception) -> FleetXError:
+        try:
+            with contextlib.suppress(RunError):
+                self._check_lock()
+        except LostFolder as lost:
+            return lost
         why = (error.strerror if isinstance(error, OSError) else None) or str(error) or type(error).__name__
         if self._world.rank != 0:
             with contextlib.suppress(OSError):

@@ -6,6 +6,7 @@ All ranks call each function together.
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -26,6 +27,8 @@ from ppfleetx.errors import ConfigError, DataError
 __all__ = ["batches", "gather", "gather_with_gradients", "is_filler", "load", "local_batch", "reduce", "save"]
 
 _REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
+# A loop holds its folder's lock only while it loads or saves. This is the folder that each last locked.
+_folders: weakref.WeakKeyDictionary[Learner, Path] = weakref.WeakKeyDictionary()
 
 
 def batches(
@@ -96,6 +99,8 @@ def save(learners: Mapping[str, Learner], step: int, state: Mapping[str, Any] | 
         first.module.checkpoint_files(),
     )
     with contextlib.closing(Store(first.config.Engine.save_load)) as store:
+        store.lock(continuing=_folders.get(first) == store.path)
+        _folders[first] = store.path
         return store.save(snapshot, wait=True)
 
 
@@ -105,6 +110,7 @@ def load(learners: Mapping[str, Learner], path: str | Path | None = None) -> dic
     with contextlib.closing(Store(first.config.Engine.save_load)) as store:
         if path is None:
             store.lock()
+            _folders[first] = store.path
         checkpoint = store.latest(trained_by(learners)) if path is None else open_on_all_ranks(path)
         if checkpoint is None:
             return None

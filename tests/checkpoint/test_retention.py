@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from ppfleetx.checkpoint.folder import Retention, Saved
 from tests.support.snapshots import assert_holds, names, resume, save, snapshot
 
 LOSSES = {8: 3.0, 9: 1.0, 10: 2.0, 11: float("nan"), 12: 4.0}
@@ -30,6 +31,13 @@ def test_what_is_kept(tmp_path, settings, room, kept):
         save(tmp_path / "run", snapshot(step, metric=loss), **settings)
     assert names(tmp_path / "run") == sorted(f"epoch_0_step_{step}" for step in kept)
     assert_holds(resume(tmp_path / "run"), 12)
+
+
+def test_the_choice_among_very_many(tmp_path):
+    """Comparing each with all the others would not end."""
+    saved = [Saved(tmp_path / str(age), 10**9, -age if age % 2 else None, age == 0) for age in range(30_000)]
+    removed = Retention(keep_last=20_000, keep_best=2, max_total_gb=10).choose(saved)
+    assert removed == [saved[age].path for age in [*range(8, 29_997), 29_998]]
 
 
 def test_steps_that_gain_a_digit(tmp_path):

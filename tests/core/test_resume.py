@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 import pytest
 
-from ppfleetx.core import Callback, EagerEngine
+from ppfleetx.core import Callback, EagerEngine, loops
 from ppfleetx.core.callbacks.run_folder import drop_lines_after
 from ppfleetx.errors import CheckpointError, DataError, Stopped
 from tests.support.regression import START, Points, Regression, descend, fit, in_batches, loader, settings, weight_of
@@ -64,6 +64,35 @@ def test_a_run_stopped_three_times_equals_the_unbroken_one(tmp_path, precision):
     for name, weight in unbroken.weights.items():
         np.testing.assert_array_equal(resumed.weights[name], weight)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("successor", [False, True])
+def test_a_job_that_has_lost_its_folder_writes_nothing(tmp_path, successor):
+    run, left = tmp_path / "run", {}
+    saving = {"Engine__save_load__save_steps": 1, "Engine__save_load__async_save": False}
+
+    class Replace(Callback):
+        def on_batch_end(self, engine, task):
+            if engine.progress.step == 3:
+                shutil.rmtree(run)
+                if successor:
+                    train(tiny_config(run, Engine__max_steps=2, **saving))
+                left.update(contents(run))
+
+    with pytest.raises(CheckpointError, match=f"This job has lost {run}"):
+        train(tiny_config(run, Engine__save_load__keep_last=1, **saving), [Replace()])
+    assert contents(run) == left
+    assert run.exists() == successor
+
+
+def test_a_loop_of_ones_own_notices_a_lost_folder_too(tmp_path):
+    engine = EagerEngine(settings(tmp_path), Regression())
+    for save in (lambda: loops.save(engine.learners, 0), engine.save):
+        save()
+        save()
+        (tmp_path / ".lock").write_text("0123456789abcdef process 1 on elsewhere\n")
+        with pytest.raises(CheckpointError, match=r"another job \(process 1 on elsewhere\) has taken it"):
+            save()
 
 
 def test_a_signal_during_a_hooks_own_evaluation_saves(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import mmap
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,10 @@ from ppfleetx.log import is_first_rank
 
 
 class RunFolder(Callback):
-    """Touches nothing until an update has succeeded, so that a run with bad input overwrites nothing."""
+    """Touches nothing until an update has succeeded, so that a run with bad input overwrites nothing.
+
+    It is the first callback, and ends a job that has lost its folder before any other can write there.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -27,11 +31,19 @@ class RunFolder(Callback):
         self._resumed_at = engine.progress.step if task == "fit" else None
 
     def on_step_end(self, engine: Run, step: Step) -> None:
+        _check_lock(engine)
         self._begin(engine)
+
+    def on_text(self, engine: Run, tag: str, text: str) -> None:
+        _check_lock(engine)
+
+    def on_histogram(self, engine: Run, tag: str, values: Sequence[float]) -> None:
+        _check_lock(engine)
 
     def on_log(self, engine: Run, record: dict[str, Any]) -> None:
         if not is_first_rank():
             return
+        _check_lock(engine)
         self._begin(engine)
         with writing(self._metrics), self._metrics.open("a+b") as file:
             if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
@@ -46,6 +58,11 @@ class RunFolder(Callback):
         with writing(self._metrics):
             drop_lines_after(self._metrics, self._resumed_at)
         self._resumed_at = None
+
+
+def _check_lock(engine: Run) -> None:
+    if is_first_rank():
+        engine.store.check_lock()
 
 
 def drop_lines_after(path: Path, step: int) -> None:

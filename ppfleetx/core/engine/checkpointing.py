@@ -42,7 +42,7 @@ class Persistence:
         self._data_size: int | None = None
         self._saved: Progress | None = None
         self._evaluation: tuple[int, float] | None = None
-        self._locked = self._reserved = False
+        self._locked = self._was_locked = self._reserved = False
         self.replaces_pretrained = bool(
             engine.configs.Model.get("pretrained") and (self._settings.ckpt_dir or self.store.has_checkpoints())
         )
@@ -152,19 +152,19 @@ class Persistence:
             snapshot.epoch = epoch
         elif tag is None:
             snapshot.label = name  # The true step must still decide which checkpoint is the newest.
-        with self._holding_folder():
+        with self._holding_folder(continuing=tag is None and training and self._has_state and self._was_locked):
             if tag is None and not (training and self._has_state):
                 refuse_to_displace(self.store, name, training)
             self._has_state = True
             return self._write(snapshot, wait=True, tag=tag, automatic=False)
 
     @contextlib.contextmanager
-    def _holding_folder(self) -> Iterator[None]:
+    def _holding_folder(self, continuing: bool = False) -> Iterator[None]:
         if self._locked:
             yield
             return
-        self.store.lock()
-        self._locked = True
+        self.store.lock(continuing=continuing)
+        self._locked = self._was_locked = True
         try:
             yield
         finally:

@@ -211,6 +211,8 @@ def peek_checkpoint(folder: str | Path) -> Checkpoint | None:
             checkpoint = Checkpoint(candidate)
             checkpoint.state()
             return checkpoint
+        if not os.path.lexists(candidate):  # A live run has removed it, and so has a newer one.
+            return peek_checkpoint(path)
     return None
 
 
