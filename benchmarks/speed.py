@@ -34,6 +34,7 @@ JOBS = {
     "qwen3": Job(Model(7, 1024, 16, 8, 3072, 32768, llama=True, qwen3_head_dim=128), batch=1, length=1024),
 }
 JOBS["gpt2-dropout"] = dataclasses.replace(JOBS["gpt2"], dropout=0.1)
+PYTORCH = ("eager", "compiled", "eager-oneDNN", "compiled-oneDNN")
 LAYOUTS = {
     "ours": ("dp2", "mp2", "pp2", "stage 1", "stage 2", "stage 3"),
     "pytorch": ("DDP", "FSDP stage 2", "FSDP", "FSDP tuned"),
@@ -53,8 +54,10 @@ def entry(program: str, job: Job, variant: str = "", **changes: object) -> tuple
 
 
 def pytorch(args: argparse.Namespace, job: Job) -> dict[str, tuple[str, Job]]:
-    matmuls = f" {args.matmuls}" if job.dtype == "float32" and job.device == "cpu" else ""
-    return {f"PyTorch {mode}": entry("pytorch", job, mode + matmuls) for mode in args.pytorch}
+    """Only in float32 on CPU is there a choice of the library for matmuls."""
+    chooses = job.dtype == "float32" and job.device == "cpu"
+    modes = {mode if chooses else mode.removesuffix("-oneDNN"): mode for mode in args.pytorch}
+    return {f"PyTorch {mode}": entry("pytorch", job, variant) for variant, mode in modes.items()}
 
 
 def training(args: argparse.Namespace) -> None:
@@ -148,24 +151,26 @@ def main() -> None:
         "--parts": PARTS,
         "--layouts": [name for names in LAYOUTS.values() for name in names],
         "--dtypes": ("float32", "bfloat16"),
-        "--pytorch": ("eager", "compiled"),
     }.items():
         parser.add_argument(option, nargs="+", choices=list(choices), default=list(choices))
     parser.add_argument("--models", nargs="+", choices=JOBS, default=[name for name in JOBS if name != "qwen3"])
     parser.add_argument("--others", nargs="*", choices=["JAX", "Paddle"], default=["JAX", "Paddle"])
-    parser.add_argument("--matmuls", choices=["oneDNN", "MKL"], help="PyTorch's in float32. By default oneDNN on AMD")
+    parser.add_argument("--pytorch", nargs="+", choices=PYTORCH, help="by default those that can be the fastest here")
     parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
     args = parser.parse_args()
     if min(args.rounds, args.threads) < 1:
         parser.error("--rounds and --threads must be positive")
     machine = describe_machine(args.threads, "torch", *["jax"] * ("JAX" in args.others))
-    args.matmuls = args.matmuls or ("oneDNN" if device.processor().get("vendor_id") == "AuthenticAMD" else "MKL")
+    if args.pytorch is None and device.processor().get("vendor_id") == "AuthenticAMD":
+        # There MKL uses only AVX2, at about oneDNN's rate for that.
+        args.pytorch = PYTORCH[2:] if device.processor_has("avx512f") and not args.avx2 else PYTORCH
+    args.pytorch = args.pytorch or PYTORCH[:2]
     if args.avx2 and device.processor_has("avx512f"):
         os.environ.update(AVX2_SETTINGS)
         machine += "; all held to AVX2"
     device.prepare_process()  # Plain Paddle inherits the MKL setting that doubles its speed on AMD.
     sys.stdout.reconfigure(line_buffering=True)
-    print(f"{args.device}; {machine}; PyTorch's float32 matmuls on {args.matmuls}")
+    print(f"{args.device}; {machine}")
     for name in args.parts:
         print(f"\n{PARTS[name].__doc__}\n")
         PARTS[name](args)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 def use_onednn() -> None:
     """With AVX-512 and without AMX, allowing bfloat16 sends every matmul to oneDNN, which still computes in float32."""
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        F.linear = linear
+        F.linear = lambda x, weight, bias=None: linear(x, weight, bias)  # torch.compile needs a plain function there.
         return
     torch.backends.mkldnn.matmul.fp32_precision = "bf16"
     x = torch.randn(256, 256)
