@@ -86,7 +86,7 @@ def training(args: argparse.Namespace) -> None:
 
 def memory(args: argparse.Namespace) -> None:
     """Peak memory of GPT-2 over two steps of 4 x 1,024 tokens: resident on CPU, allocated on a GPU."""
-    for job in jobs(args, "gpt2", batch=4):
+    for job in jobs(args, "gpt2", batch=4, small_heap=True):
         peaks = {
             who: race({who: contender}, args.threads, 2)[who].reports[-1]["memory"]
             for who, contender in {"ppfleetx": entry("ours", job), **pytorch(args, job)}.items()

@@ -63,6 +63,8 @@ class Job:
     """How the contender runs it, such as "compiled" or "dp2"."""
     ranks: int = 1
     micro_batch: int | None = None
+    small_heap: bool = False
+    """Whether a peer returns freed memory at once, which is slower and has the lowest peak."""
     inputs: str = ""
     """The folder with the initial weights and the rows, which all contenders read."""
     folder: str = ""

@@ -23,8 +23,8 @@ from ppfleetx.cli.launch.launcher import reserved_port
 
 WARM_UP = 1
 BENCHMARKS = Path(__file__).resolve().parents[1]
-# ppfleetx tunes glibc in this way by itself, so the others get the same.
-SHARED_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "GLOO_SOCKET_IFNAME": "lo"}
+# ppfleetx keeps freed memory and gets huge pages by itself, so the others get the same.
+FAST_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 AVX2_SETTINGS = {
     "PPFLEETX_KERNELS": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -67,7 +67,9 @@ class Contender:
         argument = json.dumps(dataclasses.asdict(job) | {"folder": folder})
         command = [sys.executable, "-m", f"contenders.{program}", argument]
         path = os.pathsep.join(filter(None, [str(BENCHMARKS), str(BENCHMARKS.parent), os.environ.get("PYTHONPATH")]))
-        environment = os.environ | SHARED_SETTINGS | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": path}
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+        if not (program.startswith("ours") or getattr(job, "small_heap", False)):
+            environment |= FAST_HEAP
         if program == "plain_jax" and AVX2_SETTINGS.items() <= environment.items():
             environment |= _without_avx512(folder)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors, "text": True, "cwd": folder}
