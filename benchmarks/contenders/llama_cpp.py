@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ import numpy as np
 
 from ppfleetx.distributed.slices import Box
 from ppfleetx.models.hf.adapters import open_model
+
+_TRIAL_STEPS = 10
 
 
 def write_gguf(source: str, path: Path, quantized: bool) -> None:
@@ -65,13 +68,38 @@ def write_gguf(source: str, path: Path, quantized: bool) -> None:
     writer.close()
 
 
-def times(programs: Path, model: Path, settings: str, size: int, prompt_tokens: int, new_tokens: int) -> list[float]:
-    """Seconds for the prompts, whose logits give the first new token, and for the other steps. It samples nothing."""
-    context = size * -(-(prompt_tokens + new_tokens) // 256) * 256
-    command = [programs / "llama-batched-bench", "-m", model, "-c", context, "-npl", size, "--output-format", "jsonl"]
-    command += ["-npp", prompt_tokens, "-ntg", new_tokens - 1, *settings.split()]
-    run = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    lines = [line[line.index("{") :] for line in (run.stdout + run.stderr).splitlines() if '"t_tg"' in line]
-    if not lines:
-        sys.exit(f"llama.cpp failed with {settings}:\n{run.stderr[-3000:]}")
-    return [json.loads(lines[-1])[key] for key in ("t_pp", "t_tg")]
+class LlamaCpp:
+    """`llama-batched-bench` on one file. It takes random prompts, and does not even choose a token."""
+
+    def __init__(self, programs: Path, model: Path, prompt_tokens: int, new_tokens: int) -> None:
+        self._program, self._model = programs / "llama-batched-bench", model
+        self._prompt_tokens, self._steps = prompt_tokens, new_tokens - 1  # The prompt's pass gives the first token.
+
+    def speed(self, settings: str, size: int, steps: int | None = None) -> float:
+        """New tokens a second over a whole call. With `steps`, estimated from that many and without a warm-up."""
+        context = size * -(-(self._prompt_tokens + self._steps) // 256) * 256
+        command = [self._program, "-m", self._model, "-c", context, "-npl", size, "-npp", self._prompt_tokens]
+        command += ["-ntg", steps or f"1,{self._steps}", "--output-format", "jsonl", *settings.split()]
+        run = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        lines = [line[line.index("{") :] for line in (run.stdout + run.stderr).splitlines() if '"t_tg"' in line]
+        if run.returncode or not lines:
+            sys.exit(f"llama.cpp failed with {settings}:\n{run.stderr[-3000:]}")
+        times = json.loads(lines[-1])
+        return size * (self._steps + 1) / (times["t_pp"] + times["t_tg"] * self._steps / times["tg"])
+
+    def best_settings(self, size: int, threads: int) -> list[str]:
+        """The two fastest in a short trial: first of the kinds of attention, then of variations on the best."""
+        kinds = [("on", "f16"), ("on", "f32"), ("on", "q8_0"), ("off", "f16"), ("off", "f32")]
+        tried = [f"-t {threads} -fa {flash} -ctk {kind} -ctv {kind}" for flash, kind in kinds]
+        speeds = {settings: self.speed(settings, size, _TRIAL_STEPS) for settings in tried}
+        best = max(speeds, key=speeds.__getitem__)
+        tried = [f"{best} -dev none", *([f"{best} -kvu"] if size > 1 else [])]  # without BLAS; one cache for all
+        tried += [best.replace(f"-t {threads}", f"-t {threads // 2} -tb {threads}")] if threads > 2 else []
+        speeds |= {settings: self.speed(settings, size, _TRIAL_STEPS) for settings in tried}
+        return sorted(speeds, key=speeds.__getitem__)[-2:]
+
+    def features(self) -> str:
+        """The instruction sets that it was built for."""
+        command = [self._program, "-v", "-m", self._model, "-c", "256", "-npl", "1", "-npp", "1", "-ntg", "1"]
+        run = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        return " ".join(re.findall(r"(\w+) = 1 \|", run.stdout + run.stderr))

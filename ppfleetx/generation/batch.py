@@ -140,9 +140,7 @@ class Batch:
     def _vacate(self, index: int) -> None:
         self._remember(self._running[index], self._sequences.past(index))
         self._outdated.discard(self._running[index])
-        self._sequences.leave(index)
-        self._running[index] = self._running[-1]
-        self._running.pop()
+        self._sequences.leave(index, self._running)
 
     def _remember(self, completion: Completion, past: Any) -> None:
         # The newest token has been chosen, but not run. Ids say nothing of the images in their place.

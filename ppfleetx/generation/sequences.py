@@ -145,8 +145,10 @@ class Padded:
         end = index * self._cache.capacity + self._cache.end
         return Columns(self._cache, range(end - self._lengths[index], end))
 
-    def leave(self, index: int) -> None:
-        """The last sequence takes its place."""
+    def leave(self, index: int, running: list[Any]) -> None:
+        """`running` has an entry for each sequence, and follows. Here the last takes the free place."""
+        running[index] = running[-1]
+        running.pop()
         length = self._lengths.pop()
         if index < len(self._lengths):
             self._cache.move(len(self._lengths), index, length)
@@ -229,9 +231,9 @@ class Paged:
     def past(self, index: int) -> Pages:
         return self._rows[index]
 
-    def leave(self, index: int) -> None:
-        self._rows[index] = self._rows[-1]
-        self._rows.pop()
+    def leave(self, index: int, running: list[Any]) -> None:
+        """The others keep their order, since neighbours read the pages that they share together."""
+        del self._rows[index], running[index]
 
     def _branch(self, past: Pages, length: int) -> Pages:
         full, rest = divmod(length, self._model.page_tokens)

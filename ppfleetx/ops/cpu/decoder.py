@@ -13,7 +13,7 @@ from ppfleetx.ops.native.library import Array, kernels
 from ppfleetx.ops.reference import ACTIVATIONS
 
 STORAGES = ("float32", "bfloat16", "int8")
-_LINE = 64
+_LINE, _LARGEST_BLOCK = 64, 2**26
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -69,14 +69,12 @@ class PackedModel:
     def __init__(self, describe: Callable[[PackedModel], Model]) -> None:
         self._describe = describe
         self._memory: list[np.ndarray] = []
-        self.page_tokens = 0
+        self._free = self._end = self.page_tokens = 0
+        self.nbytes = 0
+        """Of the matrices."""
         self._model = model = describe(self)
         padded = -(-model.dim // self.page_tokens) * self.page_tokens
         self.page_bytes = 4 * model.layer_count * model.kv_heads * (model.dim + padded) * self.page_tokens
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._memory)
 
     def again(self) -> PackedModel:
         """From the weights as they are now. This one is spent."""
@@ -109,11 +107,21 @@ class PackedModel:
         sizes = (c_int64 * 2)()
         kernels().packed_sizes(ctypes.byref(packed), sizes)
         self.page_tokens = sizes[0]
-        memory, packed.data = _aligned(sizes[1])
-        self._memory.append(memory)
+        packed.data = self._allocate(sizes[1])
         source = Array(weight.ctypes.data, weight.dtype == np.uint16)
         kernels().pack_matrix(ctypes.byref(packed), source, transposed, down.ctypes.data, up.ctypes.data, len(up))
         return packed
+
+    def _allocate(self, size: int) -> int:
+        """From large blocks, for which NumPy asks for huge pages. They grow with the model."""
+        size += -size % _LINE
+        if size > self._end - self._free:
+            block, self._free = _aligned(max(size, min(self.nbytes, _LARGEST_BLOCK)))
+            self._memory.append(block)
+            self._end = self._free + len(block)
+        self._free += size
+        self.nbytes += size
+        return self._free - size
 
     def logits(
         self,

@@ -114,14 +114,15 @@ void normalize(const Norm& norm, const float* x, Index width, float* out) {
   });
 }
 
-// Turns scores[first:end] into weights, and the rest of the first `size` into zeros. Returns their sum.
-float weigh(float* scores, Index first, Index end, Index size, float scale) {
-  std::fill(scores, scores + first, -INFINITY);
+// Turns scores[first:end] into weights, and the rest of their pages into zeros. Returns their sum.
+float weigh(float* scores, Index first, Index end, float scale) {
+  const Index start = first / kPanel * kPanel, size = round_up(end, kPanel);
+  std::fill(scores + start, scores + first, -INFINITY);
   std::fill(scores + end, scores + size, -INFINITY);
   Floats tops = splat(-INFINITY), total{};
-  for (Index j = 0; j < size; j += kLanes) tops = maximum(tops, load(scores + j));
+  for (Index j = start; j < size; j += kLanes) tops = maximum(tops, load(scores + j));
   const float top = max_of(tops);
-  for (Index j = 0; j < size; j += kLanes) {
+  for (Index j = start; j < size; j += kLanes) {
     const Floats weights = exponential((load(scores + j) - top) * scale);
     store(scores + j, weights);
     total += weights;
@@ -137,8 +138,8 @@ class Pass {
         branch_(count, m.width), qkv_(count, (m.heads + 2 * m.kv_heads) * m.dim), attended_(count, m.heads * m.dim),
         inner_(count, m.ffn_width), queries_(count * m.heads * m.dim), angles_(count * m.rotations * m.dim),
         scratch_(threads, scratch_size()) {
-    for (Index i = 0; i < count; i++)
-      if (!i || tokens[i].pages != tokens[i - 1].pages || i - runs_.back() == kTokensAtOnce) runs_.push_back(i);
+    for (Index i = 0, most = std::clamp<Index>(count / threads, 1, kTokensAtOnce); i < count; i++)
+      if (!i || pages[tokens[i].pages] != pages[tokens[i - 1].pages] || i - runs_.back() == most) runs_.push_back(i);
     runs_.push_back(count);
   }
 
@@ -162,7 +163,7 @@ class Pass {
       });
       multiply(layer.qkv, normed_, count_, qkv_[0], qkv_.stride);
       each(count_ * m.kv_heads, [&](Index i) { place(index, i % count_, i / count_, scratch_[member]); });
-      // In turn, since later tokens have more keys. A thread takes a head's sequences together, for their shared pages.
+      // In turn, since later tokens have more keys.
       team_.share(member, ++phase, [&](Index part) {
         for (Index runs = runs_.size() - 1, i = part; i < runs * m.kv_heads; i += threads_)
           attend(index, i % runs, i / runs, scratch_[member]);
@@ -250,32 +251,64 @@ class Pass {
       copy(floats(value + d), floats(values + (d + slot) * kPanel), std::min(kPanel, dim - d));
   }
 
+  static Index first_key(const Layer& layer, const Token& token) {
+    return layer.window ? std::max<Index>(token.position + 1 - layer.window, 0) : 0;
+  }
+
+  // Consecutive tokens of a run that read the same page. Without `keys`, the run has no more.
+  struct Readers {
+    Index page, begin, end;
+    const char* keys;
+  };
+
+  // By page, and then by token.
+  Readers readers_after(Readers r, Index index, Index run, Index head, Index pages) const {
+    auto keys_of = [&](Index i) {
+      const bool reads = first_key(m.layers[index], tokens_[i]) / kPanel <= r.page && r.page * kPanel <= tokens_[i].position;
+      return reads ? (const char*)keys_in(tokens_[i], r.page, index, head) : nullptr;
+    };
+    for (r.keys = nullptr; !r.keys; r.keys = keys_of(r.begin = r.end++)) {
+      if (r.end == runs_[run + 1]) r.page++, r.end = runs_[run];
+      if (r.page == pages) return r;
+    }
+    while (r.end < runs_[run + 1] && keys_of(r.end) == r.keys) r.end++;
+    return r;
+  }
+
   void attend(Index index, Index run, Index head, float* scratch) {
     const Layer& layer = m.layers[index];
     const Index first = runs_[run], rows = (runs_[run + 1] - first) * group_, dim = m.dim;
-    const Token& token = tokens_[first];
-    auto first_key = [&](Index position) { return layer.window ? std::max<Index>(position + 1 - layer.window, 0) : 0; };
-    const Index first_page = first_key(token.position) / kPanel, start = first_page * kPanel;
-    const Index keys = token.position + rows / group_ - start, pages = divide_up(keys, kPanel);
-    const Index stride = pages * kPanel + 16, bytes = dim * kPanel * sizeof(float);
-    float *scores = scratch, *sums = scores + rows * stride, *totals = sums + rows * wide_dim_;
-    auto page_at = [&](Index page) { return (const char*)keys_in(token, first_page + std::min(page, pages - 1), index, head); };
-
-    for (Index page = 0; page < pages; page++)
-      multiply_panels(kAsFloat32, {queries_ + (head * count_ + first) * group_ * dim, dim, rows, dim, page_at(page), 1,
-                                   bytes, scores + page * kPanel, stride, false,
-                                   page + 1 < pages ? page_at(page + 1) : page_at(0) + bytes});
-    for (Index row = 0; row < rows; row++) {
-      const Index position = token.position + row / group_;
-      totals[row] = weigh(scores + row * stride, first_key(position) - start, position + 1 - start, pages * kPanel, layer.scale);
+    Index first_page = INT32_MAX, pages = 0;
+    for (Index i = first; i < runs_[run + 1]; i++) {
+      first_page = std::min(first_page, first_key(layer, tokens_[i]) / kPanel);
+      pages = std::max(pages, tokens_[i].position / kPanel + 1);
     }
-    for (Index page = 0; page < pages; page++)
-      for (Index d = 0; d < dim; d += kPanel) {
-        const Index offset = bytes + d * kPanel * sizeof(float);
-        multiply_panels(kAsFloat32, {scores + page * kPanel, stride, rows, std::min(kPanel, keys - page * kPanel),
-                                     page_at(page) + offset, 1, kPanel * kPanel * sizeof(float), sums + d, wide_dim_,
-                                     page > 0, page_at(page + 1) + offset});
+    const Index stride = pages * kPanel + 16, key_bytes = dim * kPanel * sizeof(float);
+    float *scores = scratch, *sums = scores + rows * stride, *totals = sums + rows * wide_dim_;
+    const Readers start = readers_after({first_page, first, first, nullptr}, index, run, head, pages);
+
+    for (Readers r = start, next; r.keys; r = next) {
+      next = readers_after(r, index, run, head, pages);
+      multiply_panels(kAsFloat32, {queries_ + (head * count_ + r.begin) * group_ * dim, dim, (r.end - r.begin) * group_, dim,
+                                   r.keys, 1, key_bytes, scores + (r.begin - first) * group_ * stride + r.page * kPanel,
+                                   stride, false, next.keys ? next.keys : start.keys + key_bytes});
+    }
+    for (Index row = 0; row < rows; row++) {
+      const Token& token = tokens_[first + row / group_];
+      totals[row] = weigh(scores + row * stride, first_key(layer, token), token.position + 1, layer.scale);
+    }
+    std::fill_n(sums, rows * wide_dim_, 0.f);
+    for (Readers r = start, next; r.keys; r = next) {
+      next = readers_after(r, index, run, head, pages);
+      // A page that is not full has one sequence, whose last token here reads the most.
+      const Index row = (r.begin - first) * group_, keys = std::min(kPanel, tokens_[r.end - 1].position + 1 - r.page * kPanel);
+      for (Index d = 0, bytes = kPanel * kPanel * sizeof(float); d < dim; d += kPanel) {
+        const Index offset = key_bytes + d / kPanel * bytes;
+        multiply_panels(kAsFloat32, {scores + row * stride + r.page * kPanel, stride, (r.end - r.begin) * group_, keys,
+                                     r.keys + offset, 1, bytes, sums + row * wide_dim_ + d, wide_dim_, true,
+                                     (next.keys ? next.keys : r.keys) + offset});
       }
+    }
     for (Index row = 0; row < rows; row++) {
       float* out = attended_[first + row / group_] + (head * group_ + row % group_) * dim;
       const float share = 1 / totals[row];
@@ -292,7 +325,7 @@ class Pass {
   const Activations hidden_, normed_, branch_, qkv_, attended_, inner_;
   const Buffer<float> queries_, angles_;
   const Activations scratch_;  // a row for each thread
-  std::vector<Index> runs_;  // where the tokens that attend together begin
+  std::vector<Index> runs_;  // where tokens begin that attend together, since their sequences begin alike
 };
 
 }  // namespace

@@ -6,7 +6,7 @@
 namespace {
 
 constexpr Index kTileRows = kLanes == 16 ? 8 : 6, kTileVectors = kLanes == 16 ? 24 : 12, kTilePanels = 4;
-constexpr Index kLine = 64, kFetchAhead = 1024;
+constexpr Index kLine = 64;
 #ifdef __AVX512BF16__
 constexpr bool kMultipliesPairs = true;
 #else
@@ -32,6 +32,7 @@ INLINE Floats load_bytes(const char* from) {
 template <Storage S, Index Rows, Index Panels>
 void tile(const Product& t, Index pace, Index gap) {
   constexpr Index kVectors = 2 * Panels, kStepBytes = S == kAsInt8 ? kPanel : 4 * kPanel;
+  constexpr Index kFetchAhead = S == kAsInt8 ? 2048 : 1024;
   constexpr bool kPairs = S == kAsBfloat16 && kMultipliesPairs, kSplits = S == kAsBfloat16 && !kPairs;
   const Index x_stride = t.x_stride, panel_bytes = t.panel_bytes, steps = S == kAsBfloat16 ? t.depth / 2 : t.depth;
   const float* x = t.x;
@@ -53,7 +54,7 @@ void tile(const Product& t, Index pace, Index gap) {
       } else {
         UNROLLED for (Index p = 0; p < Panels; p++)
           UNROLLED for (Index byte = 0; byte < kStepBytes; byte += kLine)
-            __builtin_prefetch(weights + p * panel_bytes + kFetchAhead + byte, 0, 2);
+            __builtin_prefetch(weights + p * panel_bytes + kFetchAhead + byte);
       }
       UNROLLED for (Index half = 0; half <= kSplits; half++)
         UNROLLED for (Index p = 0; p < Panels; p++) {
@@ -124,8 +125,6 @@ void store_group(Storage storage, const Floats* values, char* to, Index vector) 
 
 }  // namespace
 
-Index panels_at_once(Index rows) { return most_panels(rows); }
-
 void multiply_panels(Storage storage, Product t) {
   const Index rows = t.rows, blocks = divide_up(rows, kTileRows), step_bytes = storage == kAsInt8 ? kPanel : 4 * kPanel;
   const Index gap = t.panel_bytes / 2, pace = divide_up(step_bytes, 2 * blocks), share = gap / blocks;
@@ -147,13 +146,16 @@ void multiply_packed(const Packed& m, const float* x, Index x_stride, Index rows
       for (Index r = 0; r < count; r++) copy(floats(t.x + r * x_stride), {scratch + r * t.depth / 2, Array::kBfloat16}, t.depth);
       t.x = scratch, t.x_stride = t.depth / 2;
     }
-    for (Index panel = begin; panel < end; panel += t.panels) {
-      t.panels = divide_up(end - panel, divide_up(end - panel, most_panels(count)));
+    // Panels that are taken at once lie `apart`, so that each stream goes on where it left off.
+    const Index apart = divide_up(end - begin, most_panels(count));
+    for (Index panel = begin; panel < begin + apart; panel++) {
+      t.panels = divide_up(end - panel, apart);
+      t.panel_bytes = t.panels > 1 ? apart * bytes : bytes;
       t.weights = m.data + panel * bytes;
       t.ahead = m.data + (panel + 1 < end ? panel + 1 : begin) * bytes;
       multiply_panels(m.storage, t);
       for (Index p = 0; p < t.panels; p++)
-        finish_panel(m, panel + p, sums + p * kPanel, count, out + first * out_stride, out_stride);
+        finish_panel(m, panel + p * apart, sums + p * kPanel, count, out + first * out_stride, out_stride);
     }
   }
 }

@@ -30,7 +30,8 @@ struct Packed {
   Index panel_bytes() const { return depth() / kGroup * group_bytes(); }
 };
 
-// sums[rows, panels * kPanel] (+)= x[rows, depth] weights, which fetches as many bytes from `ahead` as a panel has.
+// sums[rows, panels * kPanel] (+)= x[rows, depth] weights, whose panels lie `panel_bytes` apart.
+// With one panel, that is its size, and as many bytes are fetched from `ahead`.
 struct Product {
   const float* x;
   Index x_stride, rows, depth;
@@ -42,8 +43,6 @@ struct Product {
   const char* ahead;
 };
 
-// How many panels a product of so many rows may have.
-Index panels_at_once(Index rows);
 void multiply_panels(Storage storage, Product product);
 
 // This part's columns of out = activation(x weights + bias). Past its width, a row of `x` has zeros up to the depth.
