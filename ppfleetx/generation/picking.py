@@ -54,7 +54,15 @@ def _on_host(logits: np.ndarray, picks: Sequence[Pick]) -> list[tuple[int, Token
         if isinstance(token, Sampler) and not token.adjusts:
             sampling = token.sampling
             top_k = min(sampling.top_k, logits.shape[1])
-            line[:7] = row, -1, sampling.temperature, top_k, sampling.top_p, sampling.temperature and token.draw(), top == 0
+            line[:7] = (
+                row,
+                -1,
+                sampling.temperature,
+                top_k,
+                sampling.top_p,
+                sampling.temperature and token.draw(),
+                top == 0,
+            )
         else:
             given = token.choose(logits[row]) if isinstance(token, Sampler) else token
             if not 0 <= given < logits.shape[1]:

@@ -163,6 +163,12 @@ def test_a_users_hook_or_layer_runs_even_if_it_came_later(change):
     assert np.abs(np.subtract(scores(before), scores(after))).max() > 1e-3
 
 
+def test_a_patched_class_runs(monkeypatch):
+    model = fixture_model("llama")[0]
+    monkeypatch.setattr(MLP, "forward", functools.wraps(MLP.forward)(lambda self, hidden: hidden))
+    assert_scores(model, Generator(model).generate(prompts(5), SCORED)[0])
+
+
 def test_the_copy_lasts_only_while_there_is_work_and_is_not_made_without_room(monkeypatch, notices):
     model = fixture_model("llama")[0]
     generator = Generator(model)

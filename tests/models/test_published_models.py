@@ -6,10 +6,13 @@ import pytest
 
 from ppfleetx import ops
 from ppfleetx.errors import ConfigError
+from ppfleetx.generation import Generator, Sampling
 from ppfleetx.models.hf.convert import convert_to_hf
 from ppfleetx.models.hf.loading import fill, load_language_model
 from ppfleetx.models.hf.pretrained import Pretrained
 from ppfleetx.models.vit.model import ViT
+from ppfleetx.serving import load_generator
+from tests.support.decoding import greedy
 
 pytestmark = pytest.mark.download
 TEXT = "The capital of France is Paris, and the capital of Germany is"
@@ -51,6 +54,15 @@ def test_a_language_model(torch, transformers, tmp_path, name):
     print(f"{name}: logits differ by {np.abs(logits - wanted).max():.1e}")
     np.testing.assert_allclose(logits, wanted, rtol=0, atol=1e-3)
     assert logits[0, len(prompt) - 1 : -1].argmax(1).tolist() == ids[0, len(prompt) :].tolist()
+    for quantize, tolerance in ((None, 1e-3), ("int8", 0.5)):
+        scoring = Sampling(max_new_tokens=0, prompt_logprobs=0)
+        (scored,) = load_generator(name, quantize=quantize).generate(ids.tolist(), scoring)
+        exact = torch.tensor(wanted[0, :-1]).log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
+        np.testing.assert_allclose([one.logprob for one in scored.prompt_logprobs], exact, rtol=0, atol=tolerance)
+    assert (
+        Generator(ours).generate([prompt], greedy(16))[0].token_ids[: ids.shape[1] - len(prompt)]
+        == ids[0, len(prompt) :].tolist()
+    )
 
     convert_to_hf(name, tmp_path)
     assert_same_weights(torch, transformers.AutoModelForCausalLM, name, tmp_path)

@@ -43,6 +43,7 @@ def test_a_full_context_is_reported_beside_the_text(notices):
         ([LLAMA, "--prompt", "a", "--chat", "--chat-template-kwargs", "a=b"], "not valid JSON"),
         ([LLAMA, "--prompt", "a", "--max-new-tokens", "-1"], "--max-new-tokens"),
         ([LLAMA, "--prompt", "a", "--device", "abacus"], "Set --device"),
+        ([str(FIXTURES / "mixtral/model"), "--prompt", "a", "--quantize", "int8"], "cannot run with 8-bit weights"),
         ([WITHOUT_TOKENIZER, "--prompt", "a"], "--tokenizer"),
         (["./no/such/folder", "--prompt", "a"], "no/such/folder"),
     ],

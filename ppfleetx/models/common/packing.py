@@ -66,7 +66,8 @@ def _methods(kind: type) -> frozenset[str]:
 
 def _is_altered(layer: nn.Layer) -> bool:
     has_hooks = private.pre_hooks.of(layer) or private.post_hooks.of(layer)
-    return bool(has_hooks) or not _methods(type(layer)).isdisjoint(vars(layer))
+    is_patched = not getattr(type(layer).forward, "__globals__", {}).get("__name__", "").startswith("ppfleetx.")
+    return bool(has_hooks) or is_patched or not _methods(type(layer)).isdisjoint(vars(layer))
 
 
 def _has_one_shape(model: Any) -> bool:

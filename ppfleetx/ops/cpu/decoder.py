@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ppfleetx import device
 from ppfleetx.ops.native.library import Array, kernels
 from ppfleetx.ops.reference import ACTIVATIONS
 
 STORAGES = ("float32", "bfloat16", "int8")
 _LINE, _LARGEST_BLOCK = 64, 2**26
+_BYTE = np.dtype(np.uint8)
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -48,18 +50,12 @@ class Model(Structure):
     )
 
 
-def _aligned(size: int) -> tuple[np.ndarray, int]:
-    """Bytes that begin at a cache line, and their address."""
-    memory = np.empty(size + _LINE, np.uint8)
-    address = memory.ctypes.data
-    return memory[-address % _LINE :][:size], address + -address % _LINE
-
-
 class Page:
     """The keys and values of a few positions, for all layers."""
 
     def __init__(self, size: int, original: Page | None = None) -> None:
-        self.memory, self.address = _aligned(size)
+        self.memory = device.host_block([size], _BYTE)
+        self.address = self.memory.ctypes.data
         self.memory[:] = 0 if original is None else original.memory
 
 
@@ -113,12 +109,11 @@ class PackedModel:
         return packed
 
     def _allocate(self, size: int) -> int:
-        """From large blocks, for which NumPy asks for huge pages. They grow with the model."""
+        """From large blocks, which get huge pages. They grow with the model."""
         size += -size % _LINE
         if size > self._end - self._free:
-            block, self._free = _aligned(max(size, min(self.nbytes, _LARGEST_BLOCK)))
-            self._memory.append(block)
-            self._end = self._free + len(block)
+            self._memory.append(block := device.host_block([max(size, min(self.nbytes, _LARGEST_BLOCK))], _BYTE))
+            self._free, self._end = block.ctypes.data, block.ctypes.data + len(block)
         self._free += size
         self.nbytes += size
         return self._free - size
