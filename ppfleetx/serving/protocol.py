@@ -8,10 +8,19 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, f
 
 from ppfleetx.data.text.chat import check_messages
 from ppfleetx.generation import Generator, Sampling
+from ppfleetx.serving.tool_calls import Tools
 
 Count = Annotated[StrictInt, Field(ge=0)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+
+_LACKS = "unsupported_parameter"
+_UNCONSTRAINED = "It does not constrain what the model writes, so ask for the form in the prompt."
+_ADVICE = {
+    **dict.fromkeys(("response_format", "strict"), _UNCONSTRAINED),
+    **dict.fromkeys(("functions", "function_call"), "Use tools."),
+    "reasoning_effort": "Give the template's own variable, such as enable_thinking, in chat_template_kwargs.",
+}
 
 
 class ApiError(Exception):
@@ -26,24 +35,35 @@ class ApiError(Exception):
 class _Fields(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    neutral: ClassVar[dict[str, list[Any]]] = {}
+    """Features that this server lacks, each with the values that do not ask for it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_defaults(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return {key: value for key, value in body.items() if value not in (None, *cls.neutral.get(key, ()))}
+
 
 class StreamOptions(_Fields):
+    neutral: ClassVar[dict[str, list[Any]]] = {"include_obfuscation": [False]}
+
     include_usage: bool = False
 
 
 class Request(_Fields):
-    neutral: ClassVar[dict[str, Any]] = {}
-    """Features that this server lacks, each with the value that does not ask for it."""
-
     model: str | None = None
     max_tokens: Count | None = None
     n: Annotated[StrictInt, Field(ge=1)] = 1
     temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOPS)
+    stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
+        [], max_length=MAX_STOPS, fail_fast=True
+    )
     seed: StrictInt | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -53,17 +73,9 @@ class Request(_Fields):
     repetition_penalty: float = Field(1.0, gt=0)
     min_tokens: Count = 0
     ignore_eos: bool = False
-    stop_token_ids: list[Count] = []
+    stop_token_ids: list[Count] = Field([], fail_fast=True)
     prompt_logprobs: Count | None = None
     return_token_ids: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_defaults(cls, body: Any) -> Any:
-        if not isinstance(body, dict):
-            return body
-        given = {key: value for key, value in body.items() if value is not None}
-        return {key: value for key, value in given.items() if cls.neutral.get(key) != value}
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -96,8 +108,8 @@ class Request(_Fields):
             max_new_tokens=self.max_tokens,
             min_new_tokens=self.min_tokens,
             temperature=self.temperature,
-            top_k=max(self.top_k, 0),
-            top_p=self.top_p,
+            top_k=max(self.top_k, 0) if self.top_p else 1,
+            top_p=self.top_p or 1.0,
             repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
@@ -112,7 +124,7 @@ class Request(_Fields):
 
 
 class TextRequest(Request):
-    neutral: ClassVar[dict[str, Any]] = {"best_of": 1, "suffix": ""}
+    neutral: ClassVar[dict[str, list[Any]]] = {"best_of": [1], "suffix": [""]}
 
     prompt: list[Any]
     max_tokens: Count | None = 16
@@ -149,25 +161,51 @@ class Message(BaseModel):
     content: str | list[Any] | None = None
 
 
+class Function(_Fields):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+    neutral: ClassVar[dict[str, list[Any]]] = {"strict": [False]}
+
+
+class Tool(_Fields):
+    type: Literal["function"]
+    function: Function
+
+
 class ChatRequest(Request):
-    neutral: ClassVar[dict[str, Any]] = {
-        "tools": [],
-        "tool_choice": "none",
-        "response_format": {"type": "text"},
-        "modalities": ["text"],
-        "store": False,
+    neutral: ClassVar[dict[str, list[Any]]] = {
+        "functions": [[]],
+        "function_call": ["none", "auto"],
+        "response_format": [{"type": "text"}],
+        "modalities": [["text"]],
+        "store": [False],
+        "service_tier": ["auto", "default"],
+        "verbosity": ["medium"],
+        "prompt_cache_retention": ["in_memory"],
     }
 
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
+    tools: list[Tool] = Field([], fail_fast=True)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    # Labels, like `user`, which no answer depends on.
+    metadata: dict[str, str] = {}
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
 
     @model_validator(mode="after")
     def _settle(self) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
+        if self.tool_choice not in ("auto", "none"):
+            message = f'This server takes a tool_choice of "auto" or "none". {_UNCONSTRAINED}'
+            raise ApiError(400, message, param="tool_choice", code=_LACKS)
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
         return self
@@ -175,10 +213,17 @@ class ChatRequest(Request):
     def prompts(self, generator: Generator) -> list[list[int]]:
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
         for message in messages:
+            if message["role"] == "assistant" and not message.get("tool_calls"):
+                message.setdefault("content", "")
             if message["role"] == "developer":  # OpenAI's newer name, which chat templates do not know.
                 message["role"] = "system"
         check_messages(messages, any_role=True)  # It refuses images, whose paths would be read on this machine.
-        return [generator.encode(generator.chat_prompt(messages, **self.chat_template_kwargs))]
+        tools = {"tools": [tool.model_dump(exclude_none=True) for tool in self.tools]} if self.tools else {}
+        return [generator.encode(generator.chat_prompt(messages, **self.chat_template_kwargs | tools))]
+
+    def callable_tools(self) -> Tools:
+        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+        return {function.name: function.parameters or {} for function in functions}
 
     def top_logprobs_wanted(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
@@ -191,8 +236,9 @@ def parse(kind: type[RequestType], body: bytes) -> RequestType:
     try:
         return kind.model_validate_json(body)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
+        error = invalid.errors(include_url=False, include_context=False, include_input=False)[0]
     param = ".".join(map(str, error["loc"])) or None
     if error["type"] == "extra_forbidden":
-        raise ApiError(400, f"This server does not support {param}.", param=param, code="unsupported_parameter")
+        advice = _ADVICE.get(str(error["loc"][-1]), "Leave it out.")
+        raise ApiError(400, f"This server does not support {param}. {advice}", param=param, code=_LACKS)
     raise ApiError(400, f"{param or 'The request'}: {error['msg'].removeprefix('Value error, ')}.", param=param)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -11,14 +12,15 @@ from typing import Any, ClassVar
 
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.generation import Completion, TokenScore
-from ppfleetx.serving.protocol import Request, TextRequest
+from ppfleetx.serving.protocol import ApiError, ChatRequest, Request, TextRequest
 from ppfleetx.serving.scheduler import Progress
+from ppfleetx.serving.tool_calls import CallFormat, CallReader
 
 Json = dict[str, Any]
 
 
 class Vocabulary:
-    """How single tokens read."""
+    """How single tokens and tool calls read."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
@@ -29,6 +31,16 @@ class Vocabulary:
 
     def text(self, ids: Sequence[int]) -> str:
         return "" if self._tokenizer is None else self._tokenizer.decode(ids)
+
+    def token_bytes(self, token: int) -> bytes:
+        text = self.token(token)
+        if self._tokenizer is not None and "\N{REPLACEMENT CHARACTER}" in text:
+            return self._tokenizer.partial_bytes(token) or text.encode()
+        return text.encode()
+
+    @functools.cached_property
+    def call_format(self) -> CallFormat | None:
+        return None if self._tokenizer is None else CallFormat.of(self._tokenizer)
 
     def _token(self, token: int) -> str:
         if self._tokenizer is None:
@@ -59,7 +71,8 @@ class Reply(ABC):
     def chunk(self, progress: Progress) -> Json:
         newest = slice(max(progress.tokens - 1, 0), progress.tokens)
         choice = self._choice(progress.choice, newest, progress.finish_reason)
-        return {**self._head, "object": self.chunk_kind, "choices": [choice]}
+        usage = {"usage": None} if self.request.stream_options.include_usage else {}
+        return {**self._head, "object": self.chunk_kind, "choices": [choice], **usage}
 
     def usage_chunk(self) -> Json:
         return {**self._head, "object": self.chunk_kind, "choices": [], "usage": self._usage()}
@@ -136,6 +149,19 @@ class TextReply(Reply):
 
 class ChatReply(Reply):
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    request: ChatRequest
+
+    def __init__(self, request: Request, completions: Sequence[Completion], model: str, vocabulary: Vocabulary) -> None:
+        super().__init__(request, completions, model, vocabulary)
+        self._readers: list[CallReader] = []
+        if tools := self.request.callable_tools():
+            if (form := vocabulary.call_format) is None:
+                message = (
+                    "This model's chat template does not write tool calls in a form that this server reads. "
+                    "Leave out tools, or give the server a --tokenizer whose template writes them as JSON."
+                )
+                raise ApiError(400, message, param="tools", code="unsupported_parameter")
+            self._readers = [CallReader(form, tools) for _ in completions]
 
     def whole(self) -> Json:
         reply = super().whole()
@@ -143,6 +169,27 @@ class ChatReply(Reply):
             for choice in reply["choices"]:
                 reply["prompt_logprobs"] = choice.pop("prompt_logprobs")
         return reply
+
+    def _choice(self, index: int, tokens: slice, finish_reason: str | None) -> Json:
+        choice = super()._choice(index, tokens, finish_reason)
+        if not self._readers:
+            return choice
+        reader, message = self._readers[index], choice["delta" if self.request.stream else "message"]
+        text = reader.add(message["content"])
+        rest, calls = reader.finish() if finish_reason else ("", [])
+        message["content"] = text + rest or (None if calls else "")
+        if calls:
+            choice["finish_reason"] = "tool_calls" if finish_reason == "stop" else finish_reason
+            message["tool_calls"] = [
+                {
+                    **({"index": number} if self.request.stream else {}),
+                    "id": uuid.uuid4().hex[:9],  # Mistral's templates refuse another length.
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+                }
+                for number, call in enumerate(calls if self.request.parallel_tool_calls else calls[:1])
+            ]
+        return choice
 
     def _content(self, index: int, tokens: slice) -> Json:
         completion = self.completions[index]
@@ -159,6 +206,5 @@ class ChatReply(Reply):
         return {"delta" if self.request.stream else "message": message, "logprobs": logprobs}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        text = self._vocabulary.token(token)
-        whole = "\N{REPLACEMENT CHARACTER}" not in text
-        return {"token": text, "logprob": logprob, "bytes": list(text.encode()) if whole else None}
+        vocabulary = self._vocabulary
+        return {"token": vocabulary.token(token), "logprob": logprob, "bytes": list(vocabulary.token_bytes(token))}

@@ -25,7 +25,7 @@ class Progress(NamedTuple):
 class Job:
     completions: Sequence[Completion]
     tell: Callable[[Progress | Exception], None]
-    """Called from the scheduler's thread."""
+    """Called from any thread."""
     every_token: bool
 
 
@@ -40,6 +40,7 @@ class Scheduler:
         self._owners: dict[Completion, tuple[Job, int]] = {}
         self._lock = threading.Lock()
         self._stopped = False
+        self._refusal: Exception | None = None
 
     def __len__(self) -> int:
         """The completions that are running or waiting."""
@@ -48,6 +49,9 @@ class Scheduler:
     def submit(self, job: Job) -> bool:
         """False if there is no room."""
         with self._lock:
+            if self._refusal is not None:
+                job.tell(self._refusal)
+                return True
             if len(self._owners) + len(job.completions) > self.capacity:
                 return False
             self._owners.update({completion: (job, choice) for choice, completion in enumerate(job.completions)})
@@ -56,6 +60,14 @@ class Scheduler:
 
     def cancel(self, job: Job) -> None:
         self._inbox.put(lambda: self._drop(job))
+
+    def refuse_all(self, error: Exception) -> None:
+        """Fail the jobs in flight, without waiting for the step that is running, and any that come later."""
+        with self._lock:
+            self._refusal, jobs = error, {job for job, _ in self._owners.values()}
+        for job in jobs:
+            job.tell(error)
+            self.cancel(job)
 
     def stop(self) -> None:
         self._stopped = True

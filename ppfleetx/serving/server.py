@@ -27,6 +27,7 @@ from ppfleetx.serving.replies import ChatReply, Reply, TextReply, Vocabulary
 from ppfleetx.serving.scheduler import Job, Progress, Scheduler
 
 GRACE_SECONDS = 10
+_SECONDS_TO_REFUSE = 3
 _CLIENT_LEFT = 499
 
 
@@ -116,10 +117,13 @@ class _Service:
 
     async def _read(self, http: fastapi.Request) -> bytes:
         body, limit = bytearray(), self._settings.max_request_bytes
-        async for part in http.stream():
-            body += part
-            if len(body) > limit:
-                raise ApiError(413, f"The request is larger than the server's --max-request-bytes, {limit}.")
+        try:
+            async for part in http.stream():
+                body += part
+                if len(body) > limit:
+                    raise ApiError(413, f"The request is larger than the server's --max-request-bytes, {limit}.")
+        except asyncio.CancelledError:  # The server has stopped waiting for a client that is still sending.
+            raise _shutting_down() from None
         return bytes(body)
 
     def _prepare(self, body: bytes, kind: type[Request], reply_kind: type[Reply]) -> Reply:
@@ -187,6 +191,10 @@ def _event(content: dict[str, Any]) -> str:
     return f"data: {json.dumps(content, separators=(',', ':'))}\n\n"
 
 
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down. Send the request again.", code="server_shutting_down")
+
+
 def _as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
@@ -201,7 +209,7 @@ def _as_api_error(error: Exception) -> ApiError:
 
 async def _error_response(_: fastapi.Request, error: Exception) -> Response:
     api_error = _as_api_error(error)
-    headers = {"Retry-After": "1"} if api_error.status == 429 else None
+    headers = {"Retry-After": "1"} if api_error.status in (429, 503) else None
     # Escaped to ASCII, since the message may quote text that is not valid Unicode.
     return Response(json.dumps(api_error.body), api_error.status, headers, media_type="application/json")
 
@@ -213,7 +221,7 @@ class Server:
             create_app(self._scheduler, settings),
             log_level="warning",
             lifespan="off",
-            timeout_graceful_shutdown=GRACE_SECONDS,
+            timeout_graceful_shutdown=GRACE_SECONDS + _SECONDS_TO_REFUSE,
         )
         self._http = uvicorn.Server(config)
 
@@ -227,8 +235,13 @@ class Server:
             raise RunError("The HTTP server ended by itself. The cause is above.")
 
     def stop(self) -> None:
-        """Take no more requests, and give those in flight some time to finish. Called again, do not wait."""
-        self._http.force_exit = self._http.should_exit
+        """Take no more requests, and fail those that do not finish in time. Called again, fail them at once."""
+        # On another thread, as a signal's handler may interrupt the scheduler while that holds its lock.
+        timer = threading.Timer(
+            0 if self._http.should_exit else GRACE_SECONDS, self._scheduler.refuse_all, [_shutting_down()]
+        )
+        timer.daemon = True
+        timer.start()
         self._http.should_exit = True
 
     def _run_http(self, listener: socket.socket) -> None:

@@ -5,9 +5,10 @@ import socket
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
+import paddle
 import pytest
 
 pytest.importorskip("fastapi")
@@ -17,7 +18,10 @@ httpx = pytest.importorskip("httpx")
 from ppfleetx.cli.main import main  # noqa: E402
 from ppfleetx.generation import Generator, Sampling  # noqa: E402
 from ppfleetx.generation.decoder import EagerDecoder  # noqa: E402
+from ppfleetx.serving.protocol import ApiError, ChatRequest, parse  # noqa: E402
+from ppfleetx.serving.replies import Vocabulary  # noqa: E402
 from ppfleetx.serving.server import Server, Settings  # noqa: E402
+from tests.serving.test_tool_calls import TEMPLATES  # noqa: E402
 from tests.support.decoding import FIXTURES, fixture_model, greedy_cases, log_probabilities  # noqa: E402
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -25,6 +29,7 @@ pytestmark = [pytest.mark.timeout(120), pytest.mark.filterwarnings("ignore:depre
 KEY = "a key"
 HELLO = [{"role": "user", "content": "Hello"}]
 WAIT = 60
+TIDE = {"type": "function", "function": {"name": "tide", "parameters": {"properties": {"port": {"type": "string"}}}}}
 
 
 class Gated(EagerDecoder):
@@ -63,6 +68,7 @@ def serving(generator, max_queue):
         thread.start()
         try:
             with connect(url) as client:
+                client.server = server
                 yield client
         finally:
             server.stop()
@@ -209,7 +215,9 @@ def test_echo_scores_a_prompt_without_generating(client, local):
         ("completions", {"prompt": "a", "prompt_logprobs": 1, "stream": True}, 400, "cannot be streamed"),
         ("completions", {"prompt": "a", "model": "other"}, 404, "Ask for 'tiny'"),
         ("chat/completions", {"messages": []}, 400, "messages"),
-        ("chat/completions", {"messages": HELLO, "tools": [{}]}, 400, "does not support tools"),
+        ("chat/completions", {"messages": HELLO, "tools": [{}]}, 400, "tools.0.type"),
+        ("chat/completions", {"messages": HELLO, "tools": [TIDE]}, 400, "does not write tool calls"),
+        ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "tool_choice"),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, 400, "needs logprobs"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "type text"),
         ("embeddings", {}, 404, "Not Found"),
@@ -311,3 +319,131 @@ def test_a_chats_parts_nulls_and_variables_reach_the_template(local):
     with serving(Generator(fixture_model("llama")[0], tokenizer), max_queue=2) as client:
         reply = client.chat.completions.create(model="tiny", messages=messages, max_tokens=1, extra_body=extra)
     assert tokenizer.decode(reply.choices[0].prompt_token_ids) == "False|a0|1"
+
+
+TAKEN = {
+    "frequency_penalty": 0.5,
+    "logit_bias": {"5": 3},
+    "logprobs": True,
+    "max_completion_tokens": 2,
+    "max_tokens": 2,
+    "metadata": {"team": "a"},
+    "modalities": ["text"],
+    "n": 2,
+    "parallel_tool_calls": False,
+    "presence_penalty": 1,
+    "prompt_cache_key": "a",
+    "prompt_cache_retention": "in_memory",
+    "response_format": {"type": "text"},
+    "safety_identifier": "a",
+    "seed": -1,
+    "service_tier": "auto",
+    "stop": "zz",
+    "store": False,
+    "stream_options": {"include_usage": False, "include_obfuscation": False},
+    "temperature": 2,
+    "tool_choice": "auto",
+    "tools": [],
+    "top_logprobs": 1,
+    "top_p": 0,
+    "user": "a",
+    "verbosity": "medium",
+}
+
+
+def test_each_field_of_the_client_is_taken_or_refused_by_name(client):
+    messages = [{"role": "assistant", "content": None}, {"role": "user", "content": "a"}]
+    reply = client.chat.completions.create(model="tiny", messages=messages, **TAKEN)
+    assert len(reply.choices) == 2 and reply.choices[0].message == reply.choices[1].message  # top_p 0 is greedy.
+    fields = openai.types.chat.completion_create_params.CompletionCreateParamsBase.__annotations__
+    for name in fields.keys() - {"messages", "model", *TAKEN} | {"response_format", "store", "service_tier"}:
+        with pytest.raises(openai.BadRequestError, match=f"does not support {name}") as refusal:
+            client.chat.completions.create(model="tiny", messages=HELLO, **{name: {"type": "other"}})
+        assert refusal.value.param == name
+
+
+def test_parts_of_characters_have_their_bytes_and_chunks_a_null_usage(client, local):
+    body = {"messages": HELLO, "max_tokens": 1, "logprobs": True, "top_logprobs": 257, "stream": True}
+    lines = raw(client, "POST", "chat/completions", json=body | {"stream_options": {"include_usage": True}}).text
+    first, last = (json.loads(line.removeprefix("data: ")) for line in lines.split("\n\n")[:2])
+    assert first["usage"] is None and last["usage"]["completion_tokens"] == 1
+    tokens = first["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+    assert {one["bytes"][0] for one in tokens if len(one["bytes"]) == 1} == set(range(256))
+    vocabulary = Vocabulary(local.tokenizer)
+    assert b"".join(map(vocabulary.token_bytes, local.encode("í 潮🌊"))).decode().endswith("í 潮🌊")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{"messages": [{}] * 250_000}, {"stop_token_ids": [-1] * 250_000}, dict.fromkeys(map(str, range(100_000)), 1)],
+)
+def test_a_body_of_many_invalid_items_is_refused_without_copying_it_for_each(body):
+    text = json.dumps({"messages": HELLO} | body).encode()
+    with pytest.raises(ApiError) as refusal:
+        parse(ChatRequest, text)
+    assert refusal.value.status == 400 and len(str(refusal.value)) < 100
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_stopping_finishes_requests_or_fails_them_in_the_form_of_openai(local, caplog, finishes):
+    decoder = Gated(fixture_model("llama")[0])
+
+    def ask(stream):
+        try:
+            reply = complete(client, "a", max_tokens=3, stream=stream, extra_body={"ignore_eos": True})
+            return list(reply)[-1].choices[0].finish_reason if stream else reply.choices[0].finish_reason
+        except openai.APIError as error:
+            return error.code
+
+    with serving(Generator(decoder, local.tokenizer, max_batch_size=2), 8) as client, ThreadPoolExecutor(4) as pool:
+        with decoder.paused():
+            answers = [pool.submit(ask, stream) for stream in (False, True, False, True)]
+            await_in_flight(client, 4)
+            client.server.stop()
+            if not finishes:
+                client.server.stop()
+                wait(answers, WAIT)
+        assert {answer.result() for answer in answers} == {"length" if finishes else "server_shutting_down"}
+    assert not [record for record in caplog.records if record.exc_info]
+
+
+class Scripted(EagerDecoder):
+    """A model that writes these tokens."""
+
+    def __init__(self, model):
+        super().__init__(model, "float32")
+        self.max_positions, self.tokens = 1000, []
+
+    def logits(self, step, cache):
+        scores = np.zeros((step.wanted.shape[0], self.vocab_size), np.float32)
+        scores[..., self.tokens.pop(0)] = 50
+        return paddle.to_tensor(scores)
+
+
+def test_tool_calls_come_back_whole_or_streamed_and_can_be_answered(local):
+    tokenizer = type(local.tokenizer)(local.tokenizer.backend, {"chat_template": TEMPLATES["objects in tags"]})
+    decoder = Scripted(fixture_model("llama")[0])
+    call = '<call>\n{"name": "tide", "arguments": {"port": "%s"}}\n</call>'
+    text = "Let me <check>.\n" + call % "Oban" + call % "青岛"
+    with serving(Generator(decoder, tokenizer), 2) as client:
+
+        def ask(messages=HELLO, **options):
+            decoder.tokens = [*tokenizer.encode(text, special_tokens=False), 0]
+            extra = {"stop_token_ids": [0], "return_token_ids": True}
+            return {"model": "tiny", "messages": messages, "tools": [TIDE], "extra_body": extra, **options}
+
+        whole = client.chat.completions.create(**ask()).choices[0]
+        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        for chunk in client.chat.completions.create(**ask(stream=True)):
+            state.handle_chunk(chunk)
+        for choice in (whole, state.get_final_completion().choices[0]):
+            assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Let me <check>.")
+            found = [(one.function.name, json.loads(one.function.arguments)) for one in choice.message.tool_calls]
+            assert found == [("tide", {"port": "Oban"}), ("tide", {"port": "青岛"})]
+        assert len(client.chat.completions.create(**ask(parallel_tool_calls=False)).choices[0].message.tool_calls) == 1
+        assert client.chat.completions.create(**ask(tool_choice="none")).choices[0].message.content == text
+        cut = client.chat.completions.create(**ask(max_tokens=40)).choices[0]
+        assert (cut.finish_reason, cut.message.content, cut.message.tool_calls) == ("length", text[:40], None)
+        result = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "2.4"}
+        again = client.chat.completions.create(**ask([*HELLO, whole.message, result])).choices[0]
+    assert call % "青岛" in tokenizer.decode(again.prompt_token_ids)

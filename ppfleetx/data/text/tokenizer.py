@@ -147,6 +147,18 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], special_tokens: bool = False) -> str:
         return self.backend.decode([int(token) for token in ids], skip_special_tokens=not special_tokens)
 
+    def partial_bytes(self, token: int) -> bytes | None:
+        """Those of a token that holds part of a character, as a byte fallback or a byte-level BPE spells it."""
+        spelling = self.backend.id_to_token(token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
+        # A byte stands for itself where that is a visible character, and the others follow in order from U+0100.
+        alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        others = [byte for byte in range(256) if chr(byte) not in alphabet]
+        if not alphabet >= set(spelling):
+            return None
+        return bytes(others[ord(one) - 256] if ord(one) > 255 else ord(one) for one in spelling)
+
     @functools.cached_property
     def opening_ids(self) -> list[int]:
         """What `encode` puts before every text, such as BOS."""
