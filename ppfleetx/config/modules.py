@@ -23,7 +23,7 @@ from ppfleetx.config.messages import as_mapping, check, inner_schema, schema_nam
 from ppfleetx.config.naming import OWN_CODE_HINT, is_users_own, load_named
 from ppfleetx.config.schema import Config
 from ppfleetx.config.schema.encoders import MaskedLMKeys, SequenceClassificationKeys
-from ppfleetx.config.schema.model import ClassifierKeys, LanguageKeys, ModelKeys, OwnModelKeys
+from ppfleetx.config.schema.model import ClassifierKeys, LanguageKeys, OwnModelKeys
 from ppfleetx.config.schema.posttrain import DistillKeys, DPOKeys, GRPOKeys, PPOKeys, RewardModelKeys
 from ppfleetx.errors import ConfigError, nearest, suggestion
 
@@ -177,7 +177,7 @@ def check_named_module(config: Config) -> set[str]:
     if _names_own_family(values):
         config["Model"] = check(_with_families(schema, values, "Model"), values, "Model").model_dump(exclude_unset=True)
         checked = {f"Model.{key}" for key in values}
-    _check_beside_others(schema, name, config, object)
+    _check_beside_others(name, config, object)
     return checked
 
 
@@ -194,7 +194,7 @@ def check_module_config(module: Any, config: Any) -> set[str]:
     except ConfigError as error:
         if name is None or schema is not MODULES[name].schema or not _is_left_to(module, error.__context__):
             raise
-        _check_beside_others(schema, name, config, module)
+        _check_beside_others(name, config, module)
         return set()
     inherited = MODULES[name].schema.model_fields if name else {}
     for key, value in keys.model_dump(exclude={"module"}).items():
@@ -203,7 +203,7 @@ def check_module_config(module: Any, config: Any) -> set[str]:
         if is_declared or (key in keys.model_fields_set and not isinstance(value, dict)):
             config["Model"][key] = value
     if name is not None:
-        _check_beside_others(schema, name, config, module)
+        _check_beside_others(name, config, module)
     return set(type(keys).model_fields)
 
 
@@ -238,10 +238,8 @@ def _is_in_running_script(name: Any) -> bool:
     return script is not None and os.path.realpath(file) == os.path.realpath(script)
 
 
-def _check_beside_others(schema: Schema, name: str, config: Any, module: type) -> None:
+def _check_beside_others(name: str, config: Any, module: type) -> None:
     """`name` is the built-in that the module is, or derives from."""
-    if issubclass(schema, ModelKeys):
-        schema.check_layout(name, config["Model"], config.get("Distributed") or {})
     if isinstance(config, Config):
         notice_idle_in_module(config, name, functools.partial(reads, module))
 

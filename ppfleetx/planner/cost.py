@@ -131,6 +131,7 @@ def _of_stage(workload: Workload, layout: Layout, stage: int, on_cpu: bool) -> M
     copied = workload.tied.size * workload.tied.trained if workload.tied and stage else 0
     updated = shard + total.trained_vectors - copied / layout.mp / layout.sharding
     optimizer = 0 if layout.offload and not on_cpu else _FLOAT * workload.optimizer_slots * max(updated, 0)
+    optimizer += _FLOAT * workload.averaged * max(updated, 0)
 
     sizes = [(count, *_block_bytes(workload, kind.block, layout, operand, on_cpu)) for count, kind in held.kinds]
     whole_block, kept_block = (sum(size[0] * size[at] for size in sizes) / held.layers for at in (1, 2))
@@ -167,7 +168,7 @@ def _loss_bytes(workload: Workload, layout: Layout, operand: int, on_cpu: bool) 
     states: float = tokens * width * (3 * _FLOAT + operand)
     states += 4 * _FLOAT * tokens * workload.masked_logits  # With their bias, their softmax and its gradient.
     if on_cpu:
-        return states + _FLOAT * (logits + gradient) + rows * width * operand * (operand < _stored_bytes(workload))
+        return states + _FLOAT * (logits + gradient)
     # First the logits and their softmax; then that, rounded, and this chunk's term of the gradient, in both types.
     moments = 2 * _FLOAT * logits, operand * logits + (_FLOAT + operand % _FLOAT) * gradient
     return states + max(moments) + _FLOAT * gradient * (chunks > 1)

@@ -51,8 +51,8 @@ class Workload:
     head_weights: tuple[Weight, ...]
     tied: Weight | None
     """One of the embeddings' weights, if the head uses it too."""
-    adapter_ranks: int
-    """The sum of the ranks of a block's LoRA adapters."""
+    adapter_ranks: float
+    """The sum of the ranks of a block's LoRA adapters, as a mean over the blocks."""
     divisible: tuple[int, ...]
     """What `mp_degree` must divide."""
     global_batch: int
@@ -60,6 +60,8 @@ class Workload:
     half_weights: bool
     """Whether matrices are stored in `dtype`, the trained ones beside float32 masters."""
     optimizer_slots: int
+    averaged: bool
+    """Whether `Engine.ema_decay` keeps another copy of the trained weights."""
     loss_chunk: int | None
     stores_attention_scores: bool
     offload: bool
@@ -108,7 +110,7 @@ def describe(config: Config, module: Any) -> Workload:
     first, last = weights(model.embeddings, *tower), weights(*find_layers(model, plan.head, "head").values())
     is_language = isinstance(model.spec, LanguageSpec)
     precision = config.Engine.mix_precision
-    adapters = [layer for layer in model.layers[0].sublayers() if isinstance(layer, LoraLinear)]
+    adapters = [layer for layer in model.layers.sublayers() if isinstance(layer, LoraLinear)]
     sampler = (config.Data.get("Train") or {}).get("sampler") or {}
     layers = [Layer(model.spec.block(at), tuple(weights(one).values())) for at, one in enumerate(model.layers)]
     kinds = tuple(dict.fromkeys(layers))
@@ -121,12 +123,13 @@ def describe(config: Config, module: Any) -> Workload:
         embedding_weights=tuple(first.values()),
         head_weights=tuple(weight for key, weight in last.items() if key not in first),
         tied=next((weight for key, weight in last.items() if key in first), None),
-        adapter_ranks=sum(one.rank * len(one.sections) for one in adapters),
+        adapter_ranks=sum(one.rank * len(one.sections) for one in adapters) / len(layers),
         divisible=tuple(plan.divisible.values()),
         global_batch=config.Global.global_batch_size,
         dtype=precision.dtype if precision.enable else "float32",
         half_weights=_has_half_weights(config, module),
         optimizer_slots=_OPTIMIZER_SLOTS.get(config.Optimizer.name if config.Optimizer else "", 2),
+        averaged=config.Engine.ema_decay is not None,
         loss_chunk=config.Model.get("loss_chunk_size"),
         stores_attention_scores=config.Model.get("attn_implementation") == "eager",
         offload=config.Distributed.sharding.sharding_offload,

@@ -85,17 +85,7 @@ def test_a_subclass_keeps_keys_and_sections_that_it_does_not_declare(notices):
     assert (policy.configs.Model.bonus, policy.settings.group_size) == (2, 8)
 
 
-def test_a_parents_refusals_and_warnings_hold(notices, monkeypatch):
-    def no_pipeline(module, model, distributed):
-        if distributed.get("pp_degree") == 2:
-            raise ConfigError(f"{module} cannot be combined with a pipeline.")
-
-    monkeypatch.setattr(GRPOModule.config_schema, "check_layout", no_pipeline)
-    layout, keys = {"Distributed": {"pp_degree": 2}}, {"reward": {"function": "a:b"}}
-    with pytest.raises(ConfigError, match="GRPOModule cannot be combined"):
-        resolve(named(Policy, **keys) | layout, world_size=2)
-    with pytest.raises(ConfigError, match="GRPOModule cannot be combined"):
-        Policy(resolve({"Model": keys} | layout, world_size=2))
+def test_a_parents_warnings_hold(notices):
     Plain(resolve({"Model": SIZES | {"fused_linear": True}, "Generation": {"top_k": 3}}))
     assert [notice.split()[0] for notice in notices] == ["Model.fused_linear", "Generation"]
 

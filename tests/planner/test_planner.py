@@ -69,6 +69,8 @@ def test_with_lora_only_the_factors_have_gradients_and_moments(tmp_path, capsys)
     config["Model"]["lora"] = {"rank": 4, "targets": ["attention.out"]}
     memory = plan(tmp_path, capsys, config, 2, "1GiB")["configured"]["memory"]
     assert (memory["gradients"], memory["optimizer"]) == (4 * 2 * 64 * 4, 8 * 2 * 64 * 4)
+    averaged = plan(tmp_path, capsys, config, 2, "1GiB", "-o", "Engine.ema_decay=0.9")["configured"]["memory"]
+    assert averaged["optimizer"] == 12 * 2 * 64 * 4
 
 
 def test_lora_on_llama_8b_fits_24_gib_with_its_frozen_weights_at_2_bytes(capsys):

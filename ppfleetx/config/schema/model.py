@@ -5,7 +5,6 @@ None means "not written": the value then comes from `pretrained`, or from the fa
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import (
@@ -55,10 +54,6 @@ class ModelKeys(Section):
     """The older place of `Distributed.sequence_parallel`."""
     virtual_pp_degree: PositiveInt | None = None
     """The older place of `Distributed.virtual_pp_degree`."""
-
-    @classmethod
-    def check_layout(cls, module: str, model: Mapping[str, Any], distributed: Mapping[str, Any]) -> None:
-        """Refuse a layout that the module cannot run in."""
 
 
 class RopeScalingKeys(Section):
