@@ -48,6 +48,28 @@ def test_values_and_gradients_with_busy_quiet_and_idle_experts(dtype, tolerance,
     assert not any(weight.grad.numpy()[[1, 4]].any() for weight in weights)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+def test_threads_that_take_whole_experts_repeat_bit_for_bit(dtype, tolerance):
+    paddle.seed(0)
+    layer, shares = Experts(24, 72, 40), np.append(np.arange(23.0), 150)
+    chosen = paddle.to_tensor(np.random.default_rng(0).choice(24, [900, 3], p=shares / shares.sum()))
+    x, gates, incoming = paddle.randn([900, 72]), paddle.rand([900, 3]), paddle.randn([900, 72])
+    inputs = [x, gates, layer.up.weight, layer.down.weight]
+    exact = [tensor.detach().astype("float64") for tensor in inputs]
+    for tensor in (x, gates, *exact):
+        tensor.stop_gradient = False
+
+    def results(output, inputs):
+        return [one.numpy() for one in (output, *paddle.grad(output, inputs, incoming.astype(output.dtype)))]
+
+    with ops.autocast(dtype):
+        outputs = [layer(x, chosen, gates) for _ in range(2)]
+    first, second = (results(output, inputs) for output in outputs)
+    for one, other, wanted in zip(first, second, results(formula(exact[0], chosen, *exact[1:]), exact), strict=True):
+        assert np.array_equal(one, other)
+        assert np.linalg.norm(one - wanted) < tolerance * np.linalg.norm(wanted)
+
+
 @pytest.mark.parametrize("wrong", [-1, 3])
 def test_a_choice_of_no_expert_is_an_error(wrong):
     with pytest.raises(ModuleError, match="outside 0 to 2"):

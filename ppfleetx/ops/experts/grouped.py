@@ -30,12 +30,12 @@ def grouped_linear(
     fits = x.shape == [sum(sizes), inputs] and len(sizes) == count and min(sizes) >= 0 and any(sizes)
     if not fits or (bias is not None and bias.shape != [count, outputs]):
         raise ValueError(f"groups of {list(sizes)} rows do not fit input {x.shape} and weight {weight.shape}")
-    groups = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
     policy = state.policy
     if takes(x, weight, bias) and policy.product != paddle.float16:
         weight = weight if weight.dtype == policy.product else widened(weight)
         form = Form(activation, False, policy.product, policy.activation)
-        return cpu_grouped.grouped_linear(x, weight, bias, groups, form)
+        return cpu_grouped.grouped_linear(x, weight, bias, sizes, form)
+    groups = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
     dtype = paddle_amp.matmul_dtype(x)
     with unrounded():
         y = _Grouped.apply(x, weight, bias, {"groups": groups, "dtype": dtype})

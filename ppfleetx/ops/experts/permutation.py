@@ -11,6 +11,8 @@ import paddle
 from paddle.autograd import PyLayer
 
 from ppfleetx.ops.cpu.autograd import save, saved
+from ppfleetx.ops.cpu.gather import dots, weighted_sums
+from ppfleetx.ops.cpu.memory import FLOAT32, takes
 from ppfleetx.ops.paddle_amp import unrounded
 from ppfleetx.ops.precision import cast, on_cpu, widened
 
@@ -41,6 +43,8 @@ class Permutation(NamedTuple):
 
 def take(x: paddle.Tensor, index: paddle.Tensor) -> paddle.Tensor:
     """Rows of `x`, outside autograd."""
+    if x.ndim == 2 and takes(x):
+        return weighted_sums(x, index.unsqueeze(1), None, x.dtype)
     if x.dtype == paddle.float16 and on_cpu(x):
         return paddle.gather(widened(x), index).cast(x.dtype)
     return paddle.gather(x, index)
@@ -66,6 +70,8 @@ class _Spread(PyLayer):
 
     @staticmethod
     def backward(ctx: Any, gradient: paddle.Tensor) -> paddle.Tensor:
+        if takes(gradient):
+            return weighted_sums(gradient, ctx.rows.transpose([1, 0]), None, gradient.dtype)
         return cast(paddle.add_n([widened(take(gradient, rows)) for rows in ctx.rows.unbind()]), gradient.dtype)
 
 
@@ -74,6 +80,8 @@ class _Combine(PyLayer):
     def forward(ctx: Any, rows: Any, gates: Any, aside: dict[str, Permutation]) -> paddle.Tensor:
         ctx.permutation, ctx.wanted = aside["permutation"], (not rows.stop_gradient, not gates.stop_gradient)
         save(ctx, rows, gates)
+        if takes(rows, gates):
+            return weighted_sums(rows, ctx.permutation.rows.transpose([1, 0]), gates, FLOAT32)
         pairs = zip(ctx.permutation.rows.unbind(), gates.transpose([1, 0]).contiguous().unbind(), strict=True)
         return paddle.add_n([widened(take(rows, mine)) * gate.unsqueeze(1) for mine, gate in pairs])
 
@@ -81,10 +89,15 @@ class _Combine(PyLayer):
     def backward(ctx: Any, gradient: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
         (rows, gates), permutation = saved(ctx), ctx.permutation
         of_rows = of_gates = None
-        spread = take(gradient, permutation.tokens)
+        tokens, native = permutation.tokens, takes(rows, gates, gradient)
+        spread = gradient if native else take(gradient, tokens)
         if ctx.wanted[0]:
-            of_rows = cast(spread * take(gates.flatten(), permutation.choices).unsqueeze(1), rows.dtype)
+            scales = take(gates.flatten(), permutation.choices).unsqueeze(1)
+            if native:
+                of_rows = weighted_sums(gradient, tokens.unsqueeze(1), scales, rows.dtype)
+            else:
+                of_rows = cast(spread * scales, rows.dtype)
         if ctx.wanted[1]:
-            products = paddle.dot(spread, widened(rows))
+            products = dots(rows, gradient, tokens) if native else paddle.dot(spread, widened(rows))
             of_gates = take(products, permutation.rows.transpose([1, 0]).flatten()).reshape(gates.shape)
         return of_rows, of_gates

@@ -57,6 +57,7 @@ constexpr int kIsaBfloat16 = 0xe7, kIsaAmx = 0xfef;
 
 Handle engine;
 Index thread_count = 1;
+thread_local bool alone;
 bool native_bfloat16, amx;
 
 void check(int status) {
@@ -193,7 +194,9 @@ Matrix widen(Matrix x, Index rows, Index width, float* to) {
 
 }  // namespace
 
-Index threads_for(Index work) { return std::clamp<Index>(work / 16384, 1, thread_count); }
+Index threads_for(Index work) { return alone ? 1 : std::clamp<Index>(work / 16384, 1, thread_count); }
+OneThread::OneThread() { alone = true; }
+OneThread::~OneThread() { alone = false; }
 
 bool has_bfloat16_products() { return native_bfloat16; }
 bool has_amx() { return amx; }

@@ -47,6 +47,11 @@ int guarded(Body body) {
 
 // How many threads are worth waking for about `work` simple operations.
 Index threads_for(Index work);
+// While one exists, the kernels that its thread calls wake no others.
+struct OneThread {
+  OneThread();
+  ~OneThread();
+};
 void run_on_threads(Index threads, int (*task)(void* context, Index part), void* context);
 
 // Calls body(part) for each part below `threads`, in parallel.
