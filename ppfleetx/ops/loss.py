@@ -208,6 +208,25 @@ class _TokenLosses(PyLayer):
         )
 
 
+class _FrozenTokenLosses(PyLayer):
+    """Without the weight's, a token's gradient needs only a factor later on, so no logits are computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Any, weight: Any, labels: Any, head: _Head) -> paddle.Tensor:
+        chunks, losses, parts = head.chunks(weight), [], []
+        for span in head.spans(hidden.shape[0]):
+            loss, log_sums = head.forward(chunks, hidden[span], labels[span])
+            losses.append(loss)
+            parts.append(chunks.backward(log_sums, paddle.ones_like(loss), False))
+        ctx.head, ctx.dtype = head, hidden.dtype
+        save(ctx, _joined(parts))
+        return paddle.concat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, weights: paddle.Tensor) -> tuple[paddle.Tensor | None, ...]:
+        return ctx.head.summed(saved(ctx)[0] * weights.unsqueeze(1), ctx.dtype), None, None
+
+
 class _SumGradient(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: paddle.Tensor, group: Any) -> paddle.Tensor:
@@ -300,7 +319,8 @@ def cross_entropy(
     with contextlib.nullcontext() if cpu else paddle.amp.auto_cast(enable=False):
         if token_weights is not None and needs_gradient(hidden, weight) and weights.stop_gradient:
             return _WeightedLoss.apply(hidden, weight, labels, weights, head)
-        losses = _TokenLosses.apply(hidden, weight, labels, head) * weights
+        kind = _FrozenTokenLosses if weight.stop_gradient and needs_gradient(hidden) else _TokenLosses
+        losses = kind.apply(hidden, weight, labels, head) * weights
         if token_weights is not None:
             return losses.sum()
         if live is not None:
