@@ -68,6 +68,7 @@ def _native(
     angles: tuple[paddle.Tensor, paddle.Tensor] | None,
     scale: float,
     dropout: float,
+    ends: paddle.Tensor | None,
 ) -> paddle.Tensor:
     operands, result = state.policy.attention, state.policy.activation
     if starts is not None:
@@ -75,6 +76,10 @@ def _native(
     if angles is not None:
         angles = dense(angles[0]), dense(angles[1])
     form = cpu_attention.Form(*sizes, causal, starts, angles, scale, dropout, operands, result)
+    if ends is not None:
+        if not causal or any(x.shape[:2] != ends.shape for x in inputs):
+            raise ValueError(f"ends of shape {ends.shape} need causal attention with as many queries and keys")
+        form.ends = dense(cast(ends, paddle.int64))
     if operands != paddle.float16:
         return cpu_attention.attention(inputs, form)
     inputs = tuple(rounded(x, operands) for x in inputs)
@@ -114,12 +119,14 @@ def attention(
     dropout: float = 0.0,
     scale: float | None = None,
     implementation: str = "auto",
+    ends: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     """Softmax attention. `k` and `v` may have fewer heads than `q`.
 
     With `causal`, the last query lines up with the last key. `starts`, [batch, queries], is the first key that each
     query may see, and never falls along a row. A query always sees its last key, so padding gives finite values.
-    With a `window` it sees at most that many keys, its own included.
+    With a `window` it sees at most that many keys, its own included. `ends`, [batch, keys], is the first query that no
+    longer sees each key, which lets a sequence branch like a tree. Only the tiled CPU kernel takes it.
     """
     shape, key_shape = q.shape, k.shape
     if paddle.in_dynamic_mode():
@@ -129,7 +136,9 @@ def attention(
     starts = starts if window is None else _windowed(starts, q, k, causal, window)
     scale = scale or shape[3] ** -0.5
     if implementation != "eager" and takes(q, k, v):
-        return _native((q, k, v), (shape[2], key_shape[2], shape[3]), causal, starts, None, scale, dropout)
+        return _native((q, k, v), (shape[2], key_shape[2], shape[3]), causal, starts, None, scale, dropout, ends)
+    if ends is not None:
+        raise ValueError("ends need the tiled CPU kernel, which takes float32 and bfloat16")
     if not paddle.in_dynamic_mode() or q.dtype == paddle.float64:
         return reference.attention(q, k, v, causal, starts, dropout, scale, paddle.float32)
     if not on_cpu(q):
@@ -154,6 +163,7 @@ def self_attention(
     dropout: float = 0.0,
     scale: float | None = None,
     implementation: str = "auto",
+    ends: paddle.Tensor | None = None,
 ) -> paddle.Tensor:
     """`attention` from [batch, length, q | k | v] to [batch, length, heads * dim], rotating q and k if asked."""
     if qkv.ndim != 3 or min(heads, kv_heads) < 1 or qkv.shape[2] % (heads + 2 * kv_heads):
@@ -166,12 +176,13 @@ def self_attention(
         _check(shape, [batch, length, kv_heads, dim], causal, starts, dropout, scale, implementation)
         if rotary is not None:
             _check_angles(shape, *rotary)
-        return _native((qkv,), (heads, kv_heads, dim), causal, starts, rotary, scale or dim**-0.5, dropout)
+        return _native((qkv,), (heads, kv_heads, dim), causal, starts, rotary, scale or dim**-0.5, dropout, ends)
     whole = widened(qkv) if on_cpu(qkv) else qkv
     q, k, v = paddle.split(whole.reshape([0, 0, heads + 2 * kv_heads, dim]), [heads, kv_heads, kv_heads], axis=2)
     if rotary is not None:
         q, k = _rotated(q, *rotary), _rotated(k, *rotary)
-    out = attention(q, k, v, causal=causal, starts=starts, dropout=dropout, scale=scale, implementation=implementation)
+    options: dict[str, Any] = {"dropout": dropout, "scale": scale, "implementation": implementation, "ends": ends}
+    out = attention(q, k, v, causal=causal, starts=starts, **options)
     return out.reshape([0, 0, heads * dim])
 
 

@@ -42,6 +42,18 @@ def test_loss_matches_formula(backend, length, vocab, width, chunk, summed, igno
     check(operation, formula, arrays, precision, gaps)
 
 
+@pytest.mark.parametrize("precision", [("float32", "O2"), ("bfloat16", "O2")])
+def test_per_token_losses_under_a_frozen_weight(backend, precision):
+    random = np.random.default_rng(0)
+    labels, weight = np.array([1, -100, 4, 0, 2]), normal(random, 5, 6, scale=1 / 4)
+    check(
+        lambda x: loss.cross_entropy(x, paddle.to_tensor(weight, "float32"), paddle.to_tensor(labels), None, None, 2),
+        lambda x: formulas.token_losses(x, paddle.to_tensor(weight, "float64"), labels),
+        [normal(random, 5, 6)],
+        precision,
+    )
+
+
 def test_token_weights_may_need_a_gradient(backend):
     random = np.random.default_rng(0)
     labels, arrays = np.array([1, 0, 4]), [normal(random, 3, 6), normal(random, 5, 6), np.array([0.0, 1, 2])]

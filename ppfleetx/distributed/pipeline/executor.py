@@ -53,14 +53,15 @@ class PipelineExecutor(Executor):
         super().__init__(module, state, make_optimizer, config)
         self._schedule = Schedule(chunks_per_stage)
         self._shapes_follow_batch = getattr(module, "static_graph", False)
+        self._computed_tokens = getattr(module, "_computed_tokens", lambda batch: None)
         precision = config.Engine.mix_precision
         narrows = precision.enable and getattr(module, "half_weights", False)
         self._message_dtype = HALF_TYPES.get(precision.dtype) if narrows else None
 
     def _run_passes(self, runner: MicroBatchRunner) -> None:
         shapes = [
-            (runner.training, _shapes(runner.as_loaded(index))) if self._shapes_follow_batch else None
-            for index in range(runner.count)
+            (runner.training, _shapes(batch), self._computed_tokens(batch)) if self._shapes_follow_batch else None
+            for batch in map(runner.as_loaded, range(runner.count))
         ]
         self._schedule.run(partial(self._run_chunk, runner), shapes, runner.training)
 

@@ -125,6 +125,8 @@ class Context:
         """For balancing experts in training."""
         self.images: Any = None
         """A `BatchImages`, for a model with a vision tower."""
+        self.compaction: Any = None
+        """A `Compaction`, if the blocks take the batch as one sequence."""
 
 
 class Dropout(nn.Dropout):
@@ -211,6 +213,8 @@ class Attention(nn.Layer):
             "scale": spec.attention_scale,
             "implementation": self._implementation,
         }
+        if context.compaction is not None:
+            options |= context.compaction.mask(spec.window)
         stream = split_stream() if self.dropout.rate else contextlib.nullcontext()
         if context.cache is None and is_plain:
             with stream:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -19,6 +20,7 @@ from ppfleetx.checkpoint import Checkpoint
 from ppfleetx.config import AttrDict, Config, axes
 from ppfleetx.config.fleetx import GPT2, is_weights_file
 from ppfleetx.config.schema.model import LanguageKeys, LoraKeys
+from ppfleetx.core.hooks import is_built_in
 from ppfleetx.core.module.basic_module import BasicModule
 from ppfleetx.core.pretrained import weights_by_name
 from ppfleetx.core.types import Loss
@@ -38,6 +40,7 @@ from ppfleetx.log import notice
 from ppfleetx.models.common import lora
 from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, Context, Execution, block_products, written
 from ppfleetx.models.common.causal_lm import CausalLM
+from ppfleetx.models.common.compaction import Compaction
 from ppfleetx.models.common.images import BatchImages
 from ppfleetx.models.common.spec import SIZE_KEYS, LanguageSpec, language_spec
 from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
@@ -53,6 +56,7 @@ from ppfleetx.models.hf.pretrained import (
 )
 from ppfleetx.models.hf.resizing import fit_language_weights
 from ppfleetx.ops import bounds
+from ppfleetx.ops.native.library import kernels
 
 _LOSS_HOOKS = ("loss_from_output", "get_loss_fn")
 _SAMPLING = Sampling(max_new_tokens=48, temperature=0.8, top_k=40, seed=0)
@@ -76,7 +80,7 @@ class CausalLMModule(BasicModule):
     _inherits_dropout: ClassVar[bool] = True
     _takes_pairs: ClassVar[bool] = False
     _learns_added_tokens: ClassVar[bool] = True
-    _last: tuple[Any, CheckedBatch, Context] | None = None
+    _last: tuple[Any, CheckedBatch, tuple[paddle.Tensor, paddle.Tensor, Context]] | None = None
 
     def get_model(self) -> CausalLM:
         self._keys = keys = written((self.configs or {}).get("Model"))
@@ -142,13 +146,44 @@ class CausalLMModule(BasicModule):
         # A pipeline asks once for each unit.
         if self._last is None or self._last[0] is not batch:
             rows = self._read(batch)
-            starts = None if rows.starts is None else device.to_tensor(rows.starts)
-            self._last = batch, rows, self.model.context(rows.tensors[1], starts)
-            self._last[2].images = BatchImages.of(batch, rows, self.model.spec)
-            if self.training and any(block.experts for block in self.model.spec.block_counts):
-                self._last[2].rows = Rows.of(rows.starts, rows.loss_mask, self._has_balance_loss())
-        _, rows, context = self._last
-        return rows.tensors[0], rows.tensors[1], context
+            (tokens, positions), starts, mask = rows.tensors[:2], rows.starts, rows.loss_mask
+            if (compaction := self._compaction(rows)) is not None:
+                tokens, positions = (device.to_tensor(compaction.computed(a)) for a in (rows.tokens, rows.position_ids))
+                starts, mask = compaction.starts(), compaction.computed(mask)
+            context = self.model.context(positions, None if starts is None else device.to_tensor(starts))
+            context.compaction = compaction
+            context.images = BatchImages.of(batch, rows, self.model.spec)
+            if self.training and self._has_experts():
+                context.rows = Rows.of(starts, mask, self._has_balance_loss())
+            self._last = batch, rows, (tokens, positions, context)
+        return self._last[2]
+
+    def _has_experts(self) -> bool:
+        return any(block.experts for block in self.model.spec.block_counts)
+
+    @functools.cached_property
+    def _compacts(self) -> bool:
+        """A user's code may read any position. Only the tiled attention takes a long sequence at its rows' cost."""
+        kinds = {type(self.model.spec), *map(type, self.sublayers(include_self=True))}
+        is_ours = all(is_built_in(kind) or kind.__module__.startswith("paddle.") for kind in kinds)
+        is_tiled = device.is_cpu() and kernels() is not None and self._keys.get("attn_implementation") != "eager"
+        return is_ours and is_tiled and not self.model.spec.reads_images
+
+    @functools.cached_property
+    def _shares_prefixes(self) -> bool:
+        """Each row has its own dropout, and counts in the experts' balance."""
+        drops = any(isinstance(layer, nn.Dropout) and layer.p for layer in self.sublayers())
+        return not drops and not self._has_experts()
+
+    def _compaction(self, rows: CheckedBatch) -> Compaction | None:
+        if not self._compacts or getattr(self, "loss_fn", None) is not None:
+            return None
+        return Compaction.of(rows, self._shares_prefixes)
+
+    def _computed_tokens(self, batch: Any) -> int | None:
+        """For a pipeline, whose messages then have this length."""
+        compaction = self._compaction(self._read(batch)) if self._compacts else None
+        return compaction and len(compaction.originals)
 
     def _has_balance_loss(self) -> bool:
         """Rows weigh in it by their labels, so it would be out of scale beside a loss that counts anything else."""
@@ -160,7 +195,8 @@ class CausalLMModule(BasicModule):
     def _run_layers(self, batch: Any) -> paddle.Tensor:
         self._last = None  # The caller may have changed the batch in place.
         with bounds.deferred(None):
-            return self.model.run_layers(*self._inputs(batch))
+            inputs = self._inputs(batch)
+            return _restored(self.model.run_layers(*inputs), inputs[2])
 
     def _token_losses(self, hidden: paddle.Tensor, batch: Any) -> paddle.Tensor:
         """Of shape [batch, length], and 0 where the mask is."""
@@ -177,7 +213,8 @@ class CausalLMModule(BasicModule):
     def run_unit(self, unit: nn.Layer, hidden: Any, batch: Any) -> Any:
         inputs = self._inputs(batch)
         with bounds.deferred(None):
-            return self.model.run_unit(unit, hidden, *inputs)
+            hidden = self.model.run_unit(unit, hidden, *inputs)
+        return _restored(hidden, inputs[2]) if unit is self.model.layers[-1] else hidden
 
     def loss_from_output(self, output: Any, batch: Any) -> Any:
         """`output` is that of the last block."""
@@ -322,6 +359,10 @@ class CausalLMModule(BasicModule):
 
 class GPTModule(CausalLMModule):
     """PaddleFleetX's name for `CausalLMModule`."""
+
+
+def _restored(hidden: paddle.Tensor, context: Context) -> paddle.Tensor:
+    return hidden if context.compaction is None else context.compaction.restored(hidden)
 
 
 def find_tokenizer(

@@ -30,6 +30,7 @@ class Form:
     operands: paddle.dtype
     result: paddle.dtype
     seed: int = 0
+    ends: paddle.Tensor | None = None
 
 
 def _readable(x: paddle.Tensor) -> paddle.Tensor:
@@ -75,6 +76,7 @@ def _problem(inputs: Any, out: paddle.Tensor, log_sums: paddle.Tensor | None, fo
         form.dropout,
         form.seed,
         form.operands == BFLOAT16,
+        indices(form.ends),
     )
 
 
@@ -83,7 +85,7 @@ def _forward(inputs: Any, form: Form, log_sums: paddle.Tensor | None = None) -> 
     out = empty(shape if len(inputs) == 3 else [*shape[:2], form.heads * form.dim], form.result)
     # The thin kernel does not round its inputs, so it is kept from those that a backward pass would round.
     exact = form.operands != BFLOAT16 or inputs[0].dtype == BFLOAT16
-    thin = shape[1] <= _MOST_THIN_QUERIES and exact and not form.dropout and not form.angles
+    thin = shape[1] <= _MOST_THIN_QUERIES and exact and not form.dropout and not form.angles and form.ends is None
     (kernels().thin_attention if thin else kernels().attention)(_problem(inputs, out, log_sums, form))
     return out
 

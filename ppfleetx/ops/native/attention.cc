@@ -39,7 +39,8 @@ class Tiles {
   explicit Tiles(const Attention& a)
       : a(a), dim(a.dim), padded(round_up(a.keys, kBlock)), keys(padded * dim), values(padded * dim),
         keys_across(divide_up(padded, kSpan) * dim * kStride), q(kBlock * dim), scores(kBlock * kStride),
-        weights(kBlock * kStride), sums(kBlock * dim) {}
+        weights(kBlock * kStride), sums(kBlock * dim), key_ends(a.ends ? padded : 0),
+        block_ends(a.ends ? padded / kBlock : 0) {}
 
  protected:
   static Array array(T* data) { return {data, std::is_same_v<T, float> ? Array::kFloat32 : Array::kBfloat16}; }
@@ -71,6 +72,11 @@ class Tiles {
     pack(a.k, true, head / a.group(), 0, a.keys, padded, keys);
     pack(a.v, false, head / a.group(), 0, a.keys, padded, values);
     transpose(keys, keys_across);
+    for (Index key = 0; a.ends && key < padded; key++) {
+      // A query always sees its own key.
+      key_ends[key] = key < a.keys ? std::clamp(a.ends[b * a.keys + key], key + 1, a.keys) : 0;
+      block_ends[key / kBlock] = std::max(key % kBlock ? block_ends[key / kBlock] : 0, key_ends[key]);
+    }
     return true;
   }
 
@@ -88,6 +94,11 @@ class Tiles {
     const Index end = round_up(ends[count - 1], kBlock);
     for (Index key = lowest / kBlock * kBlock, width; key < end; key += width) {
       width = std::min(kSpan - key % kSpan, end - key);
+      if (a.ends) {
+        while (block_ends[key / kBlock] <= start) key += kBlock;
+        width = kBlock;
+        while ((key + width) % kSpan && key + width < end && block_ends[(key + width) / kBlock] > start) width += kBlock;
+      }
       multiply_tile(kBlock, width, dim, {array(q), dim}, {array(across(keys_across, key)), kStride}, scores, kStride,
                     false);
       body(key, width);
@@ -104,6 +115,8 @@ class Tiles {
     };
     for (int32_t j = 0; j < first; j += kLanes) hide(j);
     for (int32_t j = end / kLanes * kLanes; j < width; j += kLanes) hide(j);
+    for (int32_t j = 0, query = ends[i] - 1; a.ends && j < width; j += kLanes)
+      store(row + j, (Ints)load((float*)(key_ends + key + j)) > query ? load(row + j) : splat(-INFINITY));
     return row;
   }
 
@@ -113,6 +126,7 @@ class Tiles {
   Buffer<float> scores;
   Buffer<T> weights;
   Buffer<float> sums;
+  Buffer<int32_t> key_ends, block_ends;  // `a.ends`, and the largest of each block of keys
   Index b = -1, head = 0, firsts[kBlock], ends[kBlock];
 
  private:

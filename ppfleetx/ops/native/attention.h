@@ -25,6 +25,7 @@ struct Attention {
   double scale, dropout;
   Index seed;
   Index bfloat16;  // whether the products' operands are rounded
+  const Index* ends;  // [batch, keys], or null: the first query that no longer sees each key. Only the tiles take it
 
   Index group() const { return heads / kv_heads; }
   Index row(Index b, Index head, Index query) const { return (b * heads + head) * queries + query; }

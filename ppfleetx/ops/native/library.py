@@ -38,6 +38,7 @@ class Attention(Structure):
         ("dropout", c_double),
         ("seed", c_int64),
         ("bfloat16", c_int64),
+        ("ends", c_void_p),
     )
 
 
