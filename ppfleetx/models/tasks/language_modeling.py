@@ -175,6 +175,11 @@ class CausalLMModule(BasicModule):
         drops = any(isinstance(layer, nn.Dropout) and layer.p for layer in self.sublayers())
         return not drops and not self._has_experts()
 
+    def _compact_like(self, trained: CausalLMModule) -> None:
+        """For a frozen model, so that the same weights give the same bits."""
+        self._compacts &= trained._compacts
+        self._shares_prefixes = trained._shares_prefixes
+
     def _compaction(self, rows: CheckedBatch) -> Compaction | None:
         if not self._compacts or getattr(self, "loss_fn", None) is not None:
             return None

@@ -48,7 +48,7 @@ class DPOModule(PairModule):
             self._reference = engine.learner
             return
         self._reference = role.build(_ReferenceModule)
-        self._reference.module._compacts &= self._compacts  # So that both round alike.
+        self._reference.module._compact_like(self)
         self._frozen_record = role.record
         check_reads_same_tokens(self._reference.module, self, "reference")
 

@@ -82,6 +82,7 @@ class PolicyModule(PostTrainingModule):
             if self.settings.kl_coef:
                 role = FrozenRole(engine.configs, "reference", continued)
                 self._reference = role.build(CausalLMModule)
+                self._reference.module._compact_like(self)
                 self._frozen_record = role.record
                 check_reads_same_tokens(self._reference.module, self, "reference")
             elif self.settings.reference is not None:
