@@ -9,6 +9,7 @@ import gzip
 import io
 import json
 import os
+import re
 import tarfile
 import tempfile
 import zipfile
@@ -17,16 +18,43 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ppfleetx.errors import DataError
+from ppfleetx.errors import ConfigError, DataError
+from ppfleetx.log import without_credentials
 
 MAX_LINE_CHARACTERS = 16 * 2**20
 _BLOCK_CHARACTERS = 2**18
+_URL = re.compile(r"(\w+::)*[a-zA-Z][a-zA-Z0-9+.-]+:/")
 _SAVE_AS_TEXT = "Save the file as UTF-8 text, or unpack it if it is compressed with xz, zstd or bzip2."
 # An undecodable byte becomes a lone surrogate, so that its line is known. `surrogateescape` does so only in UTF-8.
 codecs.register_error("ppfleetx.mark", lambda error: (chr(0xDC00 + error.object[error.start]), error.end))  # type: ignore
 
 Advance = Callable[[int], None]
 """Called with the number of further bytes read from the disk."""
+
+
+def is_url(value: object) -> bool:
+    """Also with one slash, as `Path` leaves it. `./s3:/bucket` is a path."""
+    return isinstance(value, str | os.PathLike) and bool(_URL.match(str(value)))
+
+
+def require_path(value: object, name: str, writing: bool = False) -> None:
+    """Refuse a URL, which would be read or written as a local folder named `s3:`."""
+    for one in value if isinstance(value, list | tuple) else [value]:
+        if not is_url(one):
+            continue
+        fix = "Download it first, as with `aws s3 sync`, `gcloud storage cp` or `curl`, and name the local copy."
+        if name.endswith("save_load.output_dir"):
+            fix = "Name a local folder, and set Engine.save_load.mirror to the URL to keep the checkpoints there."
+        elif str(one).startswith("file:"):
+            fix = "Leave out file://."
+        elif writing:
+            fix = "Name a local path, and upload the result."
+        elif re.match(r"hf:|https?://(www\.)?(huggingface\.co|hf\.co)/", str(one)):
+            fix = "For a model or dataset on the hub, give its name, such as OWNER/NAME."
+        elif name.endswith("save_load.ckpt_dir"):
+            fix += " To continue or evaluate a mirrored run, set Engine.save_load.mirror to its URL instead."
+        shown = without_credentials(re.sub(":/+", "://", str(one), count=1) if isinstance(one, Path) else str(one))
+        raise ConfigError(f"{name} takes a local path, and {shown} is a URL. {fix}")
 
 
 def read_text(path: str | os.PathLike[str], limit: int | None = None) -> str:

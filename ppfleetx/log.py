@@ -9,6 +9,7 @@ import contextlib
 import errno
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,6 +29,12 @@ def notice(message: str) -> None:
     if message not in _noticed:
         _noticed.add(message)
         logger.warning("%s", message)
+
+
+def without_credentials(text: str) -> str:
+    """Hide the password and the query of each URL, and a user name that stands alone, as it may be a token."""
+    text = re.sub(r"(://?)(?:[^\s/@:\[]*:(?![0-9]+/)\S*|[^\s/]*)@", r"\1***@", text)
+    return re.sub(r"(://?[^\s?]{0,2000}\?)[^\s'\"]+", r"\1***", text)
 
 
 def report(line: str) -> None:
@@ -80,7 +87,7 @@ class _StandardErrorHandler(logging.Handler):
         if record.levelno < logging.ERROR and not is_first_rank():
             return
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        print(prefix + self.format(record), file=sys.stderr, flush=True)
+        print(prefix + without_credentials(self.format(record)), file=sys.stderr, flush=True)
 
 
 logger.addHandler(_StandardErrorHandler())

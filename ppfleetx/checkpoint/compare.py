@@ -71,12 +71,18 @@ def check_resume(checkpoint: Checkpoint, config: Mapping[str, Any], architecture
             f"{checkpoint.path} holds another architecture: {'; '.join(changes)}. "
             "Restore those settings, or start a new run in another Engine.save_load.output_dir."
         )
-    differences = {change.key: change for change in _differences(checkpoint.config, plain(config))}
+    for change in changes_to_results(checkpoint.config, config):
+        logger.warning("%s. The run continues with the new value.", change)
+
+
+def changes_to_results(saved: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
+    differences, changes = {change.key: change for change in _differences(saved, plain(config))}, []
     seeds = differences["Global.seed"].values if "Global.seed" in differences else None
     for key, change in differences.items():
         follows_seed = fnmatchcase(key, "Data.Train.*.seed") and change.values == seeds
         if _matches(key, _REPORTED) and not _matches(key, _HARMLESS) and not follows_seed:
-            logger.warning("%s. The run continues with the new value.", str(change))
+            changes.append(str(change))
+    return changes
 
 
 def architecture_changes(checkpoint: Checkpoint, architecture: Mapping[str, Any] | None) -> list[str]:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from ppfleetx.checkpoint.files import Damaged
 from ppfleetx.checkpoint.lock import excluding_readers
-from ppfleetx.checkpoint.manifest import MANIFEST, read_manifest
+from ppfleetx.checkpoint.manifest import MANIFEST, Manifest, read_manifest
 from ppfleetx.checkpoint.state import STATE_ARRAYS, STATE_JSON
 from ppfleetx.errors import CheckpointError
 from ppfleetx.fileio import sync
@@ -33,7 +33,7 @@ _TENSOR_FILE = re.compile(r"[\w-]+\.(weights|optimizer)\.[0-9]{5,}\.safetensors"
 _SET_ASIDE = re.compile(r".+\.damaged(-[0-9]+)?")
 _IN_PROGRESS = re.compile(r"\.(.+)\.(partial-[0-9a-f]{16}|replaced|removed)")
 _TAG = re.compile(r"\w[\w.+=-]{0,59}")
-_RUN_FILES = ("config.yaml", "metrics.jsonl", "predictions.jsonl", "vdl", "export", "log")
+_RUN_FILES = ("config.yaml", "metrics.jsonl", "mirror.json", "predictions.jsonl", "vdl", "export", "log")
 
 
 class Found(NamedTuple):
@@ -47,6 +47,11 @@ class Found(NamedTuple):
 
 def is_reserved_file(name: str) -> bool:
     return name in (MANIFEST, STATE_JSON, STATE_ARRAYS, RECEIPTS, LABEL) or bool(_TENSOR_FILE.fullmatch(name))
+
+
+def is_tag(name: str) -> bool:
+    """Whether a checkpoint may have this name."""
+    return bool(_TAG.fullmatch(name)) and not _SET_ASIDE.fullmatch(name)
 
 
 def names_in(path: Path) -> list[str]:
@@ -238,6 +243,12 @@ class Saved(NamedTuple):
     monitor: tuple[str, str] = ("loss", "min")
     """The metric's name, and which values are better."""
 
+    @staticmethod
+    def of(path: Path, manifest: Manifest, manifest_size: int) -> Saved:
+        size = manifest_size + sum(file.size for file in manifest.files.values())
+        keys = manifest.config.get("Engine", {}).get("monitor") or {}
+        return Saved(path, size, manifest.metric, False, (keys.get("metric", "loss"), keys.get("mode", "min")))
+
 
 @dataclass
 class Retention:
@@ -290,11 +301,7 @@ class Retention:
         try:
             key = (path, (path / MANIFEST).stat().st_mtime_ns)
             if pinned or key not in self._known:
-                manifest = read_manifest(path)
-                size = (path / MANIFEST).stat().st_size + sum(file.size for file in manifest.files.values())
-                keys = manifest.config.get("Engine", {}).get("monitor") or {}
-                monitor = keys.get("metric", "loss"), keys.get("mode", "min")
-                self._known[key] = Saved(path, size, manifest.metric, False, monitor)
+                self._known[key] = Saved.of(path, read_manifest(path), (path / MANIFEST).stat().st_size)
         except (OSError, CheckpointError) as error:
             notice(f"{path} is left alone, as it cannot be read: {error}")
             return None

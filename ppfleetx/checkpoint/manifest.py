@@ -174,10 +174,14 @@ def read_manifest(folder: Path) -> Manifest:
     with reading(path) as file:
         if os.fstat(file.fileno()).st_size > MAX_MANIFEST_BYTES:
             raise Damaged(f"{path} is larger than any manifest ({MAX_MANIFEST_BYTES} bytes).")
-        text = file.read()
+        return parse_manifest(file.read(), folder)
+
+
+def parse_manifest(text: bytes, folder: Path | str) -> Manifest:
+    path = f"{folder}/{MANIFEST}"
     try:
         fields = json.loads(text)
-        _check_format(path, fields)
+        _check_format(folder, fields)
         if fields.get("checksum") != checksum(fields):
             raise ValueError("it fails its checksum")
         manifest = Manifest.model_validate(fields)
@@ -190,7 +194,7 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def _check_format(path: Path, fields: Any) -> None:
+def _check_format(folder: Path | str, fields: Any) -> None:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise ValueError("it is not the manifest of a ppfleetx checkpoint")
     version = fields.get("format_version")
@@ -198,6 +202,6 @@ def _check_format(path: Path, fields: Any) -> None:
         raise ValueError("it has no format version")
     if version > FORMAT_VERSION:
         raise CheckpointError(
-            f"{path.parent} has checkpoint format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            f"{folder} has checkpoint format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade ppfleetx."
         )

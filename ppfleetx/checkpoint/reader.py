@@ -18,6 +18,7 @@ from ppfleetx.checkpoint.manifest import PARTS, LearnerRecord, Part, TensorRecor
 from ppfleetx.checkpoint.tensorfile import STORED_TYPES, TensorFile, all_finite, check_region, read_type
 from ppfleetx.distributed.slices import Box, Shape, TensorSource
 from ppfleetx.errors import CheckpointError
+from ppfleetx.fileio import require_path
 from ppfleetx.log import logger
 
 Trained = Mapping[str, Collection[str]]
@@ -194,6 +195,7 @@ def is_checkpoint(path: str | os.PathLike[str]) -> bool:
 
 def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """A checkpoint, or the newest in a run's folder whose weights are whole. Changes nothing on disk."""
+    require_path(path, "The checkpoint")
     path = Path(os.path.expanduser(path))
     if folder.looks_like_checkpoint(path):
         try:

@@ -6,7 +6,10 @@ import functools
 import hashlib
 import os
 import socket
+import threading
+import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,14 +17,18 @@ from ppfleetx.checkpoint import folder, writer
 from ppfleetx.checkpoint.files import Damaged
 from ppfleetx.checkpoint.folder import Retention
 from ppfleetx.checkpoint.lock import FolderLock, ReadLock, require_lock, sees_lock
+from ppfleetx.checkpoint.mirror import Download, Mirror, Uploader
 from ppfleetx.checkpoint.reader import Checkpoint, Trained, nothing_whole, open_checkpoint, open_found
 from ppfleetx.checkpoint.snapshot import LearnerState, Share, Snapshot
 from ppfleetx.config.schema.engine import SaveLoadKeys
 from ppfleetx.distributed import topology
 from ppfleetx.errors import CheckpointError, ConfigError, FleetXError
+from ppfleetx.fileio import require_path
 from ppfleetx.log import logger, notice
 
 T = TypeVar("T")
+# Ranks that wait for the mirror meet this often, so that a long transfer does not count against Distributed.timeout.
+_MEETING_SECONDS = 0.5
 
 
 class Store:
@@ -29,6 +36,7 @@ class Store:
 
     def __init__(self, settings: SaveLoadKeys | Mapping[str, Any]) -> None:
         settings = dict(settings)
+        require_path(settings["output_dir"], "Engine.save_load.output_dir")
         # Absolute, as a write may still be under way when a script changes its directory.
         self.path = Path(os.path.abspath(os.path.expanduser(settings["output_dir"])))
         self._asynchronous = settings.get("async_save", True)
@@ -39,6 +47,10 @@ class Store:
         self._writer: writer.Writer | None = None
         self._error_raised = False
         self._buffer = writer.Buffer()
+        self._mirror_url: str | None = settings.get("mirror")
+        self._mirror_timeout: float = settings.get("mirror_timeout", SaveLoadKeys().mirror_timeout)
+        self._uploader: Uploader | None = None
+        self._config_to_repair: Mapping[str, Any] | None = None
 
     def lock(self, *, continuing: bool = False) -> None:
         """Claim the folder, check that every rank sees it, and clear up after a killed job.
@@ -65,6 +77,37 @@ class Store:
         self.wait()
         return _on_first_rank(lambda: bool(folder.find_checkpoints(self.path) or folder.find_unusable(self.path)))
 
+    def download(self, config: Mapping[str, Any], training: bool) -> None:
+        """Fetch the mirror's newest whole checkpoint: for training if it is newer, else only if there is none here."""
+        if self._mirror_url is None or (not training and self.has_checkpoints()):
+            return
+        if not training and not _patiently(lambda: Download(self._mirror, config, training).is_possible()):
+            return
+        was_locked = self._token is not None
+        self.lock()
+        try:
+            _patiently(lambda: Download(self._mirror, config, training).run({}))
+        finally:
+            if not was_locked:
+                self._unlock()
+        self._config_to_repair = config if training else None
+
+    def start_uploads(self) -> None:
+        """From now on, keep the mirror up to date with this folder, whose lock is held."""
+
+        def start() -> None:
+            if self._uploader is None:
+                self._uploader = Uploader(self._mirror, self._retention)
+
+        if self._mirror_url is not None:
+            _on_first_rank(start)
+
+    def finish_uploads(self) -> None:
+        """Wait for the mirror, through failures, for at most `mirror_timeout`."""
+        self.wait()
+        if self._mirror_url is not None:
+            self._end_uploads(lambda done: topology.current().world.gather(done)[0], through_failures=True)
+
     def latest(self, trained: Trained | None = None) -> Checkpoint | None:
         """The newest whole checkpoint. The ranks share the work of checking it.
 
@@ -84,8 +127,12 @@ class Store:
                     return self.latest(trained)  # A live run has removed it, and so has a newer one.
                 damaged[found.path] = str(error)
             else:
+                if self._repair(damaged):
+                    return self.latest(trained)
                 _on_first_rank(lambda: self._report_damage(damaged, checkpoint))  # noqa: B023
                 return checkpoint
+        if self._repair(damaged):
+            return self.latest(trained)
         _on_first_rank(lambda: self._require_new_run(list(damaged.values())))
         return None
 
@@ -113,7 +160,9 @@ class Store:
             raise CheckpointError(f"The ranks are saving {' and '.join(sorted(set(names)))}. All must save the same.")
         self._saves += 1
         token = hashlib.blake2b(f"{self._token} {self._saves}".encode(), digest_size=8).hexdigest()
-        self._writer = writer.Writer(share, self.path / name, token, world, self._retention, self.check_lock)
+        self.start_uploads()
+        upload = self._uploader.committed if self._uploader else None
+        self._writer = writer.Writer(share, self.path / name, token, world, self._retention, self.check_lock, upload)
         self._error_raised = False
         if not all(detached):
             self.wait()
@@ -155,7 +204,42 @@ class Store:
         finally:
             self._writer = None
             self._buffer = writer.Buffer()
-            self._unlock()
+            try:
+                self._end_uploads(bool, through_failures=False)
+            finally:
+                self._unlock()
+
+    @functools.cached_property
+    def _mirror(self) -> Mirror:
+        return Mirror(str(self._mirror_url), self.path, self.check_lock)
+
+    def _repair(self, damaged: dict[Path, str]) -> bool:
+        """Whether the mirror had a checkpoint that is newer than every whole one here."""
+        config = self._config_to_repair
+        if not damaged or config is None or self._token is None:
+            return False
+        self._config_to_repair = None  # Once: its copy may turn out to be no better.
+        return _patiently(lambda: Download(self._mirror, config, training=True).run(damaged))
+
+    def _end_uploads(self, agree: Callable[[bool], bool], through_failures: bool) -> None:
+        uploader, self._uploader = self._uploader, None
+        if uploader is None:
+            while not agree(True):
+                pass
+            return
+        deadline, failures, told = time.monotonic() + self._mirror_timeout, uploader.failures, False
+        uploader.hurry()
+        try:
+            while not agree(
+                uploader.wait(_MEETING_SECONDS)
+                or time.monotonic() > deadline
+                or (uploader.failures > failures and not through_failures)
+            ):
+                if not told:
+                    logger.info("Waiting up to %g s for the upload to %s.", self._mirror_timeout, self._mirror.url)
+                told = True
+        finally:
+            uploader.stop()
 
     def _claim(self, continuing: bool) -> str:
         self._lock = FolderLock(self.path, continuing)
@@ -239,6 +323,26 @@ def _on_each_rank(action: Callable[[], T]) -> T:
         _, rank, (kind, message) = failed[0]
         raise failure if failure is not None and rank == world.rank else kind(message)
     return result
+
+
+def _patiently(action: Callable[[], T]) -> T:
+    """`_on_first_rank` for what may take longer than ranks wait for each other."""
+    world = topology.current().world
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(action())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="ppfleetx-mirror", daemon=True)  # A signal need not wait for it.
+    if world.rank == 0:
+        thread.start()
+    while world.gather(thread.is_alive())[0]:
+        if world.rank == 0:
+            thread.join(_MEETING_SECONDS)
+    return _on_first_rank(outcome.result)
 
 
 def _on_first_rank(action: Callable[[], T]) -> T:

@@ -98,9 +98,10 @@ class Writer:
         world: Axis,
         retention: folder.Retention,
         check_lock: Callable[[], None],
+        on_commit: Callable[[Path], None] | None,
     ) -> None:
         self.error: FleetXError | None = None
-        self._check_lock = check_lock
+        self._check_lock, self._on_commit = check_lock, on_commit
         self._share = share
         self._target = target
         self._staging = folder.staging_path(target, token)
@@ -181,6 +182,8 @@ class Writer:
             raise
         except CheckpointError as error:
             notice(f"Old checkpoints were not removed. {error}")
+        if self._on_commit is not None:
+            self._on_commit(self._target)
 
     def _await_receipts(self) -> list[Path]:
         expected = {f"{rank}.json" for rank in range(1, self._world.size)}

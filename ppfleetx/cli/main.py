@@ -13,6 +13,7 @@ from typing import NoReturn
 from ppfleetx import __version__
 from ppfleetx.backend import require_paddle
 from ppfleetx.errors import FleetXError, UserError, suggestion
+from ppfleetx.fileio import require_path
 from ppfleetx.log import logger
 
 # Only the chosen command's file is imported, which keeps the answer to `--help` quick.
@@ -33,6 +34,10 @@ COMMANDS = {
     "serve": "serve OpenAI-compatible completions",
     "doctor": "check this machine",
 }
+# The arguments of any command that take only a local path, and their names in `--help`.
+_READ_PATHS = {"model": "MODEL", "source": "SOURCE", "inputs": "INPUT", "runs": "RUN", "tokenizer": "--tokenizer"}
+_READ_PATHS |= {"prompt_file": "--prompt-file", "messages": "--messages"}
+_WRITTEN_PATHS = {"destination": "DEST", "folder": "DIR", "output": "--output", "save": "--save"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -76,6 +81,8 @@ def _run(argv: list[str]) -> int:
     command.add_arguments(parser)
     args = parser.parse_args(argv[1:])
     args.argv = argv
+    for key, shown in (_READ_PATHS | _WRITTEN_PATHS).items():
+        require_path(getattr(args, key, None), shown, writing=key in _WRITTEN_PATHS)
     try:
         return command.run(args) or 0
     except ModuleNotFoundError as error:

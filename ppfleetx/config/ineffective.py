@@ -16,7 +16,7 @@ from ppfleetx.config.attrdict import AttrDict
 from ppfleetx.config.derived import is_derived, value_at
 from ppfleetx.config.schema import Config
 from ppfleetx.config.schema.data import MODES
-from ppfleetx.config.schema.engine import EarlyStoppingKeys, PrecisionKeys, ProfilerKeys
+from ppfleetx.config.schema.engine import EarlyStoppingKeys, PrecisionKeys, ProfilerKeys, SaveLoadKeys
 from ppfleetx.config.schema.optimizer import ViTScheduleKeys
 from ppfleetx.config.schema.serving import GenerationKeys, OfflineEvalKeys
 
@@ -68,6 +68,9 @@ def _engine(config: Config, written: Mapping[str, Any]) -> Idle:
         yield "Engine.save_load.save_epoch", "until Engine.run_mode is epoch. In step mode, set save_steps"
     if saving.weights_only and saving.ckpt_dir is None:
         yield "Engine.save_load.weights_only", "without Engine.save_load.ckpt_dir"
+    if saving.mirror is None:
+        for key in _changed(config, "Engine.save_load", SaveLoadKeys, "mirror_timeout"):
+            yield key, "without Engine.save_load.mirror"
     if not config.Engine.early_stopping.patience:
         for key in _changed(config, "Engine.early_stopping", EarlyStoppingKeys):
             yield key, "without Engine.early_stopping.patience"

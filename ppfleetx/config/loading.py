@@ -16,7 +16,7 @@ from ppfleetx.config.resolving import Resolver
 from ppfleetx.config.schema import Config
 from ppfleetx.config.yaml_io import MAX_DEPTH, KeyPath, format_yaml, key_paths, parse_yaml
 from ppfleetx.errors import ConfigError, DataError, nearest
-from ppfleetx.fileio import read_text
+from ppfleetx.fileio import read_text, require_path
 
 _DERIVED_COMMENT = "# These follow from other keys and the ranks. Each is worked out anew unless you change it above.\n"
 MAX_CHARACTERS = 1_000_000
@@ -151,6 +151,7 @@ def read_config(name: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
 
 
 def _find(name: str, folder: Path, asked_at: str) -> Path:
+    require_path(name, asked_at.strip() or "A config")
     path = folder / os.path.expanduser(name)
     if not os.path.exists(path) and "\\" in name:  # As written on Windows.
         path = folder / name.replace("\\", "/")
@@ -232,7 +233,8 @@ def _merged(base: Any, new: Any, path: KeyPath, locations: dict[KeyPath, Locatio
 
 
 def _apply_override(written: WrittenConfig, override: str) -> None:
-    location = Location(f"-o {override if len(override) < 100 else override[:96] + '...'}")
+    shown = log.without_credentials(override)
+    location = Location(f"-o {shown if len(shown) < 100 else shown[:96] + '...'}")
     name, equals, text = override.partition("=")
     name = name.strip()
     parts = name.removeprefix("+").split(".")

@@ -16,10 +16,21 @@ from ppfleetx.config.schema.engine import DistributedKeys, EngineKeys, GlobalKey
 from ppfleetx.config.schema.optimizer import AdamWKeys, ConstantKeys
 from ppfleetx.config.schema.section import types_in
 from ppfleetx.errors import ConfigError, nearest, suggestion
+from ppfleetx.fileio import require_path
 
 Keys = TypeVar("Keys", bound=BaseModel)
 
-_shown = reprlib.Repr()
+_READ_PATHS = {"path", "root", "input_dir", "image_root", "cls_label_path", "eval_path", "prefix_path", "model_dir"}
+_READ_PATHS |= {"pretrained", "adapter", "tokenizer", "ckpt_dir"}
+_WRITTEN_PATHS = {"output_dir", "weights_dir", "profiler_log"}
+
+
+class _Shown(reprlib.Repr):
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(log.without_credentials(x), level)
+
+
+_shown = _Shown()
 _shown.maxstring = _shown.maxother = 80
 _EXPECTED = {
     "int": "a whole number",
@@ -116,9 +127,17 @@ def _prepared(schema: type[BaseModel], values: Mapping[str, Any], key: str) -> d
         elif isinstance(value, Mapping) and (inner := inner_schema(field.annotation)):
             prepared[name] = _prepared(inner, value, f"{key}.{name}")
         else:
+            if name in _READ_PATHS | _WRITTEN_PATHS and _is_built_in_key(schema, name):
+                require_path(value, f"{key}.{name}", writing=name in _WRITTEN_PATHS)
             is_in_home = isinstance(value, str) and value.startswith("~/")
             prepared[name] = os.path.expanduser(value) if is_in_home else value
     return prepared
+
+
+def _is_built_in_key(schema: type[BaseModel], name: str) -> bool:
+    """A key that the user's own code defines may well take a URL."""
+    bases = (base for base in schema.__mro__ if base.__module__.startswith("ppfleetx."))
+    return any(name in getattr(base, "model_fields", ()) for base in bases)
 
 
 def _message(error: ValidationError, values: Mapping[str, Any], section: str) -> str:

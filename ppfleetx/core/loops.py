@@ -110,6 +110,7 @@ def load(learners: Mapping[str, Learner], path: str | Path | None = None) -> dic
     with contextlib.closing(Store(first.config.Engine.save_load)) as store:
         if path is None:
             store.lock()
+            store.download(first.config, training=True)
             _folders[first] = store.path
         checkpoint = store.latest(trained_by(learners)) if path is None else open_on_all_ranks(path)
         if checkpoint is None:

@@ -23,6 +23,7 @@ from ppfleetx.distributed import topology
 from ppfleetx.distributed.plan import named_layers
 from ppfleetx.distributed.slices import Box, Shape, TensorSource
 from ppfleetx.errors import CheckpointError, ConfigError
+from ppfleetx.fileio import require_path
 from ppfleetx.log import logger, notice
 
 
@@ -43,6 +44,7 @@ def own_pretrained_weights(module: ModuleHooks) -> TensorSource | None:
 
 def weights_by_name(module: ModuleHooks, source: Any) -> TensorSource:
     """All ranks call this together."""
+    require_path(source, "Model.pretrained")
     if not _is_readable(source):
         found = "is none of those" if Path(str(source)).expanduser().exists() else "does not exist"
         raise ConfigError(

@@ -12,6 +12,7 @@ from typing import Any
 
 from ppfleetx import log
 from ppfleetx.errors import ConfigError, DataError
+from ppfleetx.fileio import require_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -19,6 +20,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str], revision: str | None = None) -> Path:
     """The folder itself, or the hub cache's folder for that name, with the files that match `patterns` downloaded."""
     name = os.fspath(name_or_folder)
+    require_path(name, "A model or tokenizer")
     path = Path(name).expanduser()
     if path.is_dir():
         return path

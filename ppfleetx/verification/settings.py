@@ -26,6 +26,7 @@ def for_comparison(config: Config, shrink: bool, world_size: int | None = None) 
     if config.Engine.save_load.ckpt_dir is not None:
         notice("verify starts from the model's first weights, and does not read Engine.save_load.ckpt_dir.")
     config.Engine.save_load.ckpt_dir = None
+    config.Engine.save_load.mirror = config.Engine.save_load.mirror_timeout = None  # type: ignore[assignment]
     config.Engine.callbacks = []
     for key, value in config.Model.items():
         if is_dropout_rate(key, value):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from ppfleetx.cli.launch.job import add_job_arguments, run_job
+from ppfleetx.cli.launch.job import add_job_arguments, module_of_run, run_job
 from ppfleetx.config import Config
 
 
@@ -25,9 +25,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _train(config: Config) -> None:
     from ppfleetx.core import EagerEngine
-    from ppfleetx.models import build_module
     from ppfleetx.planner.search import warn_if_too_large
 
-    module = build_module(config)
+    module = module_of_run(config, "train")
     warn_if_too_large(config, module)
     EagerEngine(config, module, mode="train").fit()

@@ -17,7 +17,7 @@ from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import logger
 
 if TYPE_CHECKING:
-    from ppfleetx.core import EagerEngine
+    from ppfleetx.core import BasicModule, EagerEngine
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,11 +63,21 @@ def run_job(args: argparse.Namespace, body: Callable[[Config], object]) -> int:
     return launcher.launch(args.argv, nproc, config.Global.device, args.max_restarts, config.Engine.time_limit)
 
 
-def loaded_engine(config: Config, mode: str) -> EagerEngine:
-    from ppfleetx.core import EagerEngine
+def module_of_run(config: Config, mode: str) -> BasicModule:
+    """A module may take its architecture and tokenizer from the run's checkpoint, so a new machine fetches that now."""
+    from ppfleetx.checkpoint import Store
     from ppfleetx.models import build_module
 
-    engine = EagerEngine(config, build_module(config), mode=mode)
+    store = Store(config.Engine.save_load)
+    if config.Engine.save_load.mirror and not store.has_checkpoints():
+        store.download(config, training=mode == "train")
+    return build_module(config)
+
+
+def loaded_engine(config: Config, mode: str) -> EagerEngine:
+    from ppfleetx.core import EagerEngine
+
+    engine = EagerEngine(config, module_of_run(config, mode), mode=mode)
     engine.load()
     return engine
 

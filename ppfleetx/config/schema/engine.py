@@ -19,6 +19,8 @@ from pydantic import (
 
 from ppfleetx.config.schema.section import Section
 from ppfleetx.config.yaml_io import read_number
+from ppfleetx.fileio import is_url
+from ppfleetx.log import without_credentials
 
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _DERIVED: Any = None
@@ -137,6 +139,24 @@ class SaveLoadKeys(Section):
     """`auto` continues from the newest whole checkpoint in `output_dir`."""
     weights_only: bool = False
     """Take only the weights from `ckpt_dir`, and start a new run at step 0."""
+    mirror: FolderName | None = None
+    """A URL such as `s3://bucket/run`. Checkpoints are [uploaded there](object-storage.md), and resumed from there."""
+    mirror_timeout: Duration = 600.0
+    """How long a run that is ending or stopping waits for its last upload: seconds, or a time such as `30m`."""
+
+    @field_validator("mirror")
+    @classmethod
+    def _check_mirror(cls, url: str | None) -> str | None:
+        # These name a user or a container before an @, which is no secret.
+        bare = re.sub(r"^((?:abfss?|hdfs|sftp|ssh)://)[\w.-]+@", r"\1", url or "")
+        if without_credentials(bare) != bare:
+            raise ValueError(
+                "the URL holds credentials or a query, which would be saved with the config. Set them in the "
+                "environment, as AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL for S3"
+            )
+        if is_url(url) and not re.match(r"[\w+.-]+://(?!.*::).*[^/]", bare):
+            raise ValueError("must be a URL such as s3://bucket/run")
+        return url
 
 
 class MonitorKeys(Section):

@@ -43,6 +43,8 @@ class Persistence:
         self._saved: Progress | None = None
         self._evaluation: tuple[int, float] | None = None
         self._locked = self._was_locked = self._reserved = False
+        if engine.mode != "inference":  # Now, as a module's `setup` looks at the checkpoint that will be loaded.
+            self.store.download(engine.configs, training=engine.mode == "train")
         self.replaces_pretrained = bool(
             engine.configs.Model.get("pretrained") and (self._settings.ckpt_dir or self.store.has_checkpoints())
         )
@@ -63,6 +65,7 @@ class Persistence:
             if None not in (self._data_size, size) and self._data_size != size:
                 notice(f"Data.Train had {self._data_size:,} samples and now has {size:,}, so their order changes.")
             self._has_state, self._data_size = True, size
+            self.store.start_uploads()
             yield
 
     def load(self) -> bool:
@@ -122,7 +125,7 @@ class Persistence:
         if progress != self._saved or self._engine.requests.save:
             path = self._write(self._snapshot(), wait=True)
             logger.info("Saved %s.", path)
-        self.store.wait()
+        self.store.finish_uploads()
 
     @contextlib.contextmanager
     def saving_on_bad_data(self) -> Iterator[None]:
@@ -134,6 +137,7 @@ class Persistence:
             known = error.on_all_ranks or (isinstance(error, DataError) and topology.current().world.size == 1)
             if known and progress.step and progress != self._saved:
                 logger.info("Saved %s.", self._write(self._snapshot(), wait=True))
+                self.store.finish_uploads()
             raise
 
     def save(self, epoch: int | None, step: int | None, tag: str | None, state: Mapping[str, Any] | None) -> Path:

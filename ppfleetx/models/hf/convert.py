@@ -16,7 +16,7 @@ from ppfleetx.checkpoint.tensorfile import header_bytes
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed.slices import Box, Shape, TensorSource
 from ppfleetx.errors import CheckpointError, RunError, UserError
-from ppfleetx.fileio import atomic_write, staged_files
+from ppfleetx.fileio import atomic_write, require_path, staged_files
 from ppfleetx.log import notice
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.hf import peft
@@ -84,6 +84,7 @@ def convert_to_peft(source: str, destination: str | os.PathLike[str], dtype: str
 
 
 def _empty_folder(destination: str | os.PathLike[str]) -> Path:
+    require_path(destination, "The destination", writing=True)
     folder = Path(destination).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{destination} exists and is not an empty folder. Name another, or remove it.")
@@ -114,6 +115,7 @@ def write_weights(path: Path, shapes: dict[str, Shape], tensors: Iterable[tuple[
 
 def convert_to_pdparams(source: str, destination: str | os.PathLike[str], dtype: str = "auto") -> str:
     """The state dict of `module.model`, for any module. Returns the type that its float32 tensors are written in."""
+    require_path(destination, "The destination", writing=True)
     file = Path(destination).expanduser().resolve()
     if file.exists():
         raise UserError(f"{destination} exists. Name a new file, such as model.pdparams, or remove it.")
