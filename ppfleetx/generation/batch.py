@@ -70,7 +70,7 @@ class Batch:
         self._version = self._current_version()
 
     def _current_version(self) -> Hashable:
-        return self._decoder.version(), type(self._sequences)
+        return self._decoder.version(), isinstance(self._sequences, Paged)
 
     def _rest(self) -> None:
         if not self:

@@ -71,11 +71,11 @@ def _on_host(logits: np.ndarray, picks: Sequence[Pick]) -> list[tuple[int, Token
     choosing = table[:, 1] < 0
     kernels().pick_tokens(logits.ctypes.data, logits.shape[1], table.ctypes.data, len(picks))
     found = []
-    for (row, source, top), chosen, (_, token, *_, best, logprob, rank) in zip(
+    for (row, source, top), chosen, (_, number, *_, best, logprob, rank) in zip(
         picks, choosing, table.tolist(), strict=True
     ):
         require_finite(best)
-        token = int(token)
+        token = int(number)
         if chosen and isinstance(source, Sampler):
             source.record(token)
         own = TokenScore(token, logprob, int(rank), ()) if top == 0 else None

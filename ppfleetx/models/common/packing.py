@@ -47,8 +47,8 @@ def obstacle(model: Any, dtype: str) -> str | None:
         return f"the fast CPU kernels are unavailable ({why_no_kernels()})"
     if _is_altered(model) or not len(model.layers):
         return "the model has hooks or code of its own"
-    parts = [("embeddings", model.embeddings, (Embeddings,)), ("norm", model.norm, _NORMS)]
-    parts += [("head", model.head, (OutputHead,))]
+    parts: list[tuple[str, Any, tuple[type, ...]]] = [("embeddings", model.embeddings, (Embeddings,))]
+    parts += [("norm", model.norm, _NORMS), ("head", model.head, (OutputHead,))]
     parts += [(f"layers.{index}", block, (Block,)) for index, block in enumerate(model.layers)]
     for path, layer, kinds in parts:  # It grows.
         if type(layer) not in kinds or _is_altered(layer):
@@ -66,8 +66,9 @@ def _methods(kind: type) -> frozenset[str]:
 
 def _is_altered(layer: nn.Layer) -> bool:
     has_hooks = private.pre_hooks.of(layer) or private.post_hooks.of(layer)
-    is_patched = not getattr(type(layer).forward, "__globals__", {}).get("__name__", "").startswith("ppfleetx.")
-    return bool(has_hooks) or is_patched or not _methods(type(layer)).isdisjoint(vars(layer))
+    kind: Any = type(layer)
+    is_patched = not getattr(kind.forward, "__globals__", {}).get("__name__", "").startswith("ppfleetx.")
+    return bool(has_hooks) or is_patched or not _methods(kind).isdisjoint(vars(layer))
 
 
 def _has_one_shape(model: Any) -> bool:

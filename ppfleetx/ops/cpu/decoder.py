@@ -128,7 +128,8 @@ class PackedModel:
 
         An id below zero stands for row `-1 - id` of `embeddings`. `wanted` rises, and counts through all parts' ids.
         """
-        model, addresses, rows = self._model, [], []
+        model, rows = self._model, []
+        addresses: list[int] = []
         given = np.ascontiguousarray(np.zeros((0, model.width)) if embeddings is None else embeddings, np.float32)
         for pages, start, ids in parts:
             while len(pages) * self.page_tokens < start + len(ids):

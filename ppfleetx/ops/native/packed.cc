@@ -16,6 +16,9 @@ constexpr bool kMultipliesPairs = false;
 // Few rows wait for memory, which serves several streams faster than one. So they take several panels at once.
 constexpr Index most_panels(Index rows) { return rows > 4 ? 1 : std::min(kTilePanels, kTileVectors / 2 / rows); }
 
+constexpr Index step_bytes(Storage storage) { return storage == kAsInt8 ? kPanel : 4 * kPanel; }
+constexpr Index steps_in_line(Storage storage) { return storage == kAsInt8 ? kLine / kPanel : 1; }
+
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
 INLINE Floats load_bytes(const char* from) {
@@ -28,25 +31,49 @@ INLINE Floats load_bytes(const char* from) {
 #endif
 }
 
-// `pace` is the bytes that a step fetches from each of `t.ahead` and `gap` beyond it.
+// sums[Rows, 2 * Panels] += x[Rows] times one row of each panel, or two in bfloat16.
+template <Storage S, Index Rows, Index Panels>
+INLINE void add_step(const float* x, Index x_stride, const char* weights, Index panel_bytes, Floats* sums) {
+  constexpr bool kPairs = S == kAsBfloat16 && kMultipliesPairs, kSplits = S == kAsBfloat16 && !kPairs;
+  UNROLLED for (Index half = 0; half <= kSplits; half++)
+    UNROLLED for (Index p = 0; p < Panels; p++) {
+      Floats w[2];
+      UNROLLED for (Index v = 0; v < 2; v++) {
+        const char* row = weights + p * panel_bytes;
+        w[v] = S == kAsInt8 ? load_bytes(row + v * kLanes) : load((const float*)row + v * kLanes);
+        if constexpr (kSplits) w[v] = (Floats)(half ? (Bits)w[v] & 0xffff0000 : (Bits)w[v] << 16);
+      }
+      UNROLLED for (Index r = 0; r < Rows; r++)
+        UNROLLED for (Index v = 0; v < 2; v++) {
+          Floats& sum = sums[(r * Panels + p) * 2 + v];
+#ifdef __AVX512BF16__
+          if constexpr (kPairs) sum = _mm512_dpbf16_ps(sum, (__m512bh)w[v], (__m512bh)_mm512_set1_ps(x[r * x_stride]));
+#endif
+          if constexpr (!kPairs) sum += x[r * x_stride + half] * w[v];
+        }
+    }
+}
+
+// `pace` is the bytes that are fetched, for each line that is read, from each of `t.ahead` and `gap` beyond it.
 template <Storage S, Index Rows, Index Panels>
 void tile(const Product& t, Index pace, Index gap) {
-  constexpr Index kVectors = 2 * Panels, kStepBytes = S == kAsInt8 ? kPanel : 4 * kPanel;
-  constexpr Index kFetchAhead = S == kAsInt8 ? 2048 : 1024;
-  constexpr bool kPairs = S == kAsBfloat16 && kMultipliesPairs, kSplits = S == kAsBfloat16 && !kPairs;
+  constexpr Index kVectors = 2 * Panels, kStepBytes = step_bytes(S), kSteps = steps_in_line(S);
+  constexpr Index kFetchAhead = S == kAsInt8 ? 2048 : 1024, kInputs = S == kAsBfloat16 && !kMultipliesPairs ? 2 : 1;
   const Index x_stride = t.x_stride, panel_bytes = t.panel_bytes, steps = S == kAsBfloat16 ? t.depth / 2 : t.depth;
+  const Index sums_stride = t.sums_stride;
   const float* x = t.x;
+  float* const out = t.sums;
   const char *weights = t.weights, *ahead = t.ahead;
-  Floats sums[Rows * kVectors], scales[kVectors];
-  auto place = [&](Index i) INLINED { return t.sums + i / kVectors * t.sums_stride + i % kVectors * kLanes; };
-  _Pragma("GCC unroll 24") for (Index i = 0; i < Rows * kVectors; i++) sums[i] = t.accumulate ? load(place(i)) : Floats{};
+  Floats sums[Rows * kVectors];
+  auto place = [&](Index i) INLINED { return out + i / kVectors * sums_stride + i % kVectors * kLanes; };
+  // At 8 bits, each group is summed by itself and then scaled.
+  for (Index r = 0; S == kAsInt8 && r < Rows; r++) std::fill_n(out + r * sums_stride, Panels * kPanel, 0.f);
   for (Index done = 0, count = S == kAsInt8 ? kGroup : steps; done < steps; done += count) {
-    if constexpr (S == kAsInt8) {
-      UNROLLED for (Index v = 0; v < kVectors; v++)
-        scales[v] = load((const uint16_t*)(weights + v / 2 * panel_bytes) + v % 2 * kLanes);
-      weights += 2 * kPanel;
-    }
-    _Pragma("GCC unroll 1") for (Index d = 0; d < count; d++, weights += kStepBytes, x += 1 + kSplits) {
+    const char* scales = weights;
+    if constexpr (S == kAsInt8) weights += 2 * kPanel;
+    _Pragma("GCC unroll 24") for (Index i = 0; i < Rows * kVectors; i++)
+      sums[i] = S == kAsFloat32 && t.accumulate ? load(place(i)) : Floats{};
+    _Pragma("GCC unroll 1") for (Index d = 0; d < count; d += kSteps) {
       if constexpr (Panels == 1) {
         __builtin_prefetch(ahead, 0, 2);
         __builtin_prefetch(ahead + gap, 0, 2);
@@ -56,27 +83,17 @@ void tile(const Product& t, Index pace, Index gap) {
           UNROLLED for (Index byte = 0; byte < kStepBytes; byte += kLine)
             __builtin_prefetch(weights + p * panel_bytes + kFetchAhead + byte);
       }
-      UNROLLED for (Index half = 0; half <= kSplits; half++)
-        UNROLLED for (Index p = 0; p < Panels; p++) {
-          Floats w[2];
-          UNROLLED for (Index v = 0; v < 2; v++) {
-            const char* from = weights + p * panel_bytes + v * kStepBytes / 2;
-            if constexpr (S == kAsInt8) w[v] = load_bytes(from) * scales[2 * p + v];
-            else w[v] = load((const float*)from);
-            if constexpr (kSplits) w[v] = (Floats)(half ? (Bits)w[v] & 0xffff0000 : (Bits)w[v] << 16);
-          }
-          UNROLLED for (Index r = 0; r < Rows; r++)
-            UNROLLED for (Index v = 0; v < 2; v++) {
-              Floats& sum = sums[r * kVectors + 2 * p + v];
-#ifdef __AVX512BF16__
-              if constexpr (kPairs) sum = _mm512_dpbf16_ps(sum, (__m512bh)w[v], (__m512bh)_mm512_set1_ps(x[r * x_stride]));
-#endif
-              if constexpr (!kPairs) sum += x[r * x_stride + half] * w[v];
-            }
-        }
+      _Pragma("GCC unroll 1") for (Index step = 0; step < kSteps; step++, weights += kStepBytes, x += kInputs)
+        add_step<S, Rows, Panels>(x, x_stride, weights, panel_bytes, sums);
+    }
+    _Pragma("GCC unroll 24") for (Index i = 0; i < Rows * kVectors; i++) {
+      if constexpr (S == kAsInt8) {
+        const Floats scale = load((const uint16_t*)(scales + i % kVectors / 2 * panel_bytes) + i % 2 * kLanes);
+        sums[i] = sums[i] * scale + load(place(i));
+      }
+      store(place(i), sums[i]);
     }
   }
-  _Pragma("GCC unroll 24") for (Index i = 0; i < Rows * kVectors; i++) store(place(i), sums[i]);
 }
 
 template <Index... I>
@@ -126,8 +143,9 @@ void store_group(Storage storage, const Floats* values, char* to, Index vector) 
 }  // namespace
 
 void multiply_panels(Storage storage, Product t) {
-  const Index rows = t.rows, blocks = divide_up(rows, kTileRows), step_bytes = storage == kAsInt8 ? kPanel : 4 * kPanel;
-  const Index gap = t.panel_bytes / 2, pace = divide_up(step_bytes, 2 * blocks), share = gap / blocks;
+  const Index rows = t.rows, blocks = divide_up(rows, kTileRows);
+  const Index gap = t.panel_bytes / 2, share = gap / blocks;
+  const Index pace = divide_up(step_bytes(storage) * steps_in_line(storage), 2 * blocks);
   for (Index block = 0, size = rows / blocks, larger = rows % blocks; block < blocks; block++) {
     const Index count = size + (block < larger);
     kTiles[(storage * kTileRows + count - 1) * kTilePanels + t.panels - 1](t, pace, gap);

@@ -1,7 +1,7 @@
 // Weights rearranged for generation, and matmuls with them.
 //
 // A matrix is cut into panels of `kPanel` columns, each contiguous, so a matmul reads memory in order. Every result is
-// one sum from the first input to the last. It depends neither on the other rows nor on the number of threads.
+// summed from the first input to the last. It depends neither on the other rows nor on the number of threads.
 #pragma once
 
 #include "activation.h"
@@ -39,7 +39,7 @@ struct Product {
   Index panels, panel_bytes;
   float* sums;
   Index sums_stride;
-  bool accumulate;
+  bool accumulate;  // only for float32
   const char* ahead;
 };
 
