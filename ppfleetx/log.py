@@ -18,6 +18,7 @@ from ppfleetx import _fleetx_paths
 
 logger = logging.getLogger("ppfleetx")
 _noticed: set[str] = set()
+_gathered: list[dict[str, str]] = []
 
 
 def is_first_rank() -> bool:
@@ -35,6 +36,33 @@ def without_credentials(text: str) -> str:
     """Hide the password and the query of each URL, and a user name that stands alone, as it may be a token."""
     text = re.sub(r"(://?)(?:[^\s/@:\[]*:(?![0-9]+/)\S*|[^\s/]*)@", r"\1***@", text)
     return re.sub(r"(://?[^\s?]{0,2000}\?)[^\s'\"]+", r"\1***", text)
+
+
+def notice_unused(key: str, message: str) -> None:
+    """As `notice`, once for each key, for the harmless settings of which PaddleFleetX's recipes have a dozen."""
+    if key not in _noticed:
+        _noticed.add(key)
+        if _gathered:
+            _gathered[-1][key] = message
+        else:
+            notice(message)
+
+
+@contextlib.contextmanager
+def summarizing_unused() -> Iterator[None]:
+    """Several calls of `notice_unused` give one warning, which names every key."""
+    _gathered.append({})
+    try:
+        yield
+    finally:
+        unused = _gathered.pop()
+        if len(unused) == 1:
+            notice(*unused.values())
+        elif unused:
+            notice(
+                f"{len(unused)} settings from PaddleFleetX have no effect here, and can be removed: "
+                f"{', '.join(sorted(unused))}. docs/config.md gives the reason for each."
+            )
 
 
 def report(line: str) -> None:

@@ -31,6 +31,8 @@ def notice_idle_keys(config: Config, written: Mapping[str, Any]) -> None:
     for group in groups:
         for key, reason in group:
             log.notice(f"{key} has no effect {reason}.")
+    for key, reason in _stock_settings(config):
+        log.notice_unused(key, f"{key} has no effect {reason}.")
 
 
 def _changed(config: Config, section: str, schema: type[BaseModel], *names: str) -> list[str]:
@@ -53,7 +55,7 @@ def _layout(config: Config) -> Idle:
     if (shards := layout.sharding.sharding_degree) % layout.ep_degree and layout.ep_degree % shards:
         yield "Distributed.sharding", "on the experts, as neither of sharding_degree and ep_degree divides the other"
     if layout.sharding.sharding_stage > 1 and layout.sharding.sharding_degree == 1 and layout.dp_degree > 1:
-        yield "Distributed.sharding.sharding_stage", "while sharding_degree is 1: every rank keeps the whole state"
+        yield "Distributed.sharding.sharding_stage", "while sharding_degree is 1: nothing is sharded"
 
 
 def _engine(config: Config, written: Mapping[str, Any]) -> Idle:
@@ -132,10 +134,31 @@ def _data(config: Config) -> Idle:
     training = config.Data.get("Train")
     if training is None or (name := training.dataset.name) not in _CORPORA or training.dataset.mode != "Train":
         return
-    if config.Engine.num_train_epochs is not None and config.Engine.run_mode == "step":
-        yield "Engine.num_train_epochs", f"in step mode, where {name} repeats until Engine.max_steps"
+    if config.Engine.num_train_epochs != 1:
+        yield from _epochs(config)
     if not is_derived(config, "Data.Train.sampler.seed") and training.sampler.seed != training.dataset.seed:
         yield "Data.Train.sampler.seed", f"on {name}, which is shuffled by Data.Train.dataset.seed"
+
+
+def _epochs(config: Config) -> Idle:
+    name, mode = (value_at(config, f"Data.Train.dataset.{key}") for key in ("name", "mode"))
+    if config.Engine.num_train_epochs and config.Engine.run_mode == "step" and name in _CORPORA and mode == "Train":
+        yield "Engine.num_train_epochs", f"in step mode, where {name} repeats until Engine.max_steps"
+
+
+def _stock_settings(config: Config) -> Idle:
+    """Keys that usually work, at the values that PaddleFleetX's base recipes give them."""
+    if config.Engine.num_train_epochs == 1:
+        yield from _epochs(config)
+    name, mode = (value_at(config, f"Data.Train.dataset.{key}") for key in ("name", "mode"))
+    if name in _CORPORA and mode == "Train" and value_at(config, "Data.Train.sampler.shuffle") is False:
+        yield "Data.Train.sampler.shuffle", f"on {name}, which shuffles every pass itself"
+    if value_at(config, "Data.Eval.sampler.drop_last"):
+        yield "Data.Eval.sampler.drop_last", "outside training: evaluation uses every sample"
+    precision = config.Engine.mix_precision
+    lists_only_embeddings = set(precision.custom_white_list or ()) == {"lookup_table", "lookup_table_v2"}
+    if precision.enable and config.Global.device == "cpu" and lists_only_embeddings:
+        yield "Engine.mix_precision.custom_white_list", "on CPU, where embeddings stay in float32"
 
 
 def notice_shared_documents(data: AttrDict) -> None:
@@ -174,7 +197,7 @@ def notice_held_out(data: AttrDict) -> None:
         if mode not in same and dataset.get("held_out"):
             log.notice(
                 f"Data.{mode} reads only its held_out share, and of other files than Data.Train's. Rows are counted "
-                "over a whole path, so Data.Train may read these too. Give both the same path, or remove held_out here."
+                "across a path, so Data.Train may read these too. Give both the same path, or remove held_out here."
             )
     if training["held_out"] and not same:
         log.notice("Data.Train holds rows out that no section evaluates. Give Data.Eval the same dataset.")

@@ -33,7 +33,7 @@ class _Shown(reprlib.Repr):
 _shown = _Shown()
 _shown.maxstring = _shown.maxother = 80
 _EXPECTED = {
-    "int": "a whole number",
+    "int": "an integer",
     "float": "a number",
     "finite": "a finite number",
     "bool": "true or false",
@@ -115,7 +115,7 @@ def _prepared(schema: type[BaseModel], values: Mapping[str, Any], key: str) -> d
         field = schema.model_fields.get(name)
         if name in without_effect:
             if value is not None:
-                log.notice(f"{key}.{name} has no effect: {without_effect[name]}.")
+                log.notice_unused(f"{key}.{name}", f"{key}.{name} has no effect: {without_effect[name]}.")
         elif field is None:
             if schema.model_config.get("extra") != "allow":
                 raise unknown_key(key, name, list(schema.model_fields))

@@ -91,6 +91,7 @@ class Resolver:
         self.unchecked: set[str] = set()
         """The keys that were passed on as they are, because the user's own code defines them."""
 
+    @log.summarizing_unused()
     def resolve(self, world_size: int | None, one_process: bool) -> Config:
         fleetx.translate(self.written)
         if one_process:

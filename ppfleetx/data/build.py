@@ -83,7 +83,7 @@ def _build_sampler(section: Mapping[str, Any], dataset: Any, mode: str) -> Sampl
                 log.notice(f"{key}.{setting} has no effect: {name} is a stream, and is read in its own order.")
     elif is_endless(dataset):
         if written.get("shuffle") is False:
-            log.notice(f"{key}.shuffle has no effect: {name} shuffles every pass itself.")
+            log.notice_unused(f"{key}.shuffle", f"{key}.shuffle has no effect: {name} shuffles every pass itself.")
         written["shuffle"] = False
     return Sampler(**{"shuffle": mode == "Train", **written})
 

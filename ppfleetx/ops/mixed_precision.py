@@ -51,9 +51,10 @@ def autocast(dtype: str, level: str = "O2", white: Iterable[str] = (), black: It
     inner: contextlib.AbstractContextManager[Any]
     if device.is_cpu():
         if dtype != "float32" and (unmet := sorted(set(white) - LISTABLE_ON_CPU)):
-            log.notice(
+            log.notice_unused(
+                "Engine.mix_precision.custom_white_list",
                 f"Engine.mix_precision.custom_white_list: {', '.join(unmet)} will compute in float32, "
-                f"because on CPU only products, convolutions and attention run in {dtype}."
+                f"because on CPU only matmuls, convolutions and attention run in {dtype}.",
             )
         state.policy = Policy.of(dtype, level, frozenset(black))
         inner = amp.routed()

@@ -132,6 +132,35 @@ def test_each_refusal_names_what_is_not_implemented(name):
         resolve(config)
 
 
+def test_the_stock_gpt_settings_get_one_warning_that_names_each(tmp_path, files, notices):
+    config = recipe("GPTModule", files, tmp_path / "run")
+    config["Model"] |= {"fused_linear": False, "scale_qk_by_layer_num": True, "fused_softmax_with_triangular": True}
+    config["Distributed"] = {"fuse_sequence_parallel_allreduce": False}
+    precision = {"enable": True, "dtype": "bfloat16", "custom_white_list": ["lookup_table", "lookup_table_v2"]}
+    config["Engine"] |= {"num_train_epochs": 1, "eval_freq": 1, "mix_precision": precision}
+    config["Global"]["local_batch_size"] = 7  # Leaves a short last batch.
+    config["Data"]["Train"] |= {"sampler": {"shuffle": False, "drop_last": True}, "loader": {"return_list": False}}
+    config["Data"]["Eval"] = config["Data"]["Train"]
+    config = get_config(write_config(tmp_path / "recipe.yaml", config))
+    EagerEngine(config, build_module(config)).fit()
+    (summary,) = notices
+    assert summary.startswith("12 settings from PaddleFleetX have no effect")
+    assert re.findall(r"[A-Z]\w+(?:\.\w+)+", summary) == [
+        "Data.Eval.loader.return_list",
+        "Data.Eval.sampler.drop_last",
+        "Data.Train.loader.return_list",
+        "Data.Train.sampler.shuffle",
+        "Distributed.fuse_sequence_parallel_allreduce",
+        "Engine.mix_precision.custom_white_list",
+        "Engine.num_train_epochs",
+        "Model.fuse_attn_qkv",
+        "Model.fused_linear",
+        "Model.fused_softmax_with_triangular",
+        "Model.scale_qk_by_layer_num",
+        "Model.type_vocab_size",
+    ]
+
+
 def test_compression_that_is_switched_off_is_no_obstacle():
     off = {"pretrained": None, "Quantization": {"enable": False, "weight_bits": 8}}
     assert "Compress" not in resolve({"Model": {"module": "GPTModule"}, "Compress": off})

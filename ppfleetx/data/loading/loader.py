@@ -135,7 +135,8 @@ class IndexedBatches:
         if self.repeats or not left_over:
             return False
         if not self._sizes.training:
-            log.notice("drop_last applies only to training: evaluation and prediction use every sample.")
+            message = "drop_last applies only to training: evaluation and prediction use every sample."
+            log.notice_unused("Data.Eval.sampler.drop_last", message)
             return False
         if left_over == self._length:
             raise DataError(
