@@ -42,7 +42,7 @@ TIMEOUT_SECONDS = 120
 NEVER = 10**9
 ALARM_SECONDS = 0.002
 UPLOADED = re.compile(r"Uploaded .* in ([0-9.]+) s")
-# The sizes and the longest row. Only the demo's model has products large enough for all of oneDNN's kernels.
+# The sizes and the longest row. Only "demo" has matmuls large enough for all of oneDNN's kernels.
 MODELS = {
     "tiny": ({"vocab_size": 2048, "hidden_size": 32, "num_layers": 2, "num_attention_heads": 2}, 16),
     "demo": ({"vocab_size": 4096, "hidden_size": 192, "num_layers": 4, "num_attention_heads": 6}, 128),

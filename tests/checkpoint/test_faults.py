@@ -28,7 +28,7 @@ def test_a_job_that_loses_its_disk_at_each_kill_ends_as_the_unbroken_one():
     assert result.stdout.startswith("stage3: 6 kills")
 
 
-def test_a_model_of_the_demos_size_is_unharmed_by_sigterm_and_a_signal_every_2_ms():
+def test_a_model_with_large_matmuls_is_unharmed_by_sigterm_and_a_signal_every_2_ms():
     command = [
         sys.executable,
         BENCHMARK,
