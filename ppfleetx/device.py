@@ -95,7 +95,7 @@ def threads() -> int:
         return max(1, allowed_cores() // _local_ranks())
     outermost = requested.split(",")[0].strip()
     if not outermost.isdigit() or int(outermost) < 1:
-        raise ConfigError(f"OMP_NUM_THREADS is {requested!r}. Set it to a positive whole number, or unset it.")
+        raise ConfigError(f"OMP_NUM_THREADS is {requested!r}. Set it to a positive integer, or unset it.")
     return int(outermost)
 
 

@@ -20,7 +20,7 @@ def test_threads_are_shared_among_ranks_unless_the_user_chose():
     assert int(threads_in_new_process().stdout) == device.allowed_cores()
     assert int(threads_in_new_process(PADDLE_LOCAL_SIZE="2").stdout) == max(1, device.allowed_cores() // 2)
     assert int(threads_in_new_process(OMP_NUM_THREADS="3", PADDLE_LOCAL_SIZE="2").stdout) == 3
-    assert "positive whole number" in threads_in_new_process(OMP_NUM_THREADS="many").stderr
+    assert "positive integer" in threads_in_new_process(OMP_NUM_THREADS="many").stderr
 
 
 def test_paddles_default_of_one_thread_is_not_taken_for_the_users():

@@ -166,7 +166,7 @@ class TensorFile:
         return tensors
 
     def _damaged(self, why: str) -> Damaged:
-        return Damaged(f"{self.path} is not a whole safetensors file: {why}. Copy or download it again.")
+        return Damaged(f"{self.path} is not a complete safetensors file: {why}. Copy or download it again.")
 
 
 def _identity(file: BinaryIO) -> tuple[int, int]:

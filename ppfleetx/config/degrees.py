@@ -81,6 +81,6 @@ def check_layout(config: Config) -> None:
     if stage >= 2 and layout.pp_degree > 1:
         raise ConfigError(
             f"Distributed.sharding.sharding_stage={stage} cannot be combined with Distributed.pp_degree="
-            f"{layout.pp_degree}: a pipeline adds up whole gradients over its micro-batches, and stage {stage} keeps "
-            "only a shard of them. Set sharding_stage to 1, or pp_degree to 1."
+            f"{layout.pp_degree}: a pipeline accumulates unsharded gradients over its micro-batches, and stage {stage} "
+            "keeps only a shard of them. Set sharding_stage to 1, or pp_degree to 1."
         )

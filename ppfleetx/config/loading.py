@@ -122,7 +122,7 @@ def _inheritance_hint(message: str, places: dict[str, Location]) -> str:
         return ""
     sources = list(dict.fromkeys(location.source for location in places.values()))
     if renamed.line is None:
-        return f" To drop the file's keys, override the whole of {section} with a {{mapping}}."
+        return f" To drop the file's keys, override all of {section} with a {{mapping}}."
     if sources.index(renamed.source) > sources.index(places[key].source):
         return f" To drop the base's keys, add `_inherited_: false` at {renamed}."
     return ""

@@ -209,7 +209,7 @@ class Learner:
     def predicting(self) -> Iterator[Any]:
         """The model, to call for outputs without gradients or dropout, such as a teacher's."""
         if topology.current().pp.size > 1:
-            raise ModuleError("No rank of a pipeline has the whole model to call. Use evaluate, or pp_degree 1.")
+            raise ModuleError("No rank of a pipeline has every layer to call. Use evaluate, or pp_degree 1.")
         with self.evaluating(), paddle.no_grad(), self.executor.running(), self.precision.forward():
             yield self.module.model
 

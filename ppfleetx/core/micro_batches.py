@@ -217,7 +217,7 @@ class MicroBatches:
         for name, metric in loss.metrics.items():
             value, weight = metric if isinstance(metric, tuple) else (metric, loss.weight)
             if name in LOGGED_BY_ENGINE:
-                raise ModuleError(f"The engine logs a figure of its own as {name!r}. Give that metric another name.")
+                raise ModuleError(f"The engine logs a metric of its own as {name!r}. Give yours another name.")
             if not (_is_number(value) and _is_number(weight)):
                 raise ModuleError(f"The metric {name!r} must be one number, or a sum and a weight.")
             self._sums.append((name, _detached(value), _detached(weight)))

@@ -180,7 +180,7 @@ def _overhead(kind: str, config: Config) -> str:
     if layout.pp_degree > 1:
         return "Pipeline stages wait for each other. Try a smaller Global.micro_batch_size, for more micro-batches."
     if layout.sharding.sharding_degree > 1 and layout.sharding.sharding_stage > 1:
-        return "Ranks exchange data in every micro-batch. Try a lower Distributed.sharding.sharding_stage."
+        return "Ranks run collectives in every micro-batch. Try a lower Distributed.sharding.sharding_stage."
     return "Ranks wait for each other's gradients. Try a larger Global.global_batch_size."
 
 

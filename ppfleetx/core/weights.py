@@ -55,7 +55,7 @@ def notice_additions(module: ModuleHooks, state: ModelState) -> None:
     if added:
         notice(
             f"The module got {_some(added)} after its engine was built. Such a weight is neither trained nor saved: "
-            "build the whole model first."
+            "build every layer first."
         )
 
 

@@ -33,7 +33,7 @@ def parallelize(module: Any, state: ModelState, make_optimizer: MakeOptimizer | 
     executor = _executor_class(job, axes.sharding_stage(config))(module, state, make_optimizer, config)
     if axes.splits_weights(config) and (name := needs_whole_weights(executor.optimizer)):
         raise ModuleError(
-            f"{name} looks at each weight as a whole, and this layout gives it "
+            f"{name} needs each weight unsharded, and this layout gives it "
             "slices. Set Distributed.mp_degree and ep_degree to 1, or use another optimizer."
         )
     placement.move_module(module)  # Only now, when this rank has dropped what it need not hold.

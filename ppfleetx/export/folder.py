@@ -86,7 +86,7 @@ class Export:
     def _check_files(self) -> None:
         """The ONNX model may be left behind, and the tokenizer's files may be edited."""
         sizes = {name: size for name, size in self.manifest.sizes.items() if not name.startswith(f"{MODEL}.onnx")}
-        fix = "Copy the whole export again, or export again."
+        fix = "Copy all of its files again, or export again."
         for name in (*sizes, *self.manifest.tokenizer_files):
             path = self.path / name
             if not path.is_file():

@@ -50,7 +50,7 @@ class InferenceEngine:
     ) -> None:
         if mp_degree != 1:
             raise ConfigError(
-                f"Inference.mp_degree is {mp_degree}, but an export is one whole model, whatever layout trained it. "
+                f"Inference.mp_degree is {mp_degree}, but an export is unsharded, whatever layout trained it. "
                 "Set it to 1."
             )
         if tensorrt_config is not None:

@@ -45,7 +45,7 @@ class Sampling:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         for name in ("max_new_tokens", "min_new_tokens", "top_k", "seed", "logprobs", "prompt_logprobs"):
             unset = getattr(self, name) is None and name not in ("min_new_tokens", "top_k")
-            self._require(name, unset or _is_count(getattr(self, name)), "a whole number, 0 or more")
+            self._require(name, unset or _is_count(getattr(self, name)), "an integer, 0 or more")
         for name in ("temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty"):
             self._require(name, isinstance(getattr(self, name), Real), "a number")
         self._require("stop_token_ids", _are_ids(self.stop_token_ids), "a list of token ids")

@@ -232,7 +232,7 @@ class Server:
         self._scheduler.run()
         thread.join()
         if not self._http.should_exit:
-            raise RunError("The HTTP server ended by itself. The cause is above.")
+            raise RunError("The HTTP server stopped unexpectedly. The cause is above.")
 
     def stop(self) -> None:
         """Take no more requests, and fail those that do not finish in time. Called again, fail them at once."""

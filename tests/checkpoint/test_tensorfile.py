@@ -97,7 +97,7 @@ BROKEN = {
 @pytest.mark.parametrize("kind", BROKEN)
 def test_a_broken_file_is_named(tmp_path, kind):
     (tmp_path / "f").write_bytes(BROKEN[kind])
-    with pytest.raises(CheckpointError, match=f"{tmp_path}/f is not a whole safetensors file"):
+    with pytest.raises(CheckpointError, match=f"{tmp_path}/f is not a complete safetensors file"):
         TensorFile(tmp_path / "f")
 
 

@@ -301,8 +301,8 @@ def test_a_node_whose_peer_never_starts_ends_at_the_timeout(device, node, messag
 @pytest.mark.parametrize(
     ("flags", "variables", "message"),
     [
-        (["--nproc", "0"], {}, "'0' is not a whole number of at least 1"),
-        (["--max-restarts", "many"], {}, "'many' is not a whole number of at least 0"),
+        (["--nproc", "0"], {}, "'0' is not an integer of at least 1"),
+        (["--max-restarts", "many"], {}, "'many' is not an integer of at least 0"),
         (["--nproc", "3", "-o", "Distributed.mp_degree=2"], {}, "mp_degree"),
         (["--max-restarts", "1", "-o", "Engine.save_load.resume=never"], {}, "resume: never forbids"),
         (["--nproc", "2"], {"PADDLE_TRAINERS_NUM": "2"}, "a launcher has started 2 already"),

@@ -94,7 +94,7 @@ def test_overrides(write, override, value):
         ("Engine.max_step=1", "Engine.max_step is not a known key. Did you mean max_steps?"),
         ("+Engine.mine=1", "Engine.mine is not a known key"),
         ("max_steps=1", "Did you mean Engine.max_steps?"),
-        ("Engine.max_steps=ten", "Engine.max_steps must be a whole number, not 'ten'"),
+        ("Engine.max_steps=ten", "Engine.max_steps must be an integer, not 'ten'"),
         ("Engine.max_steps.x=1", "Engine.max_steps is 5, which has no keys"),
         ("Model.sizes.2=1", "Model.sizes is a list of 2"),
         ("Model.sizes=[1", "a bracket is not closed"),
@@ -153,5 +153,5 @@ def test_keys_left_over_from_another_dataset_come_with_the_way_to_drop_them(writ
     name = write("_base_: gpt_124m\nData: {Train: {dataset: {name: JsonlDataset, path: a}}}")
     with pytest.raises(ConfigError, match=r"input_dir is not a known key.*`_inherited_: false` at c.yaml, line 2"):
         get_config(name)
-    with pytest.raises(ConfigError, match=r"override the whole of Data\.Train\.dataset"):
+    with pytest.raises(ConfigError, match=r"override all of Data\.Train\.dataset"):
         get_config("gpt_124m", ["Data.Train.dataset.name=JsonlDataset"])

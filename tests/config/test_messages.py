@@ -26,7 +26,7 @@ JSONL = "Data:\n  Train:\n    dataset:\n      name: JsonlDataset\n"
         ("Global:\n  device: cuda", 2, "Global.device must be auto, cpu, gpu or"),
         ("Engine: 5", 1, "Engine must be a mapping of keys, not 5"),
         ("Engine:\n  max_steps:5", 1, "a colon and a space"),
-        ("Engine:\n  max_steps: 1.5", 2, "Engine.max_steps must be a whole number, not 1.5"),
+        ("Engine:\n  max_steps: 1.5", 2, "Engine.max_steps must be an integer, not 1.5"),
         ("Engine:\n  max_steps: yes", 2, "Engine.max_steps must be a number, not True"),
         ("Engine:\n  max_steps: 0", 2, "Engine.max_steps must be greater than 0, not 0"),
         ("Engine:\n  max_steps: -1", 2, "unless Engine.run_mode is epoch"),

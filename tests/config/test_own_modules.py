@@ -62,12 +62,12 @@ def test_the_table_has_each_classs_own_schema():
     [
         (Plain, {"hiden_size": 8}, "Model.hiden_size is not a known key. Did you mean hidden_size?"),
         (Plain, {"hidden_sizes": [8]}, "Did you mean hidden_size?"),
-        (Plain, {"hidden_size": "wide"}, "Model.hidden_size must be a whole number"),
+        (Plain, {"hidden_size": "wide"}, "Model.hidden_size must be an integer"),
         (Plain, {"name": "Lama"}, "Did you mean Llama?"),
         (Classifier, {"model": {"deptth": 2}}, "Model.model.deptth is not a known key. Did you mean depth?"),
         (Policy, {}, "Model.reward is missing"),
         (Declaring, {"colour": 1}, "Model.colour is not a known key"),
-        (Declaring, {"depth": "deep"}, "Model.depth must be a whole number"),
+        (Declaring, {"depth": "deep"}, "Model.depth must be an integer"),
     ],
 )
 def test_a_mistake_is_refused_in_a_config_and_in_a_script(module, keys, message):

@@ -206,4 +206,4 @@ def test_an_array_that_cannot_be_cut_into_micro_batches_is_reported(tmp_path, no
     module.pretreating_batch = lambda batch: batch[:2]
     for extra in ([], [np.ones(3)]):
         fit(settings(tmp_path / str(len(extra)), micro=2), [[*in_batches(Points(4), 4)[0], *extra]], module)
-        assert sum("go whole into each" in notice for notice in notices) == len(extra)
+        assert sum("go uncut into each" in notice for notice in notices) == len(extra)

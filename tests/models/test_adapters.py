@@ -242,7 +242,7 @@ def test_frozen_weights_that_the_base_lacks_are_saved(tmp_path, notices):
     engine = EagerEngine(config, build_module(config))
     shutil.rmtree(base)
     engine.fit()
-    assert "hold the whole model" in notices[-1] and np.isfinite(logits_of(tmp_path / "orphan")).all()
+    assert "hold every weight" in notices[-1] and np.isfinite(logits_of(tmp_path / "orphan")).all()
 
 
 def test_the_first_checkpoint_of_an_adapter_alone_still_opens(monkeypatch):

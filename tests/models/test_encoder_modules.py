@@ -195,7 +195,7 @@ def test_an_option_that_is_not_implemented_is_refused(tmp_path, change):
     ("change", "message"),
     [
         ({"labels": [0, 3]}, "classes are 0 to 2"),
-        ({"labels": [0.5, 1]}, "takes whole numbers"),
+        ({"labels": [0.5, 1]}, "takes integers"),
         ({"attention_mask": [[1], [1]]}, "attention_mask is .* of shape"),
         ({"token_type_ids": [[0, 2], [0, 0]]}, "Id 2 is outside"),
         ({"input_ids": [[5] * 21] * 2}, "20 positions"),

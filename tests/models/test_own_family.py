@@ -122,7 +122,7 @@ def test_a_checkpoint_imports_nothing_and_says_how_to_name_the_file(run, capsys)
     ("keys", "message"),
     [
         ({"local_windw": 3}, "Did you mean local_window"),
-        ({"local_window": "wide"}, "local_window must be a whole number"),
+        ({"local_window": "wide"}, "local_window must be an integer"),
         ({"name": "Llama"}, "Model.local_window is not a known key"),
         ({"name": "Lama"}, "Did you mean Llama"),
         ({"name": None}, "Model.local_window is no key of GPT"),

@@ -125,7 +125,7 @@ def test_weights_that_disagree_with_their_config_are_refused(tmp_path, changes, 
         ("model.safetensors.index.json", None, "pytorch_model.bin"),
         ("model.safetensors.index.json", json.dumps({"weight_map": {"a": "../config.json"}}), "not in that folder"),
         ("model-00002-of-00002.safetensors", None, "model-00002-of-00002.safetensors, which is not"),
-        ("model-00002-of-00002.safetensors", "version https://git-lfs", "not a whole safetensors file"),
+        ("model-00002-of-00002.safetensors", "version https://git-lfs", "not a complete safetensors file"),
     ],
 )
 def test_a_missing_or_damaged_file_is_named(tmp_path, file, content, message):

@@ -69,7 +69,7 @@ def _facts(kind: str) -> Iterator[tuple[str, str]]:
         yield "Mixed precision", ", ".join(answers)
     yield "Threads", f"{device.threads()} on {device.allowed_cores()} allowed cores; OMP_NUM_THREADS changes that"
     if (memory := device.available_memory()) is not None:
-        yield "Memory at hand", f"{memory / 2**30:.1f} GiB"
+        yield "Available memory", f"{memory / 2**30:.1f} GiB"
 
     library = kernels()
     yield "CPU kernels", f"on: {Path(library._name).name}" if library else f"off: {why_no_kernels()}"

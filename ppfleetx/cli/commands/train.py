@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="",
         metavar="ADDRESS",
-        help="have Ray place the ranks and servers; --nproc then counts the whole job's ranks",
+        help="have Ray place the ranks and servers; --nproc then counts the ranks on all nodes",
     )
 
 

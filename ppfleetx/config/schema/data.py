@@ -232,8 +232,10 @@ class SamplerKeys(Section):
     batch_size: PositiveInt | None = Field(
         None, description="Samples for each data rank. By default `Global.local_batch_size`."
     )
-    shuffle: bool | None = Field(None, description="Shuffle each pass. By default only `Train` is shuffled.")
-    drop_last: bool = Field(False, description="In training, leave out the short last batch of each pass.")
+    shuffle: bool | None = Field(
+        None, description="Shuffle each pass. By default only `Train` is shuffled. A training corpus always is."
+    )
+    drop_last: bool = Field(False, description="Leave out the short last batch of each pass. Only training does.")
     consumed_samples: NonNegativeInt = Field(0, description="Start training this many samples into the data.")
     seed: int | None = Field(None, description="Seeds the order and random transforms. By default `Global.seed`.")
 
@@ -245,10 +247,12 @@ class LoaderKeys(Section):
         "return_list": "a batch keeps the form that its collator gives it",
         "use_shared_memory": "workers send their batches through pipes",
         "use_buffer_reader": "workers read ahead whenever num_workers is above 0",
-        "persistent_workers": "workers always last for the whole of training",
+        "persistent_workers": "workers always last until training ends",
     }
 
-    num_workers: NonNegativeInt = Field(0, description="Workers that read ahead. With 0 the rank reads by itself.")
+    num_workers: NonNegativeInt = Field(
+        0, description="Workers that read ahead. With 0 the training process reads the data."
+    )
     prefetch_factor: PositiveInt = Field(2, description="Batches that each worker reads ahead.")
     timeout: NonNegativeFloat = Field(0, description="Seconds to wait for a worker's batch; 0 is no limit.")
     collate_fn: str | dict[str, Any] | None = Field(

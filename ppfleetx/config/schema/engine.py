@@ -101,7 +101,7 @@ class PrecisionKeys(Section):
     min_scale: PositiveFloat = 1.0
     """The lowest loss scale."""
     custom_white_list: list[str] = Field(default_factory=list)
-    """More operators to run in `dtype`."""
+    """More operators to run in `dtype`. On CPU only matmuls, convolutions and attention can."""
     custom_black_list: list[str] = Field(default_factory=list)
     """More operators to keep in float32."""
     use_pure_fp16: bool | None = None
@@ -136,7 +136,7 @@ class SaveLoadKeys(Section):
     async_save: bool = True
     """Write in the background, so that training waits only for a copy in memory."""
     resume: Literal["auto", "never"] = "auto"
-    """`auto` continues from the newest whole checkpoint in `output_dir`."""
+    """`auto` continues from the newest complete checkpoint in `output_dir`."""
     weights_only: bool = False
     """Take only the weights from `ckpt_dir`, and start a new run at step 0."""
     mirror: FolderName | None = None
@@ -194,7 +194,8 @@ class EngineKeys(Section):
     max_steps: Annotated[PositiveInt | None, BeforeValidator(lambda value: None if value == -1 else value)] = None
     """The number of updates: 500,000 by default in step mode."""
     num_train_epochs: PositiveInt | None = None
-    """Passes over the data: one by default in epoch mode. In step mode, data repeats unless this is written."""
+    """Passes over the data: one by default in epoch mode. In step mode, data repeats unless this is written.
+    `GPTDataset` and `ErnieDataset` repeat in step mode even then."""
     logging_freq: PositiveInt = 1
     """Updates between log lines."""
     report_to: Annotated[
@@ -205,9 +206,9 @@ class EngineKeys(Section):
     eval_freq: CountOrOff = 0
     """Updates between evaluations, or epochs in epoch mode. 0 is never."""
     eval_iters: CountOrOff = 0
-    """Global batches per evaluation. 0 is the whole set."""
+    """Global batches per evaluation. 0 is all of them."""
     test_iters: CountOrOff = _DERIVED
-    """Global batches to predict. 0 is the whole set. By default ten times `eval_iters`."""
+    """Global batches to predict. 0 is all of them. By default ten times `eval_iters`."""
     accumulate_steps: PositiveInt = _DERIVED
     """Always `local_batch_size` divided by `micro_batch_size`."""
     max_nonfinite_steps: PositiveInt = 5

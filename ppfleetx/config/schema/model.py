@@ -74,7 +74,7 @@ class RopeScalingKeys(Section):
     beta_slow: PositiveFloat | None = None
     """For `yarn`: features with fewer turns are fully stretched. By default 1."""
     truncate: bool | None = None
-    """For `yarn`: round those two borders outwards to whole features. By default true."""
+    """For `yarn`: round those two borders outwards to integers. By default true."""
     attention_factor: PositiveFloat | None = None
     """For `yarn`: multiplies queries and keys. By default 1 + 0.1 ln `factor`."""
     mscale: PositiveFloat | None = None
@@ -140,8 +140,8 @@ class LanguageKeys(ModelKeys):
 
     without_effect: ClassVar[dict[str, str]] = {
         "type_vocab_size": "GPT has no token types",
-        "fused_linear": "products are always fused with their bias",
-        "fuse_attn_qkv": "q, k and v are always one product, and checkpoints of either form load",
+        "fused_linear": "matmuls are always fused with their bias",
+        "fuse_attn_qkv": "q, k and v are always one matmul, and checkpoints of either form load",
         "scale_qk_by_layer_num": "it does not change the result",
         "fused_softmax_with_triangular": "Model.attn_implementation chooses the attention kernel",
     }

@@ -28,7 +28,7 @@ class ClipKeys(Section):
     without_effect: ClassVar[dict[str, str]] = {"multi_precision": "the norm is always taken in float32"}
 
     name: Literal["ClipGradByGlobalNorm"] = "ClipGradByGlobalNorm"
-    """Scales all gradients alike, by the norm over the whole model."""
+    """Scales all gradients alike, by their global norm."""
     clip_norm: NonNegativeFloat = 1.0
     """The largest norm. 0 turns clipping off."""
 

@@ -35,7 +35,7 @@ class ServerKeys(Section):
     timeout: PositiveFloat = 120.0
     """Seconds to wait for one answer."""
     retries: NonNegativeInt = 6
-    """Further attempts after a passing fault, or restarts of the job's own server. The pause doubles from 1 second."""
+    """Retries after a temporary failure, or restarts of the job's own server. The pause doubles from 1 second."""
     concurrency: PositiveInt = 8
     """Requests in flight from each rank. Each holds one row."""
     python: str | None = None
@@ -151,7 +151,7 @@ class RewardFunctionKeys(Section):
     weight: float = 1.0
     """Its factor in the sum. At 0 it is only logged."""
     batched: bool = False
-    """The function takes a list of rollouts, in whole groups, and gives a number for each."""
+    """The function takes a list of rollouts, in complete groups, and gives a number for each."""
 
 
 class RewardServerKeys(ServerKeys):
@@ -276,7 +276,7 @@ class DistillKeys(LanguageKeys):
     teacher_server: TeacherServerKeys | None = None
     """A served teacher, in place of `teacher`. It needs `teacher_top_k`."""
     teacher_top_k: PositiveInt | None = None
-    """Compare only the teacher's likeliest tokens, and all others as one. By default the whole vocabulary."""
+    """Compare only the teacher's likeliest tokens, and all others as one. By default the full vocabulary."""
     divergence: DivergenceName = "forward_kl"
     """`forward_kl` is KL(teacher, student), and `jsd` the generalised Jensen-Shannon divergence."""
     jsd_beta: float = Field(0.5, gt=0, lt=1)

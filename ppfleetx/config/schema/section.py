@@ -17,7 +17,7 @@ class Section(BaseModel):
     )
 
     without_effect: ClassVar[dict[str, str]] = {}
-    """PaddleFleetX keys that are accepted with one notice, each with the reason why it does nothing."""
+    """PaddleFleetX keys that are accepted with a warning, each with the reason why it does nothing."""
 
     @field_validator("*", mode="before")
     @classmethod

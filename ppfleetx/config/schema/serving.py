@@ -62,7 +62,7 @@ class InferenceKeys(Section):
     """An export, or the run folder that holds it. By default, where `ppfleetx export` writes."""
     # The next two are refused by InferenceEngine, not here, so that a recipe that has them still trains and exports.
     mp_degree: int | None = Field(None, ge=1)
-    """Must be 1: an export is one whole model."""
+    """Must be 1: an export is one unsharded model."""
     TensorRT: dict[str, Any] | None = None
     """Refused. Export to ONNX to use TensorRT."""
 
@@ -77,7 +77,7 @@ class OfflineEvalKeys(Section):
     cloze_eval: bool = False
     """Measure how often the last word of a row is predicted, in place of perplexity."""
     overlapping_eval: int | None = Field(32, ge=1)
-    """How many tokens each window moves on by. Null is a whole window."""
+    """How many tokens each window moves on by. Null is a full window."""
     batch_size: int = Field(8, ge=1)
     """Windows or rows in a batch."""
     max_seq_len: int = Field(1024, ge=1)

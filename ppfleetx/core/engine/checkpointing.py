@@ -143,7 +143,7 @@ class Persistence:
     def save(self, epoch: int | None, step: int | None, tag: str | None, state: Mapping[str, Any] | None) -> Path:
         for name, number in (("epoch", epoch), ("step", step)):
             if number is not None and (not isinstance(number, Integral) or number < 0):
-                raise ConfigError(f"save's {name} is {number!r}. It must be a whole number, 0 or more.")
+                raise ConfigError(f"save's {name} is {number!r}. It must be an integer, 0 or more.")
         self.load_if_owed()
         if self._refusal is not None:
             raise self._refusal

@@ -344,7 +344,7 @@ def _checked_epoch(epoch: Any, method: str, loader: str) -> int | None:
     if epoch is None:
         return None
     if not isinstance(epoch, Integral):
-        raise ConfigError(f"{method}'s epoch is a {type(epoch).__name__}, not a whole number. Pass data as {loader}=.")
+        raise ConfigError(f"{method}'s epoch is a {type(epoch).__name__}, not an integer. Pass data as {loader}=.")
     if int(epoch) < {"fit": 1}.get(method, 0):
         raise ConfigError(f"{method}'s epoch is {epoch}. It counts passes over the data, and must be at least 1.")
     return int(epoch)

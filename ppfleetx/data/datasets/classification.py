@@ -186,7 +186,7 @@ def _class_of(label: str | float, numbers: dict[str | float, int], count: int) -
         return numbers[label]
     if not (label.is_integer() and 0 <= label < count):
         raise DataError(
-            f"the label is {label:g}, but the model's classes are 0 to {count - 1}. Mend it, or set "
+            f"the label is {label:g}, but the model's classes are 0 to {count - 1}. Fix it, or set "
             "Model.num_classes, which is 1 for regression."
         )
     return int(label)

@@ -66,7 +66,7 @@ class _Images:
         except Exception as error:  # Pillow's decoders raise many kinds.
             reason = getattr(error, "strerror", None) or re.sub(r" <_io.*>", "", str(error))
             raise DataError(
-                f"{self._describe(index)} cannot be read as an image: {reason}. Mend or remove it."
+                f"{self._describe(index)} cannot be read as an image: {reason}. Fix or remove it."
             ) from error
         # Opening a tiny image costs more than transforming it, so a set that is small as a whole is decoded once.
         if image.nbytes * len(self) <= _DECODED_BYTES_KEPT:

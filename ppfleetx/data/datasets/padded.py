@@ -138,5 +138,5 @@ def _text(row: Row, name: str) -> str:
     if not isinstance(value := row.fields[name], str):
         raise DataError(f"{row.place}: {name} must be text, not {describe(value)}.")
     if not value.isascii() and any("\ud800" <= character <= "\udfff" for character in value):
-        raise DataError(f"{row.place}: {name} holds half of a surrogate pair, which is no character. Mend the text.")
+        raise DataError(f"{row.place}: {name} holds half of a surrogate pair, which is no character. Fix the text.")
     return value

@@ -148,7 +148,7 @@ class _PairEncoder(RowEncoder):
         """The rendered prompt, and the two whole chats."""
         chosen, rejected = answers = [_turns(row[side], side) for side in _SIDES]
         if any(turn.get("weight") == 0 for answer in answers for turn in answer):
-            warn("a turn's weight has no effect, as an answer is scored whole")
+            warn("a turn's weight has no effect, as all of an answer is scored")
         if len(form) == 3 and all(answer[0]["role"] == "assistant" for answer in answers):
             prompt = chat_of(row, form[:1])
         else:  # The answers hold the prompt, which some datasets repeat as text.

@@ -300,5 +300,5 @@ def _span(values: Any, name: str) -> tuple[float, float]:
 def _width_and_height(size: Any) -> tuple[int, int]:
     sides = _numbers(size)
     if len(sides) not in (1, 2) or (sides < 1).any() or (sides % 1).any():
-        raise ValueError("a size must be a whole number above 0, or a width and a height")
+        raise ValueError("a size must be an integer above 0, or a width and a height")
     return int(sides[0]), int(sides[-1])

@@ -27,7 +27,7 @@ def visible_entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
         raise DataError(f"The folder {folder} cannot be read: {error.strerror}.") from None
     for entry in entries:
         if entry.is_symlink() and not os.path.exists(entry):
-            raise DataError(f"{entry.path} is a link to nothing. Mend or remove it.")
+            raise DataError(f"{entry.path} is a link to nothing. Fix or remove it.")
     return sorted(entries, key=lambda entry: entry.name)
 
 
@@ -153,6 +153,6 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_duplicates)
 
 def _reason(error: Exception, where: str = "") -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON: {error.msg.removesuffix(' at')}{where}. Mend or remove the row."
+        return f"not valid JSON: {error.msg.removesuffix(' at')}{where}. Fix or remove the row."
     # Else a duplicate, or a number with thousands of digits.
     return "the row is nested too deeply." if isinstance(error, RecursionError) else str(error)

@@ -217,7 +217,7 @@ class Rows:
             start += f" and an empty {json.dumps(empty[0])}"
         error = UnknownForm(
             f"{start}, but needs {needed}. "
-            f"Mend it, or say which of its fields is which in the dataset's section, such as `columns: {{{line}}}`."
+            f"Fix it, or say which of its fields is which in the dataset's section, such as `columns: {{{line}}}`."
         )
         error.found = start
         return error

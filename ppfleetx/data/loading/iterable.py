@@ -39,7 +39,7 @@ class Item:
         if has_other_lengths(self.batch, self.size):
             log.notice(
                 "Batches are cut into micro-batches along the first axis of their first array. Arrays of another "
-                "length go whole into each. If that is wrong, give batches of Global.micro_batch_size samples."
+                "length go uncut into each. If that is wrong, give batches of Global.micro_batch_size samples."
             )
         return [self._part(start, min(start + size, self.size)) for start in range(0, self.size, size)]
 

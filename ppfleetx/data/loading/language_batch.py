@@ -221,7 +221,7 @@ def _arrays(parts: Sequence[Any]) -> list[np.ndarray]:
         raise DataError(f"{_FORM}. This one has shapes {[list(array.shape) for array in arrays]}.")
     for name, array in zip(_PARTS[:3], arrays, strict=False):
         if array.dtype.kind not in "iu":
-            raise DataError(f"The batch's {name} are {array.dtype}. Give whole numbers, such as int64.")
+            raise DataError(f"The batch's {name} are {array.dtype}. Give integers, such as int64.")
     return [array.astype(np.int64, copy=False) for array in arrays[:3]] + arrays[3:]
 
 

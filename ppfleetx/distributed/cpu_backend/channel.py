@@ -26,7 +26,7 @@ def elements(tensor: paddle.Tensor) -> np.ndarray:
     if 0 in tensor.shape:
         return np.empty(tensor.shape, item)
     if not tensor._is_initialized():
-        raise ValueError(f"The tensor {tensor.name} has no memory, so it cannot be exchanged.")
+        raise ValueError(f"The tensor {tensor.name} has no memory, so it cannot be sent or received.")
     strides = tensor.strides
     span = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, strides, strict=True))
     buffer = (ctypes.c_char * (span * width)).from_address(tensor.data_ptr())

@@ -150,7 +150,7 @@ class Stream:
         if (other := what.rstrip(b"\0").decode(errors="replace")) != self._what:
             raise RunError(
                 f"The ranks are out of step: rank {self._peers.rank} called {self._what}, and rank "
-                f"{self.members[member]} called {other}. All must make the same exchanges in the same order."
+                f"{self.members[member]} called {other}. All must call the same collectives in the same order."
             )
         if is_reader:
             self._readers.add(member)

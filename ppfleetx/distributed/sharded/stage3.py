@@ -132,7 +132,7 @@ class Stage3Executor(Executor):
     def _shard(self, module: nn.Layer) -> list[ShardedBucket]:
         if name := needs_whole_weights(self.optimizer):
             raise ModuleError(
-                f"{name} looks at each weight as a whole, and sharding stage 3 gives it "
+                f"{name} needs each weight unsharded, and sharding stage 3 gives it "
                 "slices. Set Distributed.sharding.sharding_stage to 2."
             )
         watchable, learning = _watchable_weights(module), set(self._learning)
@@ -335,7 +335,7 @@ class GatherHooks:
     def _on_read(self, unit: Unit) -> None:
         if (self.phase is not None or self._is_visited) and not unit.users:
             notice(
-                "Some weights are read outside the layers that own them, so sharding stage 3 keeps them whole "
+                "Some weights are read outside the layers that own them, so sharding stage 3 keeps them unsharded "
                 "until the end of each micro-batch. To save that memory, read them only in their layer's forward."
             )
             self._acquire([unit])

@@ -232,8 +232,8 @@ class ColumnLinear(ColumnParallelLinear):
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         if x.shape[-1] != self.weight.shape[0]:
             raise ModuleError(
-                f"{self.planned_name} needs a whole input of {self.weight.shape[0]} features, and got {x.shape[-1]}. "
-                "The layer that takes a column layer's output belongs in Plan.row."
+                f"{self.planned_name} needs an unsharded input of {self.weight.shape[0]} features, "
+                f"and got {x.shape[-1]}. The layer that takes a column layer's output belongs in Plan.row."
             )
         if self.in_sequence:
             sequence.check_is_part(x, f"The input of {self.planned_name}")

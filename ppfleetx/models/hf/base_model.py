@@ -40,7 +40,7 @@ def leave_out(base: Pretrained, spec: LanguageSpec, frozen: Iterable[Held], worl
         fault = str(error)
     parts = world.gather((equal, fault, digests))
     if fault := next((fault for _, fault, _ in parts if fault), None):
-        logger.warning("Checkpoints hold the whole model, as %s can no longer be read. %s", base.source, fault)
+        logger.warning("Checkpoints hold every weight, as %s can no longer be read. %s", base.source, fault)
         return None
     differing = {name for equal, _, _ in parts for name in equal if not equal[name]}
     names = sorted({name for equal, _, _ in parts for name in equal} - differing)

@@ -65,7 +65,7 @@ class PublishedConfig:
 
     def count(self, key: str, default: int = _REQUIRED) -> int:
         value = self.take(key, default)
-        return value if type(value) is int and value > 0 else self.wrong(key, value, "a positive whole number")
+        return value if type(value) is int and value > 0 else self.wrong(key, value, "a positive integer")
 
     def positive(self, key: str, default: float = _REQUIRED) -> float:
         return self.as_positive(key, self.take(key, default))
@@ -81,7 +81,7 @@ class PublishedConfig:
 
     def whole(self, key: str, default: int) -> int:
         value = self.take(key, default)
-        return value if type(value) is int and value >= 0 else self.wrong(key, value, "a whole number of 0 or more")
+        return value if type(value) is int and value >= 0 else self.wrong(key, value, "an integer of 0 or more")
 
     def layers(self, key: str) -> tuple[int, ...]:
         value = self.take(key, [])

@@ -184,13 +184,13 @@ class GeneralClsModule(BasicModule):
         if labels.shape not in ([count], [count, 1]) or labels.is_floating_point():
             raise DataError(
                 f"The labels of {count} images are {labels.dtype} of shape {list(labels.shape)}. "
-                f"Give a whole number for each, or a vector of Model.model.class_num ({classes}) entries."
+                f"Give an integer for each, or a vector of Model.model.class_num ({classes}) entries."
             )
 
         def message(lowest: int, highest: int) -> str:
             return (
                 f"The batch has the label {lowest if lowest < 0 else highest}, but the model's "
-                f"classes are 0 to {classes - 1}. Mend the label, or set Model.model.class_num."
+                f"classes are 0 to {classes - 1}. Fix the label, or set Model.model.class_num."
             )
 
         return F.one_hot(bounds.checked(labels.astype("int64").reshape([count]), classes, message), classes)

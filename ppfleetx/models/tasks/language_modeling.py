@@ -285,7 +285,7 @@ class CausalLMModule(BasicModule):
         sliced = job.world.size > job.data.size or (job.data.size > 1 and axes.splits_weights(self.configs))
         if self.tokenizer is None or sliced:
             if prompts:
-                notice("Model.sample_prompts has no effect: it needs a tokenizer, and ranks that hold the whole model.")
+                notice("Model.sample_prompts has no effect: it needs a tokenizer, and an unsharded model.")
             return {}
         if job.world.rank != 0:
             return {}

@@ -80,7 +80,7 @@ class MaskedLMModule(PaddedTextModule):
                 return Loss(total, count, metrics)
             logits, rows = outputs["binary_logits"], len(labels)
             order = needed_part(batch, "next_sentence_label").cast("int64").reshape([rows])
-            order = bounds.checked(order, 2, lambda *_: "A next_sentence_label is neither 0 nor 1. Mend it.")
+            order = bounds.checked(order, 2, lambda *_: "A next_sentence_label is neither 0 nor 1. Fix it.")
             binary = F.cross_entropy(logits, order, reduction="sum")
             right = (logits.argmax(-1) == order).cast("float32").sum()
             metrics |= {"masked_loss": total, "binary_loss": (binary, rows), "binary_accuracy": (right, rows)}

@@ -101,7 +101,7 @@ class PaddedTextModule(BasicModule):
                 is_float = part is not None and part.is_floating_point() and name != "attention_mask"
                 if part is not None and (ids.ndim != 2 or part.shape != ids.shape or is_float):
                     raise DataError(
-                        f"The batch's {name} is {part.dtype} of shape {list(part.shape)}. Give whole numbers of shape "
+                        f"The batch's {name} is {part.dtype} of shape {list(part.shape)}. Give integers of shape "
                         "[batch, length], alike for input_ids, attention_mask and token_type_ids."
                     )
             if ids.shape[1] > self.model.spec.max_positions:

@@ -162,13 +162,14 @@ class SequenceClassificationModule(PaddedTextModule):
         if list(labels.shape) not in shapes or (is_single and labels.is_floating_point()):
             raise DataError(
                 f"The labels of {rows} rows are {labels.dtype} of shape {list(labels.shape)}, but {self.problem_type} "
-                f"takes {'whole ' * is_single}numbers of shape {shapes[0]}. Check Model.num_classes and problem_type."
+                f"takes {'integers' if is_single else 'numbers'} of shape {shapes[0]}. "
+                "Check Model.num_classes and problem_type."
             )
 
         def message(lowest: int, highest: int) -> str:
             return (
                 f"The batch has the label {lowest if lowest < 0 else highest}, but the model's classes are 0 to "
-                f"{classes - 1}. Mend the label, or set Model.num_classes."
+                f"{classes - 1}. Fix the label, or set Model.num_classes."
             )
 
         if is_single:
