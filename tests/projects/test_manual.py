@@ -71,6 +71,14 @@ def test_init_replaces_nothing(tmp_path, capsys):
     assert not (tmp_path / "train.py").exists()
 
 
+def test_the_loop_of_the_manual_learns(tmp_path):
+    (script,) = blocks(ROOT / "docs/own-loops.md", "python")
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    first, _, last = map(float, done.stdout.split())
+    assert last < first / 100
+
+
 def test_the_first_module_of_the_manual_learns(tmp_path, capsys):
     inputs = np.random.default_rng(0).normal(size=(9, 64, 8)).astype("float32")
     *loader, held_out = [[rows, rows[:, :3].argmax(1)] for rows in inputs]
