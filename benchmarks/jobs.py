@@ -32,15 +32,15 @@ class Case(NamedTuple):
     batch: int
     learning_rate: float
     steps: int
-    theirs: str
+    theirs: list[str]
     """The fastest of the settings that were tried."""
 
 
 CASES = {
-    "lora": Case("LoRA, 8 chats", "SFTTrainer", 8, 2e-4, 4, "micro_batch=1"),
-    "dpo": Case("DPO with LoRA, 4 pairs", "DPOTrainer", 4, 5e-5, 4, "micro_batch=1"),
-    "grpo": Case("GRPO, 2 prompts with 8 samples", "GRPOTrainer", 2, 1e-6, 2, "micro_batch=4"),
-    "moe": Case("MoE, 8 rows of 256", "Trainer", 8, 1e-4, 8, "experts=grouped_mm"),
+    "lora": Case("LoRA, 8 chats", "SFTTrainer", 8, 2e-4, 4, ["micro_batch=1"]),
+    "dpo": Case("DPO with LoRA, 4 pairs", "DPOTrainer", 4, 5e-5, 4, ["micro_batch=1"]),
+    "grpo": Case("GRPO, 2 prompts with 8 samples", "GRPOTrainer", 2, 1e-6, 2, ["micro_batch=4"]),
+    "moe": Case("MoE, 8 rows of 256", "Trainer", 8, 1e-4, 8, ["experts=grouped_mm", "experts=grouped_mm compiled"]),
 }
 
 
@@ -52,7 +52,10 @@ def compare(kind: str, args: argparse.Namespace) -> None:
     case = CASES[kind]
     steps = WARM_UP + (args.steps or case.steps)
     slow_mkl = args.dtype == "float32" and device.processor().get("vendor_id") == "AuthenticAMD"
-    variants = {"ours_task": args.ours, "hugging_face": args.theirs or [case.theirs + " oneDNN" * slow_mkl]}
+    variants = {
+        "ours_task": args.ours,
+        "hugging_face": args.theirs or [one + " oneDNN" * slow_mkl for one in case.theirs],
+    }
     with tempfile.TemporaryDirectory() as folder:
         model, data = write_task_inputs(kind, (steps + 1) * case.batch, folder)
         entries = {

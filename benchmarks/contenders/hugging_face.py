@@ -78,7 +78,9 @@ def build(task: Task) -> transformers.Trainer:
     if task.kind == "grpo":
         settings |= {"num_generations": job.GROUP_SIZE, "max_completion_length": job.NEW_TOKENS, "beta": 0}
         settings |= {"shuffle_dataset": False, "cache_implementation": options.get("cache")}
-        settings["use_transformers_continuous_batching"] = "continuous" in options
+        if "continuous" in options:  # Its cache would take most of the machine's memory.
+            settings["use_transformers_continuous_batching"] = True
+            settings["transformers_continuous_batching_config"] = {"num_blocks": 64, "max_batch_tokens": 512}
         return trl.GRPOTrainer(args=trl.GRPOConfig(**settings), reward_funcs=reward, **parts)
     return transformers.Trainer(args=transformers.TrainingArguments(**settings), **parts)
 
