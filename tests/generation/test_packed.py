@@ -124,7 +124,7 @@ def test_other_instruction_sets(variant):
 
 @pytest.mark.parametrize("name, targets", [("llama", ["k", "v", "o", "gate"]), ("gpt2", ["all-linear"])])
 def test_lora_counts_as_it_is_at_each_call(name, targets):
-    model = load_language_model(FIXTURES / name / "model")[0]
+    model = uneven(name)
     lora.add_adapters(model, LoraKeys(rank=3, alpha=5, targets=targets))
     generator, seen = Generator(model), []
     assert model.packed("float32") is not None
@@ -134,7 +134,7 @@ def test_lora_counts_as_it_is_at_each_call(name, targets):
         assert_scores(model, seen[-1])
     with lora.disabled(model):
         seen += generator.generate(prompts(9), SCORED)
-    assert_scores(fixture_model(name)[0], seen[-1])
+    assert_scores(uneven(name), seen[-1])
     assert len({tuple(row) for row in scores(seen)}) == 3
 
 

@@ -198,6 +198,7 @@ EXPORT packed_sizes(const Packed* matrix, Index* sizes) {
 
 // Fills `matrix` with source + down[inputs, rank] up[rank, columns]. `source` is [inputs, columns], or its transpose.
 EXPORT pack_matrix(const Packed* matrix, Array source, Index transposed, const float* down, const float* up, Index rank) {
+  constexpr Index kTogether = 8;  // rows of the correction, whose sums do not wait for each other
   const Packed m = *matrix;
   const Index groups = m.depth() / kGroup, panels = m.panels(), columns = m.outputs * (1 + m.gated);
   return for_rows(groups * panels, kGroup * kPanel, [=](Index task) {
@@ -212,10 +213,15 @@ EXPORT pack_matrix(const Packed* matrix, Array source, Index transposed, const f
         copy(source + ((first + lane) * m.inputs + row), floats(line), rows);
         for (Index d = 0; d < rows; d++) ((float*)values)[d * kLanes + lane] = line[d];
       }
-      for (Index d = 0; d < rows && count; d++) {
-        Floats correction{};
-        for (Index r = 0; r < rank; r++) correction += down[(row + d) * rank + r] * load(up + r * columns + first, count);
-        values[d] = (transposed ? values[d] : source.get((row + d) * columns + first, count)) + correction;
+      for (Index d = 0; !transposed && d < rows; d++) values[d] = source.get((row + d) * columns + first, count);
+      for (Index d = 0; rank && d < rows; d += kTogether) {
+        Floats corrections[kTogether] = {};
+        for (Index r = 0; r < rank; r++) {
+          const Floats factor = load(up + r * columns + first, count);
+          UNROLLED for (Index i = 0; i < kTogether; i++)
+            corrections[i] += down[(row + std::min(d + i, rows - 1)) * rank + r] * factor;
+        }
+        UNROLLED for (Index i = 0; i < kTogether; i++) values[d + i] += d + i < rows ? corrections[i] : Floats{};
       }
       store_group(m.storage, values, m.data + panel * m.panel_bytes() + group * m.group_bytes(), vector);
     }
