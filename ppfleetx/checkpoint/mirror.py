@@ -461,7 +461,7 @@ class Uploader:
             self._remote.upload(held / file, f"{name}/{file}")
         arrived = self._remote.sizes(name)
         if short := [file for file, record in manifest.files.items() if arrived.get(file) != record.size]:
-            raise OSError(f"{name}/{short[0]} did not arrive whole")
+            raise OSError(f"{name}/{short[0]} is incomplete")
         self._check()
         self._remote.write(f"{name}/{MANIFEST}", text)
         listing.committed[name] = Entry.of(name, manifest, text)

@@ -226,7 +226,7 @@ def test_a_truncated_upload_is_not_committed(machine, bucket, notices):
 
     with mock.patch.object(LocalFileSystem, "put_file", truncating):
         machine.job(1)
-    assert "did not arrive whole" in notices[0]
+    assert "is incomplete" in notices[0]
     assert_holds(open_checkpoint(bucket), 1)
 
 
