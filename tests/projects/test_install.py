@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -32,7 +33,8 @@ def scratch(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sources(scratch):
     """Both hold the last commit. pip keeps what it builds from a named commit, so the kernels compile once."""
-    url = f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD', cwd=ROOT).strip()}"
+    commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
+    url = f"git+file://localhost{quote(str(ROOT))}@{commit}"  # Beside a name, older pips refuse a URL without a host.
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--cache-dir", scratch / "cache", url, cwd=scratch)
     (wheel,) = scratch.glob("*.whl")
     return {"wheel": wheel.as_uri(), "git": url}
