@@ -104,15 +104,18 @@ def weights_read(model: str) -> int:
     return sum(math.prod(shape) for name, shape in pretrained.weights().shapes().items() if name not in skipped)
 
 
-def own_turn(name: str, dtype: str) -> dict[int, dict]:
-    environment = os.environ | {
+def environment() -> dict[str, str]:
+    return os.environ | {
         "OMP_NUM_THREADS": str(device.threads()),
         # ppfleetx makes glibc keep freed memory, so its peer gets the same.
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": str(2**62),
     }
+
+
+def own_turn(name: str, dtype: str) -> dict[int, dict]:
     command = [sys.executable, __file__, *sys.argv[1:], "--dtype", dtype, "--run", name]
-    turn = subprocess.run(command, env=environment, capture_output=True, text=True)
+    turn = subprocess.run(command, env=environment(), capture_output=True, text=True)
     if turn.returncode:
         sys.exit(f"{name} failed:\n{turn.stderr}")
     return {int(size): result for size, result in json.loads(turn.stdout.splitlines()[-1]).items()}
@@ -122,10 +125,10 @@ def llama_cpp_turn(args: argparse.Namespace, dtype: str, folder: Path) -> Callab
     from contenders.llama_cpp import LlamaCpp, write_gguf
 
     write_gguf(args.model, folder / "model.gguf", quantized=dtype == "int8")
-    peer = LlamaCpp(args.llama_cpp, folder / "model.gguf", args.prompt_tokens, args.new_tokens)
+    peer = LlamaCpp(args.llama_cpp, folder / "model.gguf", args.prompt_tokens, args.new_tokens, environment())
     features = peer.features()
-    print(f"llama.cpp is built for: {features}", flush=True)
-    if device.processor_has("avx2") and "AVX2" not in features:
+    print(f"llama.cpp is built for: {'unknown' if features is None else ', '.join(features)}", flush=True)
+    if features is not None and device.processor_has("avx2") and "avx2" not in features:
         print("That is less than this processor has, so the comparison flatters ppfleetx. Build it from source.")
     settings = {size: peer.best_settings(size, device.threads()) for size in args.batch_sizes}
 
@@ -168,7 +171,7 @@ def compare(args: argparse.Namespace, dtype: str, folder: Path) -> None:
                 line += best["settings"]
         print(line, flush=True)
         if size == 1 and args.device == "cpu":
-            limit, read = statistics.median(bandwidths), weights_read(args.model) * WEIGHT_BYTES[dtype]
+            limit, read = max(bandwidths), weights_read(args.model) * WEIGHT_BYTES[dtype]
             shares = ", ".join(f"{name} {speed * read / limit:.0%}" for name, speed in speeds.items())
             print(f"  share of the memory's {limit / 1e9:.1f} GB/s, at {read / 1e6:.0f} MB a token: {shares}")
 

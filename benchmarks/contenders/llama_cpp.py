@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
-import re
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ def write_gguf(source: str, path: Path, quantized: bool) -> None:
     """All matrices in F32 or in Q8_0. It needs no tokenizer, since prompts are ids."""
     import gguf
 
+    logging.getLogger("gguf").setLevel(logging.WARNING)
     pretrained = open_model(source)
     spec, weights = pretrained.spec, pretrained.weights()
     if spec.name != "Llama" or spec.rope_scaling or spec.attention_bias or spec.mlp_bias:
@@ -71,7 +73,10 @@ def write_gguf(source: str, path: Path, quantized: bool) -> None:
 class LlamaCpp:
     """`llama-batched-bench` on one file. It takes random prompts, and does not even choose a token."""
 
-    def __init__(self, programs: Path, model: Path, prompt_tokens: int, new_tokens: int) -> None:
+    def __init__(
+        self, programs: Path, model: Path, prompt_tokens: int, new_tokens: int, environment: dict[str, str]
+    ) -> None:
+        self._environment = environment
         self._program, self._model = programs / "llama-batched-bench", model
         self._prompt_tokens, self._steps = prompt_tokens, new_tokens - 1  # The prompt's pass gives the first token.
 
@@ -80,7 +85,7 @@ class LlamaCpp:
         context = size * -(-(self._prompt_tokens + self._steps) // 256) * 256
         command = [self._program, "-m", self._model, "-c", context, "-npl", size, "-npp", self._prompt_tokens]
         command += ["-ntg", steps or f"1,{self._steps}", "--output-format", "jsonl", *settings.split()]
-        run = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        run = subprocess.run(list(map(str, command)), env=self._environment, capture_output=True, text=True)
         lines = [line[line.index("{") :] for line in (run.stdout + run.stderr).splitlines() if '"t_tg"' in line]
         if run.returncode or not lines:
             sys.exit(f"llama.cpp failed with {settings}:\n{run.stderr[-3000:]}")
@@ -98,8 +103,12 @@ class LlamaCpp:
         speeds |= {settings: self.speed(settings, size, _TRIAL_STEPS) for settings in tried}
         return sorted(speeds, key=speeds.__getitem__)[-2:]
 
-    def features(self) -> str:
-        """The instruction sets that it was built for."""
-        command = [self._program, "-v", "-m", self._model, "-c", "256", "-npl", "1", "-npp", "1", "-ntg", "1"]
-        run = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        return " ".join(re.findall(r"(\w+) = 1 \|", run.stdout + run.stderr))
+    def features(self) -> list[str] | None:
+        """The instruction sets that it was built for. None for a build that is static, or chooses as it starts."""
+        folders = self._program.parent, self._program.parent.parent / "lib"
+        found = next((path for folder in folders if (path := folder / "libggml-cpu.so").exists()), None)
+        if found is None:
+            return None
+        library = ctypes.CDLL(str(found.resolve()))
+        names = ("sse3", "avx", "avx2", "avx512", "avx512_vnni")
+        return [name for name in names if getattr(library, f"ggml_cpu_has_{name}")()]
