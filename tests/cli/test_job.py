@@ -224,6 +224,44 @@ def test_two_nodes_under_paddles_launcher_and_the_first_hears_why_the_second_fai
     assert losses(tmp_path)[:5] == pytest.approx(EXPECTED[:5], abs=1e-4)
 
 
+def on_node(folder, number, port, *flags):
+    flags = ["--nnodes", 2, "--node-rank", number, "--master", f"127.0.0.1:{port}", *flags]
+    return started(folder, "-m", "ppfleetx", "train", "-c", "job.yaml", *flags, name=f"node{number}")
+
+
+@pytest.mark.exhaustive
+def test_two_nodes_of_two_ranks_train_and_both_name_the_rank_that_died(tmp_path):
+    write_job(tmp_path, {"rank3step6": "die"}, Distributed__mp_degree=2)
+    with reserved_port() as port, contextlib.ExitStack() as stack:
+        nodes = [stack.enter_context(on_node(tmp_path, number, port, "--nproc", 2)) for number in (1, 0)]
+        assert [node.wait(300) for node in nodes] == [1, 1], [node.lines() for node in nodes]
+    assert all(node.lines()[-1].startswith("error: rank 3: ") for node in nodes), [node.lines() for node in nodes]
+    assert losses(tmp_path)[:5] == pytest.approx(EXPECTED[:5], abs=1e-4)
+
+
+@pytest.mark.parametrize("number", [0, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_a_node_that_never_starts_is_named_at_the_timeout(tmp_path, number):
+    write_job(tmp_path, Distributed__timeout=1)
+    with reserved_port() as port, on_node(tmp_path, number, port) as node:
+        assert node.wait(120) == 1
+    assert node.lines()[-1].startswith(f"error: rank {1 - number}: ") and "Distributed.timeout" in node.lines()[-1]
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--nnodes 2 --master 127.0.0.1", "--nnodes needs --node-rank"),
+        ("--node-rank 1", "--node-rank is 1, but --nnodes is 1"),
+        ("--nnodes 2 --node-rank 0 --master 127.0.0.1:99999", "optionally :PORT"),
+        ("--nnodes 2 --node-rank 0 --master 127.0.0.1 --max-restarts 1", "cannot restart other machines"),
+        ("--nnodes 3 --node-rank 0 --master 127.0.0.1", "among 3 data ranks"),
+    ],
+)
+def test_a_nodes_flags_are_checked_before_any_rank_starts(tmp_path, capsys, flags, message):
+    assert main(["train", "-c", write_job(tmp_path), *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
 OWN_SCRIPT = """
 import sys
 from paddle.distributed import fleet

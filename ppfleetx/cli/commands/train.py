@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 
 from ppfleetx.cli.launch.job import add_job_arguments, module_of_run, run_job
+from ppfleetx.cli.launch.nodes import add_node_arguments
 from ppfleetx.config import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser)
+    add_node_arguments(parser)
     parser.add_argument(
         "--ray",
         nargs="?",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ppfleetx import log
 from ppfleetx.cli.arguments import add_config_arguments, at_least
 from ppfleetx.cli.launch import launcher, rank, ray
+from ppfleetx.cli.launch.nodes import Node
 from ppfleetx.cli.launch.ray.placement import fewest_ranks
 from ppfleetx.config import Config, get_config
 from ppfleetx.config.resolving import launched_ranks
@@ -41,11 +42,19 @@ def run_job(args: argparse.Namespace, body: Callable[[Config], object]) -> int:
 
     if rank.is_supervised():
         return rank.run(run_here)
+    node = Node.of(args)
     if (world_size := launched_ranks()) > 1:
-        if on_ray or args.nproc or args.max_restarts:
-            flag = "--ray" if on_ray else "--nproc" if args.nproc else "--max-restarts"
+        if on_ray or node or args.nproc or args.max_restarts:
+            flag = "--ray" if on_ray else "--nnodes" if node else "--nproc" if args.nproc else "--max-restarts"
             raise UserError(f"{flag} starts ranks itself, but a launcher has started {world_size} already. Drop one.")
         return rank.run(run_here)
+    if node:
+        if on_ray:
+            raise UserError("--ray chooses the machines itself. Drop --nnodes.")
+        if args.max_restarts:
+            raise UserError("--max-restarts cannot restart other machines. Drop it, and let the scheduler do that.")
+        config = config_of_ranks(args, node.count * (args.nproc or 1))
+        return launcher.launch_node(args.argv, args.nproc or 1, config.Global.device, node, config.Distributed.timeout)
     nproc = args.nproc or (fewest_ranks(args.config, args.override) if on_ray else 1)
     if nproc == 1 and not args.max_restarts and not on_ray:
         with rank.stopping_on_sigterm():

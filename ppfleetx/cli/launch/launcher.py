@@ -22,6 +22,7 @@ from pathlib import Path
 
 from ppfleetx.backend import require_paddle
 from ppfleetx.cli.launch import rank
+from ppfleetx.cli.launch.nodes import Node
 from ppfleetx.distributed.failure import GRACE_SECONDS, REPORTS_VARIABLE, STOP_STATUSES, Failure, show
 from ppfleetx.errors import UserError
 from ppfleetx.log import logger
@@ -37,8 +38,16 @@ def launch(argv: Sequence[str], nproc: int, device: str, max_restarts: int = 0, 
     deadline = time.monotonic() + (time_limit or math.inf)
     inherited = {**os.environ, "PYTHONPATH": python_path()}
     with rank.stopping_on_sigterm():
-        environments = [{**inherited, **own} for own in _rank_variables(nproc, device)]
-    return _Job([sys.executable, "-m", "ppfleetx", *argv], environments).supervise(max_restarts, deadline)
+        environments = [{**inherited, **own} for own in (_rank_variables(nproc, device) if nproc > 1 else [{}])]
+    return _Job(argv, environments).supervise(max_restarts, deadline)
+
+
+def launch_node(argv: Sequence[str], nproc: int, device: str, node: Node, timeout: float) -> int:
+    """Run `ppfleetx ARGV` as this machine's `nproc` ranks, and return the job's exit status."""
+    inherited = {**os.environ, "PYTHONPATH": python_path()}
+    with rank.stopping_on_sigterm():
+        variables = zip(_rank_variables(nproc, device), node.variables(nproc, timeout), strict=True)
+    return _Job(argv, [{**inherited, **local, **in_job} for local, in_job in variables], node).supervise(0, math.inf)
 
 
 @contextlib.contextmanager
@@ -55,8 +64,6 @@ def reserved_port(host: str = _LOOPBACK) -> Iterator[int]:
 
 def _rank_variables(nproc: int, device: str) -> list[dict[str, str]]:
     """The variables that Paddle's launcher sets for each rank."""
-    if nproc == 1:
-        return [{}]
     environment, arguments = dict(os.environ), sys.argv
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGABRT)}
     try:
@@ -188,14 +195,16 @@ class Job(ABC):
 
 
 class _Job(Job):
-    def __init__(self, command: list[str], environments: list[dict[str, str]]) -> None:
+    def __init__(self, argv: Sequence[str], environments: list[dict[str, str]], node: Node | None = None) -> None:
         super().__init__(len(environments))
-        self._command, self._environments = command, environments
+        self._command, self._environments = [sys.executable, "-m", "ppfleetx", *argv], environments
+        self._master = (node.master, node.port) if node else None
+        self._first_rank = node.rank * len(environments) if node else 0
         self._ranks: list[subprocess.Popen[bytes]] = []
 
     def run(self, stop_at: float) -> Failure | None:
         with tempfile.TemporaryDirectory(prefix="ppfleetx-") as reports, reserved_port() as port:
-            shared = {REPORTS_VARIABLE: reports, **master_variables(_LOOPBACK, port)}
+            shared = {REPORTS_VARIABLE: reports, **master_variables(*self._master or (_LOOPBACK, port))}
             self._ranks = []
             try:
                 for environment in self._environments:
@@ -211,7 +220,7 @@ class _Job(Job):
         return subprocess.Popen(self._command, env=environment, start_new_session=True, preexec_fn=tie)
 
     def _poll(self) -> dict[int, int | None]:
-        return {number: process.poll() for number, process in enumerate(self._ranks)}
+        return {number: process.poll() for number, process in enumerate(self._ranks, self._first_rank)}
 
     def _send(self, number: int) -> None:
         for process in self._ranks:

@@ -193,7 +193,8 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         raise RunError(
             f"Cannot listen at {host}:{port} ({error.strerror}). "
-            "Give the launcher an address of this node with --host, and see that no other job has the port."
+            "Give --master (Paddle's launcher: --host) an address of this node, "
+            "and see that no other job has the port."
         ) from None
 
 
