@@ -2,13 +2,9 @@
 
 import csv
 import gzip
-import hashlib
-import http.server
 import io
 import json
 import re
-import threading
-import urllib.parse
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -20,6 +16,7 @@ from ppfleetx.data import build_dataloader
 from ppfleetx.data.formats.rows import Rows
 from ppfleetx.errors import ConfigError, DataError
 from tests.models.helpers import engine_for, recipe
+from tests.support.hub import COMMIT, serving
 
 FORMS = [("messages",), ("prompt", "response"), ("text",)]
 ROWS = [
@@ -218,63 +215,20 @@ HUB = {
     },
     "bare": {"rows.json": json.dumps(ROWS).encode(), "load.py": b"raise SystemExit"},
 }
-COMMIT = "c0ffee00" * 5
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    downloaded = []
-
-    def do_GET(self):
-        path = urllib.parse.unquote(urllib.parse.urlparse(self.path).path)
-        name, action, file = re.fullmatch(r"(?:/api)?/datasets/us/(\w+)(?:/(\w+)/\w+/?(.*))?", path).groups()
-        files = HUB.get(name)
-        if files is None:
-            body = b"{}"
-        elif action == "resolve":
-            body = files[file]
-            self.downloaded += [file] * (self.command == "GET")
-        elif action == "tree":
-            entries = (
-                {"path": file, "size": len(data), "oid": hashlib.sha1(data).hexdigest()} for file, data in files.items()
-            )
-            body = json.dumps([{"type": "file", **entry} for entry in entries]).encode()
-        else:
-            body = json.dumps({"id": name, "sha": COMMIT, "siblings": [{"rfilename": one} for one in files]}).encode()
-        self.send_response(200 if files else 404)
-        for key, value in {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}.items():
-            self.send_header(key, value)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    do_HEAD = do_GET
-
-    def log_message(self, *arguments):
-        pass
 
 
 def test_a_hub_dataset_is_read_by_name(tmp_path, monkeypatch):
-    import huggingface_hub
-
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    download, local = huggingface_hub.snapshot_download, {"endpoint": f"http://127.0.0.1:{server.server_port}"}
-    local |= {"cache_dir": tmp_path, "token": False}
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **more: download(name, **more, **local))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    try:
+    with serving(HUB, tmp_path, monkeypatch) as hub:
         assert read("us/carded") == ROWS[:3]
-        assert Hub.downloaded == ["README.md", "data/train-00000.parquet"]
+        assert hub.downloaded == ["README.md", "data/train-00000.parquet"]
         assert read("us/carded", mode="Eval") == read(f"us/carded@{COMMIT}", split="test") == ROWS[3:]
         assert read("us/carded", subset="more") == read("us/bare") == ROWS
         with pytest.raises(DataError, match=r"no split for Data\.Eval, only train.*held_out"):
             read("us/bare", mode="Eval")
         with pytest.raises(DataError, match="us/none is not a file or folder here, and the hub does not have it"):
             read("us/none")
-    finally:
-        server.shutdown()
-        server.server_close()
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("ppfleetx.data.download._commits", {})
     assert read("us/carded") == ROWS[:3]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ppfleetx.checkpoint import is_checkpoint, open_checkpoint
 from ppfleetx.config.schema.model import LORA_SECTIONS, LoraKeys
-from ppfleetx.data.download import locate
+from ppfleetx.data.download import locate, split_revision
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.errors import CheckpointError, ConfigError, UserError
@@ -221,7 +221,8 @@ def peft_files(source: str) -> tuple[dict[str, bytes], dict[str, np.ndarray]]:
         if is_checkpoint(base.folder):
             notice(f"PEFT cannot load the adapter's base, {base.folder}. Convert that with --to hf.")
     config, tensors = peft.as_peft(saved, settings, spec.weight_map(), sorted(ids))
-    config |= {"base_model_name_or_path": record["source"], "revision": record["revision"]}
+    name, pinned = split_revision(record["source"])
+    config |= {"base_model_name_or_path": name, "revision": record["revision"] or pinned}
     config["lora_dropout"] = (keys.get("lora") or {}).get("dropout") or 0.0
     files = {peft.CONFIG: json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"}
     return files | ({} if model.tokenizer is None else model.tokenizer.files()), tensors

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ppfleetx.checkpoint import Checkpoint
-from ppfleetx.data.download import locate
+from ppfleetx.data.download import HubUnavailable, split_revision
 from ppfleetx.distributed.gathering import on_host
 from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.slices import Box, TensorSource
@@ -51,7 +51,7 @@ def identify(base: Pretrained) -> dict[str, Any]:
     """A hub name with its commit, or a folder that does not depend on the working directory."""
     if os.path.isdir(os.path.expanduser(base.source)):
         return {"source": str(base.folder.resolve()), "revision": None}
-    return {"source": base.source, "revision": base.folder.name}
+    return {"source": split_revision(base.source)[0], "revision": base.folder.name}
 
 
 def whole_weights(
@@ -66,17 +66,18 @@ def whole_weights(
     record = checkpoint.meta(learner).get("base")
     if record is None:
         return saved
-    faults = []
+    faults, may_pass = [], False
     for source, revision in _places(checkpoint, record, also):
-        digests, fault = [], None
+        digests, fault, passing = [], None, False
         try:
             base = open_revision(source, revision)
             digests = _digests(weights := base.weights(), world)
         except UserError as error:
-            fault = str(error)
-        parts = [(digests, fault)] if world is None else world.gather((digests, fault))
-        fault = next((fault for _, fault in parts if fault), None)
-        if fault is None and _checksum([digests for digests, _ in parts]) == record["checksum"]:
+            fault, passing = str(error), isinstance(error, HubUnavailable)
+        parts = [(digests, fault, passing)] if world is None else world.gather((digests, fault, passing))
+        fault = next((fault for _, fault, _ in parts if fault), None)
+        may_pass = may_pass or any(passing for _, _, passing in parts)
+        if fault is None and _checksum([digests for digests, _, _ in parts]) == record["checksum"]:
             fitted, whole = fit_base(weights, base, decoder_of(spec, checkpoint.path)), Weights()
             for name in record["weights"]:
                 if plain_name(name) in fitted.shapes():  # Otherwise it is another model, as loading will say.
@@ -86,15 +87,15 @@ def whole_weights(
             return whole
         faults.append(fault or f"{source} has other weights than the adapter was trained on.")
     at = f" at revision {record['revision']}" if record["revision"] else ""
-    raise CheckpointError(
+    raise (HubUnavailable if may_pass else CheckpointError)(
         f"{checkpoint.path} holds only an adapter, and needs {record['source']}{at}. {' '.join(dict.fromkeys(faults))} "
         "Put that model back, or name a copy of it as Model.pretrained."
     )
 
 
 def open_revision(source: str, revision: str | None) -> Pretrained:
-    files = ["*.json", "chat_template.jinja", "merges.txt", "model*.safetensors"]
-    return Pretrained(source if revision is None else locate(source, files, revision))
+    is_local = os.path.exists(os.path.expanduser(source))
+    return Pretrained(source if revision is None or is_local else f"{split_revision(source)[0]}@{revision}")
 
 
 def fit_base(weights: TensorSource, base: Pretrained, spec: LanguageSpec) -> TensorSource:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import glob
 import json
 import os
 import re
@@ -26,7 +27,7 @@ from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.data.text.tokenizer_files import FILES as _TOKENIZER_FILES
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.slices import Box, TensorSource
-from ppfleetx.errors import CheckpointError, ConfigError, UserError
+from ppfleetx.errors import CheckpointError, ConfigError, RunError, UserError
 from ppfleetx.fileio import read_text
 from ppfleetx.log import notice
 from ppfleetx.models.common.blocks import written
@@ -103,7 +104,7 @@ class Pretrained:
         return assemble(table, stored)
 
     def _stored_tensors(self, table: WeightMap) -> Weights:
-        files = _weight_files(locate(self.source, [_INDEX, _WEIGHTS, "model-*.safetensors"]), self.source)
+        files = _weight_files(self.source)
         whole = self.spec.as_stored([name for file in files for name in file.shapes()])
         wanted = their_shapes(table | whole.weight_map())
         places = {}
@@ -171,7 +172,8 @@ def _family_of(config: PublishedConfig, scoring: bool) -> type[Family]:
     return by_type[kind]
 
 
-def _weight_files(folder: Path, source: str) -> list[TensorFile]:
+def _weight_files(source: str) -> list[TensorFile]:
+    folder = locate(source, [_INDEX, _WEIGHTS])
     if (folder / _WEIGHTS).is_file():
         return [TensorFile(folder / _WEIGHTS)]
     if not (folder / _INDEX).is_file():
@@ -183,6 +185,7 @@ def _weight_files(folder: Path, source: str) -> list[TensorFile]:
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise CheckpointError(f"{folder / _INDEX} has no weight_map from tensors to files.")
     names = sorted(set(shards.values()))
+    locate(source, [glob.escape(name) for name in names])
     for name in names:
         if Path(name).name != name or not (folder / name).is_file():
             raise CheckpointError(f"{folder / _INDEX} names {name}, which is not in that folder. Fetch it again.")
@@ -248,6 +251,13 @@ def find_pretrained(configs: Mapping[str, Any], *, described: bool) -> Pretraine
 
 def starting_weights(pretrained: Pretrained) -> TensorSource:
     """All ranks call this together. A live run may have gained a checkpoint while they opened it."""
+    if not os.path.isdir(os.path.expanduser(pretrained.source)):  # On the hub, a folder is named after its commit.
+        commits = sorted(set(topology.current().world.gather(pretrained.folder.name)))
+        if len(commits) > 1:
+            raise RunError(
+                f"The ranks have different commits of {pretrained.source} ({', '.join(commits)}). "
+                "Pin one, as NAME@COMMIT."
+            )
     if looks_like_checkpoint(pretrained.folder):
         names = sorted(set(topology.current().world.gather(pretrained.folder.name)))
         if len(names) > 1:
