@@ -19,6 +19,7 @@ from ppfleetx import _fleetx_paths
 logger = logging.getLogger("ppfleetx")
 _noticed: set[str] = set()
 _gathered: list[dict[str, str]] = []
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def is_first_rank() -> bool:
@@ -68,7 +69,12 @@ def summarizing_unused() -> Iterator[None]:
 def report(line: str) -> None:
     """Print a result, such as a training log line."""
     if is_first_rank():
-        print(line, flush=True)
+        print(as_text(line) if sys.stdout and sys.stdout.isatty() else line, flush=True)
+
+
+def as_text(message: str) -> str:
+    """With control characters spelt out, as a terminal would obey those in a user's key, path or data."""
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], message)
 
 
 @contextlib.contextmanager
@@ -115,7 +121,7 @@ class _StandardErrorHandler(logging.Handler):
         if record.levelno < logging.ERROR and not is_first_rank():
             return
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        print(prefix + without_credentials(self.format(record)), file=sys.stderr, flush=True)
+        print(prefix + as_text(without_credentials(self.format(record))), file=sys.stderr, flush=True)
 
 
 logger.addHandler(_StandardErrorHandler())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -33,9 +34,12 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         if error.filename is not None and not abspath(str(error.filename)).startswith(abspath(path.parent)):
             raise  # It is about another file.
-        raise RunError(
-            f"Cannot write {path}: {error.strerror}. Free some space, or choose another Engine.save_load.output_dir."
-        ) from error
+        fix = "Fix that, or choose another Engine.save_load.output_dir"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            fix = "Free some space, or choose another Engine.save_load.output_dir"
+        elif error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+            fix = "To read a run without writing to it, name it as Engine.save_load.ckpt_dir, with another output_dir"
+        raise RunError(f"Cannot write {path}: {error.strerror}. {fix}.") from error
 
 
 @contextlib.contextmanager

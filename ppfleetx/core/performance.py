@@ -13,7 +13,7 @@ from ppfleetx.config import Config
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.failure import PeerError
 from ppfleetx.errors import DataError, OutOfMemory
-from ppfleetx.log import logger
+from ppfleetx.log import logger, notice
 from ppfleetx.ops.peak_flops import peak_rate
 
 # A warning needs this much evidence, so that start-up and one slow step do not raise it.
@@ -47,6 +47,10 @@ class Efficiency:
             figures["tflops_per_s"] = flops / ranks[0].total / 1e12
             if all(self._peaks):
                 figures["mfu"] = flops / ranks[0].total / sum(self._peaks)
+            if figures.get("mfu", 0) > 1 and self._given_peak is None and device.is_cpu():
+                self._peaks = [None]
+                del figures["mfu"]
+                notice("The CPU was busy while its peak was measured, so mfu is left out. Set Global.peak_tflops.")
         if len(ranks) > 1:
             figures["slowest_rank"], lag = slowest(ranks)
             figures["slowest_lag"] = lag / updates

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ppfleetx.errors import FleetXError, RunError, Stopped
-from ppfleetx.log import logger
+from ppfleetx.log import as_text, logger
 
 STOP_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
@@ -76,7 +76,7 @@ class PeerError(RunError):
 
 def show(failure: Failure) -> None:
     sys.stdout.flush()
-    sys.stderr.write(failure.traceback)
+    sys.stderr.write(as_text(failure.traceback))
     logger.error("%s", failure)
 
 

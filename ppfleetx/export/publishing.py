@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,13 +39,24 @@ def publishing(destination: Path) -> Iterator[Path]:
                     destination.rename(retired)
                 staging.rename(destination)
                 sync(destination.parent)
+            except Exception:
+                _require_space(destination.parent)
+                raise
             finally:
                 _finish_replacing(retired, destination)
                 shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise RunError(
-            f"Cannot write the export {destination}: {error}. Fix that, or set Export.output_dir."
+            f"Cannot write the export {destination}: {error.strerror or error}. Fix that, or set Export.output_dir."
         ) from error
+
+
+def _require_space(folder: Path) -> None:
+    """On a full disk Paddle cuts its files short without a word, and then fails to parse them."""
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        probe.write(os.urandom(2**20))  # Zeros may take no space.
+        probe.flush()
+        os.fsync(probe.fileno())
 
 
 def _require_replaceable(destination: Path) -> None:

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ppfleetx.cli.main import main
 from ppfleetx.config import get_config, resolve
 from ppfleetx.config.yaml_io import key_paths
 from ppfleetx.errors import ConfigError
@@ -68,6 +69,11 @@ def test_a_mistake_gets_one_line_with_its_place_and_mend(write, text, line, mess
     assert str(caught.value).startswith(f"c.yaml, line {line}: ")
     assert message in str(caught.value)
     assert "\n" not in str(caught.value)
+
+
+def test_a_terminal_escape_in_a_key_is_printed_as_text(write, capsys):
+    assert main(["train", "-c", str(write(r'Engine: {"\e[2J\x9b\r": 1}'))]) == 2
+    assert r"Engine.\x1b[2J\x9b\r is not a known key" in capsys.readouterr().err
 
 
 COMPLETE = get_config("gpt_124m").to_dict()

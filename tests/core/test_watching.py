@@ -8,7 +8,7 @@ from visualdl import LogReader
 
 from ppfleetx.cli.commands.board import log_folders
 from ppfleetx.core import EagerEngine
-from ppfleetx.core.performance import RankTimes, advice, shares, slowest, warnings
+from ppfleetx.core.performance import Efficiency, RankTimes, advice, shares, slowest, warnings
 from ppfleetx.distributed import timers
 from ppfleetx.errors import UserError
 from ppfleetx.ops.peak_flops import gpu_peak
@@ -96,6 +96,15 @@ def test_utilisation_follows_a_hand_calculation_and_each_rank_is_traced(tmp_path
         traces = sorted((tmp_path / key / "traces").iterdir())
         assert [trace.name[:6] for trace in traces] == ["rank0_", "rank1_"]
         assert span_names(traces[1]) >= {"data", "forward", "backward", "communication", "optimizer"}
+
+
+def test_a_peak_that_was_measured_on_a_busy_cpu_gives_no_utilisation_above_one(monkeypatch, notices):
+    monkeypatch.setattr("ppfleetx.core.performance.peak_rate", lambda dtype: 100.0)
+    monkeypatch.setattr("ppfleetx.device.is_cpu", lambda: True)
+    efficiency, second = Efficiency(None), [RankTimes(0, 1.0, 0.0, 1.0)]
+    shares = [efficiency.figures(1, second, flops, "float32").get("mfu") for flops in (80, 111, 80)]
+    assert shares == [0.8, None, None]
+    assert "Global.peak_tflops" in notices[0]
 
 
 def test_what_is_unknown_has_no_utilisation(tmp_path):
