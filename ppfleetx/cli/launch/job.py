@@ -14,6 +14,7 @@ from ppfleetx.cli.launch.nodes import Node
 from ppfleetx.cli.launch.ray.placement import fewest_ranks
 from ppfleetx.config import Config, get_config
 from ppfleetx.config.resolving import launched_ranks
+from ppfleetx.config.schema import limits
 from ppfleetx.errors import ConfigError, UserError
 from ppfleetx.log import logger
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--nproc", type=at_least(1), metavar="N", help="start N ranks on this machine")
+    parser.add_argument("--nproc", type=at_least(1, limits.WORKERS), metavar="N", help="start N ranks on this machine")
     parser.add_argument(
         "--max-restarts", type=at_least(0), default=0, metavar="N", help="start again up to N times if a rank dies"
     )

@@ -12,6 +12,7 @@ import time
 from dataclasses import dataclass
 
 from ppfleetx.cli.arguments import at_least
+from ppfleetx.config.schema import limits
 from ppfleetx.errors import RunError, UserError
 from ppfleetx.log import notice
 
@@ -19,7 +20,9 @@ _DEFAULT_PORT = 6070
 
 
 def add_node_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--nnodes", type=at_least(1), default=1, metavar="N", help="the number of machines in the job")
+    parser.add_argument(
+        "--nnodes", type=at_least(1, limits.WORKERS), default=1, metavar="N", help="the number of machines in the job"
+    )
     parser.add_argument("--node-rank", type=at_least(0), metavar="K", help="this machine's number, from 0")
     parser.add_argument(
         "--master", metavar="HOST[:PORT]", help=f"the name or address of machine 0; the port is {_DEFAULT_PORT}"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, field_validator, model_validator
 
+from ppfleetx.config.schema import limits
 from ppfleetx.config.schema.section import Section
 
 Mode = Literal["Train", "Eval", "Test"]
@@ -47,7 +48,7 @@ class ChatRowsKeys(RowsKeys):
 
 class ImageRowsKeys(ChatRowsKeys):
     image_root: str | None = Field(None, description="Where images' paths start. By default at each row's file.")
-    image_longest_edge: PositiveInt | None = Field(
+    image_longest_edge: limits.Pixels | None = Field(
         None, description="Images are resized to this many pixels. By default `Model.image_longest_edge`."
     )
 
@@ -56,7 +57,9 @@ class JsonlDatasetKeys(ImageRowsKeys):
     """Rows of text, prompts with responses, chats or token ids."""
 
     name: str = "JsonlDataset"
-    max_seq_len: int = Field(1024, ge=2, description="Longer rows are cut to this many tokens, and counted in the log.")
+    max_seq_len: limits.Positions = Field(
+        1024, ge=2, description="Longer rows are cut to this many tokens, and counted in the log."
+    )
     packing: bool = Field(False, description="Join a micro-batch's rows into sequences of up to `max_seq_len`.")
 
 
@@ -70,7 +73,9 @@ class PreferenceDatasetKeys(ChatRowsKeys):
     """A prompt with a chosen and a rejected answer, for `DPOModule` and `RewardModule`."""
 
     name: str = "PreferenceDataset"
-    max_seq_len: int = Field(1024, ge=2, description="A prompt with its answer is cut to this many tokens.")
+    max_seq_len: limits.Positions = Field(
+        1024, ge=2, description="A prompt with its answer is cut to this many tokens."
+    )
 
 
 class DistillDatasetKeys(ChatRowsKeys):
@@ -96,7 +101,7 @@ class GPTDatasetKeys(Section):
     split: list[NonNegativeFloat] = Field(
         [969.0, 30.0, 1.0], min_length=1, max_length=3, description="Shares of documents for Train, Eval and Test."
     )
-    max_seq_len: PositiveInt = Field(1024, description="Tokens in a sample.")
+    max_seq_len: limits.Positions = Field(1024, description="Tokens in a sample.")
     eos_id: NonNegativeInt | None = Field(
         None, description="The token that ends a document; what follows it has no loss. By default the corpus's own."
     )
@@ -129,7 +134,9 @@ class MaskedLMDatasetKeys(RowsKeys):
     """Rows of text or token ids for masked-language pretraining."""
 
     name: str = "MaskedLMDataset"
-    max_seq_len: int = Field(512, ge=3, description="Longer rows are cut to this many tokens, and counted in the log.")
+    max_seq_len: limits.Positions = Field(
+        512, ge=3, description="Longer rows are cut to this many tokens, and counted in the log."
+    )
     masked_lm_prob: float = Field(0.15, gt=0, le=1, description=_MASKED)
     whole_words: bool = Field(False, description="Mask all pieces of a word together. Otherwise each counts as a word.")
     max_ngrams: int = Field(1, ge=1, le=512, description=_NGRAMS)
@@ -150,7 +157,7 @@ class ErnieDatasetKeys(Section):
     split: list[NonNegativeFloat] = Field(
         [949.0, 50.0, 1.0], min_length=1, max_length=3, description="Shares of documents for Train, Eval and Test."
     )
-    max_seq_len: int = Field(512, ge=16, description="The most tokens in a sample.")
+    max_seq_len: limits.Positions = Field(512, ge=16, description="The most tokens in a sample.")
     masked_lm_prob: float = Field(0.15, gt=0, le=1, description=_MASKED)
     short_seq_prob: float = Field(0.1, ge=0, le=1, description="The share of samples that get a random, lower limit.")
     max_ngrams: int = Field(3, ge=1, le=512, description=_NGRAMS)
@@ -172,7 +179,9 @@ class TextClassificationDatasetKeys(RowsKeys):
     """Rows of a text, or a pair of texts, with a class or a score."""
 
     name: str = "TextClassificationDataset"
-    max_seq_len: int = Field(512, ge=1, description="Longer rows are cut to this, a pair from its longer text.")
+    max_seq_len: limits.Positions = Field(
+        512, ge=1, description="Longer rows are cut to this, a pair from its longer text."
+    )
     tokenizer: str | None = Field(None, description=_TOKENIZER)
 
 
@@ -186,7 +195,9 @@ class GlueDatasetKeys(Section):
     task: GlueTask = Field(description="It is also accepted as the dataset's `name`.")
     root: str = Field(description="The task's folder.")
     split: str | None = Field(None, description="A file's name without `.tsv`. By default `train`, `dev` or `test`.")
-    max_seq_len: int = Field(128, ge=1, description="Longer rows are cut to this, a pair from its longer text.")
+    max_seq_len: limits.Positions = Field(
+        128, ge=1, description="Longer rows are cut to this, a pair from its longer text."
+    )
     tokenizer: str | None = Field(None, description=_TOKENIZER)
     mode: Mode = Field("Train", description=_FILLED_IN)
 
@@ -208,7 +219,7 @@ class GeneralClsDatasetKeys(Section):
     cls_label_path: str = Field(description="A text file with an image's path and its label on each line.")
     delimiter: str | None = Field(None, description="Between path and label. By default spaces, a tab, `,` or `;`.")
     multi_label: bool = Field(False, description="Labels are lists such as `3,17`, and become vectors of 0 and 1.")
-    class_num: PositiveInt | None = Field(None, description="The number of classes. Needed with `multi_label`.")
+    class_num: limits.Vocabulary | None = Field(None, description="The number of classes. Needed with `multi_label`.")
     transform_ops: Transforms = None
 
 
@@ -229,7 +240,7 @@ class SamplerKeys(Section):
     name: Literal["GPTBatchSampler", "DistributedBatchSampler", "BatchSampler"] | None = Field(
         None, description="Accepted for older recipes. All three names give the same sampler."
     )
-    batch_size: PositiveInt | None = Field(
+    batch_size: limits.Batch | None = Field(
         None, description="Samples for each data rank. By default `Global.local_batch_size`."
     )
     shuffle: bool | None = Field(
@@ -251,9 +262,9 @@ class LoaderKeys(Section):
     }
 
     num_workers: NonNegativeInt = Field(
-        0, description="Workers that read ahead. With 0 the training process reads the data."
+        0, le=limits.WORKERS, description="Workers that read ahead. With 0 the training process reads the data."
     )
-    prefetch_factor: PositiveInt = Field(2, description="Batches that each worker reads ahead.")
+    prefetch_factor: limits.Workers = Field(2, description="Batches that each worker reads ahead.")
     timeout: NonNegativeFloat = Field(0, description="Seconds to wait for a worker's batch; 0 is no limit.")
     collate_fn: str | dict[str, Any] | None = Field(
         None, description="A function that joins samples, or a mapping with a class's `name` and its arguments."

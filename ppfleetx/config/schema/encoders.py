@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
+from ppfleetx.config.schema import limits
 from ppfleetx.config.schema.model import LanguageKeys, ModelKeys, Probability
 from ppfleetx.config.schema.section import Section
 
@@ -13,19 +14,19 @@ from ppfleetx.config.schema.section import Section
 class EncoderOnlyKeys(ModelKeys):
     """What BERT and ERNIE have, and decoders lack."""
 
-    type_vocab_size: PositiveInt | None = None
+    type_vocab_size: limits.Vocabulary | None = None
     """Encoders: the kinds of token type. By default 2."""
     pad_token_id: NonNegativeInt | None = None
     """Encoders: a token whose embedding learns nothing from being an input. By default 0."""
     use_task_id: bool | None = None
     """ERNIE: add a task's embedding to every token. By default false."""
-    task_type_vocab_size: PositiveInt | None = None
+    task_type_vocab_size: limits.Vocabulary | None = None
     """ERNIE: the number of task embeddings. By default 3."""
     task_id: NonNegativeInt | None = None
     """ERNIE: the task whose embedding is added. By default 0."""
-    num_hidden_layers: PositiveInt | None = None
+    num_hidden_layers: limits.Layers | None = None
     """Another name for `num_layers`."""
-    intermediate_size: PositiveInt | None = None
+    intermediate_size: limits.Width | None = None
     """Another name for `ffn_hidden_size`."""
 
 
@@ -38,17 +39,17 @@ class MaskedLMKeys(EncoderOnlyKeys):
     """A tokenizer file, folder or hub name. By default that of `pretrained`, else the data's."""
     binary_head: bool | None = None
     """Also predict whether a row's second text follows its first. By default false. Also read from `Global`."""
-    vocab_size: PositiveInt | None = None
+    vocab_size: limits.Vocabulary | None = None
     """By default the tokenizer's."""
-    hidden_size: PositiveInt | None = None
+    hidden_size: limits.Width | None = None
     """The model's width. By default 768."""
-    num_layers: PositiveInt | None = None
+    num_layers: limits.Layers | None = None
     """By default 12."""
-    num_attention_heads: PositiveInt | None = None
+    num_attention_heads: limits.Heads | None = None
     """By default 12."""
-    ffn_hidden_size: PositiveInt | None = None
+    ffn_hidden_size: limits.Width | None = None
     """By default 4 times the width."""
-    max_position_embeddings: PositiveInt | None = None
+    max_position_embeddings: limits.Positions | None = None
     """The longest sequence. By default 512."""
     hidden_act: Literal["gelu", "gelu_tanh", "relu", "silu"] | None = None
     """By default `gelu`."""
@@ -90,7 +91,7 @@ class SequenceClassificationKeys(EncoderOnlyKeys, LanguageKeys):
         "metric": "accuracy, F1 and Matthews' correlation, or Pearson's and Spearman's, are always evaluated",
     }
 
-    num_classes: PositiveInt | None = None
+    num_classes: limits.Vocabulary | None = None
     """The model's outputs; 1 is regression. By default the number of `classes`, or the pretrained head's, or 2."""
     classes: list[str | int] | None = Field(None, min_length=1)
     """The classes' names, in order. A row's label may then be a name."""

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from ppfleetx.config.schema import limits
 from ppfleetx.config.schema.section import Section
 from ppfleetx.config.yaml_io import read_number
 from ppfleetx.fileio import is_url
@@ -58,11 +59,11 @@ class GlobalKeys(Section):
     """`auto` (a GPU if there is one), `cpu`, `gpu`, or another Paddle device."""
     seed: int = Field(1024, ge=0, lt=2**32)
     """Decides the initial weights, the order of samples and dropout."""
-    global_batch_size: PositiveInt = _DERIVED
+    global_batch_size: limits.Batch = _DERIVED
     """Samples per update. If it is written, it stays the same on any number of ranks."""
-    local_batch_size: PositiveInt = _DERIVED
+    local_batch_size: limits.Batch = _DERIVED
     """Samples per update on each data rank. Write this or `global_batch_size`."""
-    micro_batch_size: PositiveInt = _DERIVED
+    micro_batch_size: limits.Batch = _DERIVED
     """Samples per forward pass. By default the local batch, or under a pipeline a part of it for each stage."""
     peak_tflops: PositiveFloat | None = None
     """One rank's peak rate in this precision, for MFU. By default a known GPU's, or one measured on a CPU."""

@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from ppfleetx.config.schema import limits
 from ppfleetx.config.schema.section import Section
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
@@ -98,7 +99,7 @@ LoraTarget = Literal[
 class LoraKeys(Section):
     """Train only a correction of low rank to some of each block's weights."""
 
-    rank: int = Field(8, gt=0, le=2**14)
+    rank: int = Field(8, gt=0, le=limits.LORA_RANK)
     """The correction's inner width."""
     alpha: PositiveFloat | None = None
     """The correction is scaled by this divided by `rank`. By default it equals `rank`."""
@@ -151,23 +152,23 @@ class LanguageKeys(ModelKeys):
     tokenizer: str | None = None
     """A tokenizer file, folder or hub name. By default that of `pretrained`, else the data's."""
 
-    vocab_size: PositiveInt | None = None
+    vocab_size: limits.Vocabulary | None = None
     """By default the tokenizer's."""
-    vocab_size_divisible_unit: PositiveInt | None = None
+    vocab_size_divisible_unit: limits.Vocabulary | None = None
     """Rounds `vocab_size` up to a multiple of this, whatever the layout."""
-    hidden_size: PositiveInt | None = None
+    hidden_size: limits.Width | None = None
     """The model's width. By default 768."""
-    num_layers: PositiveInt | None = None
+    num_layers: limits.Layers | None = None
     """By default 12."""
-    num_attention_heads: PositiveInt | None = None
+    num_attention_heads: limits.Heads | None = None
     """By default 12."""
-    num_key_value_heads: PositiveInt | None = None
+    num_key_value_heads: limits.Heads | None = None
     """Llama family: fewer than the heads gives grouped-query attention."""
-    head_dim: PositiveInt | None = None
+    head_dim: limits.Width | None = None
     """Llama family. By default the width divided by the heads."""
-    ffn_hidden_size: PositiveInt | None = None
+    ffn_hidden_size: limits.Width | None = None
     """By default 4 times the width for GPT, else 8/3 of it, rounded up to a multiple of 64."""
-    max_position_embeddings: PositiveInt | None = None
+    max_position_embeddings: limits.Positions | None = None
     """The longest sequence. By default 512 for GPT, else 2048."""
     hidden_act: Literal["gelu", "gelu_tanh", "relu", "silu"] | None = None
     """The activation of GPT and Gemma3, by default `gelu_tanh`. The other families always have SwiGLU."""
@@ -231,13 +232,13 @@ class ViTWeightsKeys(Section):
 class ExpertKeys(Section):
     """What the families with [experts](experts.md) add."""
 
-    num_experts: NonNegativeInt | None = None
+    num_experts: limits.Experts | None = None
     """The routed experts of each sparse layer. By default none in GPT, else 8."""
     num_experts_per_tok: PositiveInt | None = None
     """How many of them each token goes through. By default 2."""
-    moe_ffn_hidden_size: PositiveInt | None = None
+    moe_ffn_hidden_size: limits.Width | None = None
     """The width of an expert's MLP. By default `ffn_hidden_size`."""
-    num_shared_experts: NonNegativeInt | None = None
+    num_shared_experts: limits.Experts | None = None
     """Further experts that take every token. By default none."""
     dense_layers: list[NonNegativeInt] | None = None
     """Layers that have a plain MLP, counted from 0."""
@@ -273,27 +274,27 @@ class ViTKeys(Section):
         | None
     ) = None
     """A named size. The keys below override it; plain `ViT` has the base size."""
-    class_num: PositiveInt | None = None
+    class_num: limits.Vocabulary | None = None
     """By default 1000."""
-    img_size: PositiveInt | None = None
+    img_size: limits.Pixels | None = None
     """The side of an image in pixels."""
-    patch_size: PositiveInt | None = None
+    patch_size: limits.Pixels | None = None
     """The side of a patch in pixels."""
-    in_chans: PositiveInt | None = None
+    in_chans: limits.Width | None = None
     """Channels of an image. By default 3."""
-    embed_dim: PositiveInt | None = None
+    embed_dim: limits.Width | None = None
     """The model's width."""
-    depth: PositiveInt | None = None
+    depth: limits.Layers | None = None
     """The number of blocks."""
-    num_heads: PositiveInt | None = None
+    num_heads: limits.Heads | None = None
     """Attention heads."""
-    mlp_ratio: PositiveFloat | None = None
+    mlp_ratio: Annotated[float, Field(gt=0, le=1024)] | None = None
     """The MLP's width as a multiple of the model's."""
     qkv_bias: bool | None = None
     """Biases for q, k and v. By default true."""
     epsilon: PositiveFloat | None = None
     """Of the layer norms. By default 1e-6."""
-    representation_size: NonNegativeInt | None = None
+    representation_size: Annotated[int, Field(ge=0, le=limits.WIDTH)] | None = None
     """The width of a tanh layer before the classifier; 0 is none. Named sizes at 224 have one."""
     drop_rate: Probability | None = None
     """Dropout on the embeddings and on each block's two branches."""

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from ppfleetx.config.schema import limits
 from ppfleetx.config.schema.model import Attention, LanguageKeys
 from ppfleetx.config.schema.section import Section
 
@@ -42,7 +43,7 @@ class ServerKeys(Section):
     """The Python in which the engine is installed. By default the job's own."""
     tensor_parallel_size: PositiveInt = 1
     """Devices for each server that the job starts."""
-    replicas: PositiveInt = 1
+    replicas: limits.Workers = 1
     """Servers that the job starts on each of its machines, or in all if [Ray](ray.md) places them apart."""
     devices: list[NonNegativeInt] | None = None
     """Their GPUs, replica after replica, among those that the job sees. By default the first ones."""
@@ -90,7 +91,7 @@ class ServerKeys(Section):
 class RolloutKeys(ServerKeys):
     """How the model in training is sampled. The keys of a server are for the engines `vllm` and `sglang`."""
 
-    max_new_tokens: PositiveInt = 128
+    max_new_tokens: limits.Positions = 128
     """In each turn."""
     temperature: PositiveFloat = 1.0
     """Evaluation is greedy."""
@@ -178,7 +179,7 @@ class RewardKeys(Section):
     """Run that model on a server, and not in the job."""
     attn_implementation: Attention | None = None
     """The reward model's attention kernel."""
-    batch_size: PositiveInt = 16
+    batch_size: limits.Batch = 16
     """Rollouts that the reward model scores at once."""
 
     @model_validator(mode="after")
@@ -217,7 +218,7 @@ class PolicyKeys(LanguageKeys):
 class GRPOKeys(PolicyKeys):
     """Group-relative policy optimisation."""
 
-    group_size: int = Field(8, ge=2)
+    group_size: limits.Copies = Field(8, ge=2)
     """Rollouts for each prompt."""
     scale_advantages: bool = True
     """Divide a group's centred rewards by their standard deviation. Dr. GRPO does not."""
@@ -234,7 +235,7 @@ class GRPOKeys(PolicyKeys):
 class PPOKeys(PolicyKeys):
     """Proximal policy optimisation with a critic."""
 
-    group_size: PositiveInt = 1
+    group_size: limits.Copies = 1
     """Rollouts for each prompt."""
     critic: LanguageKeys | None = None
     """The value model's backbone, with the keys of `Model`. By default the model that the run started from."""

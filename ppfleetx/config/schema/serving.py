@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
+from ppfleetx.config.schema import limits
 from ppfleetx.config.schema.section import Section
 
 
@@ -22,7 +23,7 @@ class GenerationKeys(Section):
         "eos_token_id": "the end-of-text token comes from the model and its tokenizer",
     }
 
-    max_dec_len: int = Field(20, ge=1)
+    max_dec_len: limits.Positions = Field(20, ge=1)
     """The most new tokens."""
     min_dec_len: int = Field(0, ge=0)
     """The end-of-text token is ruled out until there are this many."""
@@ -36,7 +37,7 @@ class GenerationKeys(Section):
     """Draw from the fewest tokens that hold this much probability."""
     repetition_penalty: float = Field(1.0, gt=0, allow_inf_nan=False)
     """Above 1, tokens that have appeared become less likely."""
-    num_return_sequences: int = Field(1, ge=1)
+    num_return_sequences: limits.Copies = Field(1, ge=1)
     """Continuations of each prompt."""
 
     @model_validator(mode="after")
@@ -78,9 +79,9 @@ class OfflineEvalKeys(Section):
     """Measure how often the last word of a row is predicted, in place of perplexity."""
     overlapping_eval: int | None = Field(32, ge=1)
     """How many tokens each window moves on by. Null is a full window."""
-    batch_size: int = Field(8, ge=1)
+    batch_size: limits.Batch = Field(8, ge=1)
     """Windows or rows in a batch."""
-    max_seq_len: int = Field(1024, ge=1)
+    max_seq_len: limits.Positions = Field(1024, ge=1)
     """Tokens in a window."""
     detokenize: bool | None = None
     """Undo WikiText's spaces around punctuation. By default, if the file has its ` @-@ `."""

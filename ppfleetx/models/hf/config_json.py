@@ -7,6 +7,7 @@ import math
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ppfleetx.config.schema import limits
 from ppfleetx.data.formats.jsonl import read_object
 from ppfleetx.errors import CheckpointError
 from ppfleetx.log import notice
@@ -35,6 +36,20 @@ _DESCRIPTIVE = frozenset(
     return_dict_in_generate remove_invalid_values
     """.split()  # noqa: SIM905
 )
+_LIMITS = {
+    key: limit
+    for keys, limit in [
+        ("num_hidden_layers n_layer", limits.LAYERS),
+        ("num_attention_heads num_key_value_heads n_head", limits.HEADS),
+        ("hidden_size n_embd head_dim intermediate_size n_inner moe_intermediate_size num_channels", limits.WIDTH),
+        ("vocab_size type_vocab_size task_type_vocab_size num_labels", limits.VOCABULARY),
+        ("max_position_embeddings n_positions", limits.POSITIONS),
+        ("num_experts num_local_experts moe_num_experts moe_num_shared_experts", limits.EXPERTS),
+        ("image_size patch_size scale_factor", limits.PIXELS),
+        ("r", limits.LORA_RANK),
+    ]
+    for key in keys.split()
+}
 _REQUIRED: Any = object()
 
 
@@ -61,6 +76,8 @@ class PublishedConfig:
         value = self._left.pop(key, None)
         if value is None and default is _REQUIRED:
             raise CheckpointError(f"{self.path} does not give {key}.")
+        if type(value) is int and value > _LIMITS.get(key, value):
+            self.wrong(key, value, f"at most {_LIMITS[key]}")
         return default if value is None else value
 
     def count(self, key: str, default: int = _REQUIRED) -> int:

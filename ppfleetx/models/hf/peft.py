@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ppfleetx.checkpoint.tensorfile import TensorFile
+from ppfleetx.config.schema import limits
 from ppfleetx.config.schema.model import LORA_SECTIONS, LoraKeys
 from ppfleetx.data.download import locate
 from ppfleetx.distributed.slices import Box, Shape, TensorSource
@@ -70,7 +71,8 @@ class Adapter:
         self._alpha = config.positive("lora_alpha", 8) * math.sqrt(self._rank) ** config.switch("use_rslora", False)
         self._token_ids = config.take("trainable_token_indices", [])
         lists = self._token_ids.values() if isinstance(self._token_ids, dict) else [self._token_ids]
-        if not all(isinstance(ids, list) and all(type(one) is int and one >= 0 for one in ids) for ids in lists):
+        possible = range(limits.VOCABULARY)
+        if not all(isinstance(ids, list) and all(type(one) is int and one in possible for one in ids) for ids in lists):
             config.wrong("trainable_token_indices", self._token_ids, "token ids")
         self._tokens = sorted({token for ids in lists for token in ids})
         self._copies = [] if config.take("ensure_weight_tying") else config.peek("modules_to_save") or []
