@@ -17,6 +17,7 @@ import json
 import math
 import multiprocessing
 import os
+import pkgutil
 import random
 import re
 import shutil
@@ -31,6 +32,7 @@ from pathlib import Path
 
 from s3_server import BUCKET, s3_server
 
+from ppfleetx import models
 from ppfleetx.checkpoint import open_checkpoint
 from ppfleetx.checkpoint.remote import Remote
 from ppfleetx.cli.launch.launcher import reserved_port
@@ -55,7 +57,9 @@ LAYOUTS = {
     "pipeline": (2, {"pp_degree": 2}, {}),
     "experts": (2, {"ep_degree": 2}, {"num_experts": 4, "router_bias_update_rate": 0.001}),
 }
-PRELOADED = ["ppfleetx.core", "ppfleetx.models", "ppfleetx.data.datasets.jsonl", "visualdl"]
+PRELOADED = ["ppfleetx.core", "ppfleetx.data.datasets.jsonl", "visualdl", "visualdl.writer.writer"]
+PRELOADED += [f"ppfleetx.models.{one.name}" for one in pkgutil.iter_modules(models.__path__)]
+PRELOADED += ["ppfleetx.models.tasks.language_modeling", "ppfleetx.cli.commands.train", "ppfleetx.planner.search"]
 
 _context = multiprocessing.get_context("forkserver")
 
@@ -71,6 +75,7 @@ class Outcome:
     in_a_save: int = 0
     in_an_upload: int = 0
     pauses: int = 0
+    seconds: float = 0.0
 
 
 def write_recipe(folder: Path, layout: str, model: str) -> Path:
@@ -288,7 +293,7 @@ def survive(folder: Path, layout: str, args: argparse.Namespace) -> Outcome:
         outcome.in_an_upload += begun > kept and bool(uploads_under_way(run)) and moment != "start"
         if url:
             wipe(run)
-    outcome.steps = step + 3
+    outcome.steps, outcome.seconds = step + 3, time.monotonic() - started - start_seconds
     Job(recipe, run, ranks, outcome.steps, args.alarms, url).finish()
     if url:  # What is compared is what the mirror holds.
         wipe(run)
@@ -328,12 +333,11 @@ def main() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     _context.set_forkserver_preload(PRELOADED + (["s3fs"] if args.mirror else []))
     for layout in args.layouts:
-        started = time.monotonic()
         with tempfile.TemporaryDirectory() as folder, s3_server() if args.mirror else contextlib.nullcontext():
             outcome = survive(Path(folder), layout, args)
         print(
             f"{layout}: {describe(outcome, args.mirror)}. After {outcome.steps} steps the weights, moments, loss scale "
-            f"and logged metrics equal the unbroken run's, bit for bit. {time.monotonic() - started:.0f} s.",
+            f"and logged metrics equal the unbroken run's, bit for bit. {outcome.seconds / args.kills:.1f} s a kill.",
             flush=True,
         )
 
