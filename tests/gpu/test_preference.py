@@ -81,3 +81,5 @@ def test_half_precision_starts_at_a_margin_of_zero_and_follows_trl(device, tmp_p
             run = train(pair_config(tmp_path / dtype / case, case, Engine__mix_precision=precision))
             assert run.column("margin")[0] == pytest.approx(0, abs=1e-3)
             assert run.column("loss") == pytest.approx(CASES[case]["logged"]["loss"], rel=2e-2)
+        keys = {"Model__lora": {"rank": 2}, "Engine__mix_precision": precision, "Engine__max_steps": 1}
+        assert train(pair_config(tmp_path / dtype / "lora", "sigmoid", **keys)).column("margin") == [0]

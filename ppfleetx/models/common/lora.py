@@ -68,7 +68,7 @@ class LoraLinear(nn.Layer):
         self._split_input = split_input
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
-        if self.enabled and (total := self._fused(x)) is not None:
+        if (total := self._fused(x)) is not None:
             return ACTIVATIONS[self.activation](total)
         output = self.base(x)
         total = ops.add(output, self._correction(x, output.shape[-1])) if self.enabled else ops.to_float32(output)
@@ -85,6 +85,8 @@ class LoraLinear(nn.Layer):
             return None
         starts = [first_column(*section, base.weight.shape[1]) for section in self.sections.items()]
         factors = [(down.weight, up.weight, start) for (down, up), start in zip(pairs, starts, strict=True)]
+        if not self.enabled:  # It must still round as it does with a correction of zero: DPO takes their difference.
+            return corrected_linear(x, base.weight, base.bias, [], operands, self.scale, 0.0)
         with self._stream():
             return corrected_linear(x, base.weight, base.bias, factors, operands, self.scale, self.dropout.rate)
 
