@@ -37,8 +37,8 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "lora": Case("LoRA, 8 chats", "SFTTrainer", 8, 2e-4, 4, ["micro_batch=1"]),
-    "dpo": Case("DPO with LoRA, 4 pairs", "DPOTrainer", 4, 5e-5, 4, ["micro_batch=1"]),
+    "lora": Case("LoRA, 8 chats", "SFTTrainer", 8, 2e-4, 3, ["micro_batch=1"]),
+    "dpo": Case("DPO with LoRA, 4 pairs", "DPOTrainer", 4, 5e-5, 3, ["micro_batch=1"]),
     "grpo": Case("GRPO, 2 prompts with 8 samples", "GRPOTrainer", 2, 1e-6, 2, ["micro_batch=4"]),
     "moe": Case("MoE, 8 rows of 256", "Trainer", 8, 1e-4, 8, ["experts=grouped_mm", "experts=grouped_mm compiled"]),
 }
