@@ -8,12 +8,14 @@ import time
 from unittest import mock
 
 import fsspec
+import paddle
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from ppfleetx.checkpoint import Store, mirror, open_checkpoint
 from ppfleetx.cli.main import main
-from ppfleetx.core import Callback
+from ppfleetx.config import resolve
+from ppfleetx.core import BasicModule, Callback, Learner, loops
 from ppfleetx.errors import CheckpointError, ConfigError, RunError, Stopped
 from tests.support.ranks import run_ranks
 from tests.support.resuming import TWO_RANKS, StopAt, assert_same_run, eventful_config
@@ -349,6 +351,24 @@ def test_commands_on_a_new_machine_use_the_mirror_although_the_pretrained_model_
     shutil.rmtree(model)
     assert main(["eval", "-c", recipe]) == 0
     assert [(line["step"], line["loss"]) for line in read_metrics(run, "eval")] == [(2, expected["loss"])]
+
+
+def test_a_loop_of_your_own_is_mirrored_and_outlasts_a_failure(tmp_path, bucket, notices):
+    class Linear(BasicModule):
+        def get_model(self):
+            return paddle.nn.Linear(2, 1)
+
+    folders = {"output_dir": str(tmp_path / "run"), "mirror": str(bucket)}
+    config = resolve({"Global": {"device": "cpu", "global_batch_size": 1}, "Engine": {"save_load": folders}})
+    learners = {"main": Learner(Linear(config), config)}
+    assert loops.load(learners) is None
+    loops.save(learners, 1)
+    with outage():
+        loops.save(learners, 2)
+    assert steps(bucket) == [1] and any("is not up to date" in message for message in notices)
+    loops.save(learners, 3, {"step": 3})
+    shutil.rmtree(tmp_path / "run")
+    assert loops.load(learners) == {"step": 3} and steps(bucket) == [1, 2, 3]
 
 
 def train_with_a_slow_mirror(run, bucket, layout, stop):
