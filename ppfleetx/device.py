@@ -263,7 +263,7 @@ def host_block(shape: list[int], dtype: np.dtype) -> np.ndarray:
     _Blocks.sizes[id(reference)] = reference, size
     _Blocks.held += size
     _Blocks.peak = max(_Blocks.peak, _host_memory())
-    return np.ndarray(shape, dtype, block, -ctypes.addressof(ctypes.c_char.from_buffer(block)) % 64)
+    return np.ndarray(shape, dtype, block, -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % 64)
 
 
 def _host_memory() -> int:

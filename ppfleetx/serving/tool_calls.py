@@ -61,7 +61,8 @@ class CallFormat:
 
     def read(self, text: str, tools: Tools) -> list[Call]:
         """The calls that all of `text` consists of, or none."""
-        calls, at, before = [], 0, self.opening
+        calls: list[Call] = []
+        at, before = 0, self.opening
         with contextlib.suppress(ValueError, RecursionError):
             while not (calls and _compact(self.closing).startswith(_compact(text[at:]))):
                 call, at = self._read_call(text, _past(before, text, at), tools)
@@ -74,7 +75,7 @@ class CallFormat:
         if self.body == "object":
             fields, at = _json_object(text, at)
             name = fields.get("name")
-            arguments = next((fields[key] for key in ("arguments", "parameters", "args") if key in fields), {})
+            arguments: Any = next((fields[key] for key in ("arguments", "parameters", "args") if key in fields), {})
             arguments = _json_object(arguments, 0)[0] if isinstance(arguments, str) else arguments
         else:
             name = max((one for one in tools if text.startswith(one, at)), key=len, default="")

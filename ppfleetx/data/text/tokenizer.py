@@ -149,7 +149,7 @@ class Tokenizer:
 
     def partial_bytes(self, token: int) -> bytes | None:
         """Those of a token that holds part of a character, as a byte fallback or a byte-level BPE spells it."""
-        spelling = self.backend.id_to_token(token)
+        spelling = self.backend.id_to_token(token) or ""
         if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
         # A byte stands for itself where that is a visible character, and the others follow in order from U+0100.

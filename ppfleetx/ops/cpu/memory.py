@@ -19,7 +19,7 @@ FLOAT32, BFLOAT16 = paddle.float32, paddle.bfloat16
 ABSENT = Array(None, 0)
 _IS_HALF = {FLOAT32: False, BFLOAT16: True}
 _HOST = paddle.CPUPlace()
-_NUMPY_TYPES = {FLOAT32: np.dtype("float32"), BFLOAT16: np.dtype("uint16")}
+_NUMPY_TYPES: dict[Any, Any] = {FLOAT32: np.dtype("float32"), BFLOAT16: np.dtype("uint16")}
 _LARGE = 2**19
 
 
