@@ -20,7 +20,8 @@ RECIPE = Path(__file__).parents[1] / "projects" / "demo" / "gpt.yaml"
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         length = get_config(RECIPE).Data.Train.dataset.max_seq_len
-        Path(folder, "rows.jsonl").write_text((json.dumps({"input_ids": list(range(length))}) + "\n") * 64)
+        rows = ({"input_ids": [first, *range(1, length)]} for first in range(64))  # Equal rows would be computed once.
+        Path(folder, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         dataset = {"name": "JsonlDataset", "path": f"{folder}/rows.jsonl", "max_seq_len": length}
         overrides = [
             f"Data={json.dumps({'Train': {'dataset': dataset}})}",

@@ -105,7 +105,8 @@ def run(case: Case, steps: int, on_cpu: bool = True) -> tuple[Estimate, int, flo
     ranks = 2 if LAYOUTS[layout] else 1
     with tempfile.TemporaryDirectory() as name:
         rows, place = Path(name, "rows.jsonl"), "cpu" if on_cpu else standin.NAME
-        rows.write_text((json.dumps({"input_ids": list(range(LENGTH))}) + "\n") * batch)
+        # Rows that begin alike would be computed once.
+        rows.write_text("".join(json.dumps({"input_ids": [first, *range(1, LENGTH)]}) + "\n" for first in range(batch)))
         settings = {
             "Global": {"device": place, "global_batch_size": batch, "micro_batch_size": micro, "peak_tflops": 1},
             "Engine": {

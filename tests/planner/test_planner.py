@@ -163,7 +163,7 @@ def peak_of_a_run(path):
 @pytest.mark.parametrize("layout", [{"sharding": {"sharding_degree": 2, "sharding_stage": 3}}, {"pp_degree": 2}])
 def test_the_estimate_is_near_the_measured_peak(tmp_path, capsys, layout):
     rows = tmp_path / "rows.jsonl"
-    rows.write_text((json.dumps({"input_ids": list(range(128))}) + "\n") * 8)
+    rows.write_text("".join(json.dumps({"input_ids": [first, *range(127)]}) + "\n" for first in range(8)))
     config = gpt(4, 192, 4, 8, Distributed=layout)
     config["Global"] |= {"device": "cpu", "micro_batch_size": 2, "peak_tflops": 1}
     config["Engine"] = {"max_steps": 2, "save_load": {"output_dir": str(tmp_path / "run")}}
