@@ -15,6 +15,7 @@ import pytest
 
 from ppfleetx.cli.launch import launcher
 from ppfleetx.cli.launch.launcher import reserved_port
+from ppfleetx.cli.launch.rank import stopping_on_sigterm
 from ppfleetx.cli.main import main
 from tests.support import devices
 from tests.support.ranks import listening_addresses
@@ -52,6 +53,8 @@ class Saboteur(Callback):
         if self.plan[key] == "await signal":
             while not engine.requests._received:
                 time.sleep(0.02)
+        if self.plan[key] == "move the folder":
+            engine.store.path.rename("moved")
         if self.plan[key] == "hang":
             time.sleep(1000)
 """
@@ -222,6 +225,24 @@ def test_two_nodes_under_paddles_launcher_and_the_first_hears_why_the_second_fai
         log = (tmp_path / f"log{node}" / "workerlog.0").read_text()
         assert log.strip().splitlines()[-1] == "error: rank 1: row 7 is wrong"
     assert losses(tmp_path)[:5] == pytest.approx(EXPECTED[:5], abs=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_ranks_that_have_lost_their_folder_are_not_restarted(tmp_path):
+    write_job(tmp_path, {"rank1step3": "move the folder"}, Engine__save_load__save_steps=1)
+    with nproc(tmp_path, "--nproc", 2, "--max-restarts", 2) as job:
+        assert job.wait(300) == 2
+    assert "This job has lost" in job.lines()[-1]
+    assert not any("again" in line for line in job.lines())
+
+
+def test_a_signal_that_breaks_an_import_is_not_taken_for_bad_input():
+    with pytest.raises(SystemExit) as stopped, stopping_on_sigterm():
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except SystemExit:
+            raise ImportError("initialization failed") from None  # As Paddle's extension does.
+    assert stopped.value.code == 143
 
 
 def on_node(folder, number, port, *flags):

@@ -64,7 +64,10 @@ def stopping_on_sigterm() -> Iterator[None]:
     Losing the reader of the output counts as the signal.
     """
 
+    received: list[int] = []
+
     def stop(number: int, frame: object) -> None:
+        received.append(number)
         signal.signal(number, signal.SIG_IGN)  # Paddle's launcher sends it three times.
         raise Stopped(number)
 
@@ -75,6 +78,11 @@ def stopping_on_sigterm() -> Iterator[None]:
     try:
         with outlasting_readers(lambda: signal.raise_signal(signal.SIGTERM)):
             yield
+    except Exception:
+        # Within Paddle's import, `Stopped` becomes an ImportError, whose status would keep a scheduler from restarting.
+        if received:
+            raise Stopped(signal.SIGTERM) from None
+        raise
     finally:
         signal.signal(signal.SIGTERM, previous)
 
