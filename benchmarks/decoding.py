@@ -38,8 +38,11 @@ Generate = Callable[[list[list[int]]], list[list[int]]]
 
 
 def load(args: argparse.Namespace, dtype: str) -> Any:
+    from ppfleetx.ops.cpu import decoder
     from ppfleetx.serving import load_generator
 
+    if args.all_bits:
+        decoder.fits_bfloat16 = lambda _: False
     options = {"quantize": dtype} if dtype == "int8" else {"dtype": dtype}
     return load_generator(args.model, device=args.device, max_batch_size=max(args.batch_sizes), **options)
 
@@ -95,13 +98,24 @@ def bandwidth() -> float:
     return sum(part.nbytes for part in parts) / seconds
 
 
-def weights_read(model: str) -> int:
+def bytes_read(model: str, dtype: str, narrows: bool) -> float:
     """For one token. Of an embedding that is not also the output layer, only a row is."""
+    from ppfleetx.distributed.slices import Box
     from ppfleetx.models.hf.adapters import open_model
+    from ppfleetx.ops.cpu.decoder import fits_bfloat16
 
     pretrained = open_model(model)
     skipped = {"embeddings.positions.weight"} | (set() if pretrained.spec.tie_word_embeddings else {_EMBEDDING})
-    return sum(math.prod(shape) for name, shape in pretrained.weights().shapes().items() if name not in skipped)
+    weights, total = pretrained.weights(), 0.0
+    for name, shape in weights.shapes().items():
+        if name not in skipped and len(shape) == 2:
+            is_half = (
+                narrows
+                and dtype == "float32"
+                and fits_bfloat16(np.ascontiguousarray(weights.read(name, Box.whole(shape))))
+            )
+            total += math.prod(shape) * WEIGHT_BYTES["bfloat16" if is_half else dtype]
+    return total
 
 
 def environment() -> dict[str, str]:
@@ -171,9 +185,11 @@ def compare(args: argparse.Namespace, dtype: str, folder: Path) -> None:
                 line += best["settings"]
         print(line, flush=True)
         if size == 1 and args.device == "cpu":
-            limit, read = max(bandwidths), weights_read(args.model) * WEIGHT_BYTES[dtype]
-            shares = ", ".join(f"{name} {speed * read / limit:.0%}" for name, speed in speeds.items())
-            print(f"  share of the memory's {limit / 1e9:.1f} GB/s, at {read / 1e6:.0f} MB a token: {shares}")
+            limit, shares = max(bandwidths), []
+            for name, speed in speeds.items():
+                read = bytes_read(args.model, dtype, narrows=name == "ppfleetx" and not args.all_bits)
+                shares.append(f"{name} {speed * read / limit:.0%}, at {read / 1e6:.0f} MB a token")
+            print(f"  share of the memory's {limit / 1e9:.1f} GB/s: {'; '.join(shares)}")
 
 
 def perplexity(args: argparse.Namespace, dtype: str) -> None:
@@ -199,6 +215,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="the one that holds llama-batched-bench")
+    parser.add_argument("--all-bits", action="store_true", help="store float32 in 4 bytes, as for trained weights")
     parser.add_argument("--perplexity", type=Path, metavar="TEXT_FILE", help="score this text, and time nothing")
     parser.add_argument("--perplexity-tokens", type=int, default=8192)
     parser.add_argument("--run", choices=CONTENDERS, help=argparse.SUPPRESS)

@@ -163,6 +163,26 @@ def test_a_users_hook_or_layer_runs_even_if_it_came_later(change):
     assert np.abs(np.subtract(scores(before), scores(after))).max() > 1e-3
 
 
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_weights_that_bfloat16_holds_take_half_the_memory_and_give_the_same_bits(name, monkeypatch):
+    model = uneven(name)
+    for weight in model.parameters():
+        weight.set_value(weight.cast("bfloat16").cast("float32"))
+
+    def run():
+        texts = prompts(1, 3, 70, 9, 5, 6, 7, 8, 2)
+        return scores(Generator(model).generate(texts, SCORED)), packing.copy_of(model, "float32").nbytes
+
+    narrow = run()
+    with monkeypatch.context() as patch:
+        patch.setattr("ppfleetx.ops.cpu.decoder.fits_bfloat16", lambda _: False)
+        assert run() == (narrow[0], 2 * narrow[1])
+    values = model.head.weight.numpy()
+    values[-1, -1] *= 1 + 2**-20
+    model.head.weight.set_value(values)
+    assert run()[1] > narrow[1]
+
+
 def test_a_patched_class_runs(monkeypatch):
     model = fixture_model("llama")[0]
     monkeypatch.setattr(MLP, "forward", functools.wraps(MLP.forward)(lambda self, hidden: hidden))

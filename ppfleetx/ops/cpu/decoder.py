@@ -13,9 +13,14 @@ from ppfleetx import device
 from ppfleetx.ops.native.library import Array, kernels
 from ppfleetx.ops.reference import ACTIVATIONS
 
-STORAGES = ("float32", "bfloat16", "int8")
+STORAGES = ("float32", "bfloat16", "int8", "upper halves")
 _LINE, _LARGEST_BLOCK = 64, 2**26
 _BYTE = np.dtype(np.uint8)
+
+
+def fits_bfloat16(weight: np.ndarray) -> bool:
+    """As most published weights do. The first row settles it for a trained one."""
+    return weight.dtype == np.uint16 or not any(part.view(np.uint16)[:, ::2].any() for part in (weight[:1], weight))
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -98,6 +103,8 @@ class PackedModel:
         down, up = (np.ascontiguousarray(one, np.float32) for one in factors or np.zeros((2, 0, 0)))
         if factors and (len(down), down.shape[1], up.shape[1]) != (inputs, len(up), columns):
             raise ValueError(f"factors of shapes {down.shape} and {up.shape} cannot correct a weight of {weight.shape}")
+        if storage == "float32" and not factors and fits_bfloat16(weight):
+            storage = "upper halves"  # The same results, from half the memory traffic.
         code = list(ACTIVATIONS).index(activation)
         packed = Packed(None, STORAGES.index(storage), inputs, columns // (1 + gated), gated, code, bias)
         sizes = (c_int64 * 2)()

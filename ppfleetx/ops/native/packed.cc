@@ -34,7 +34,7 @@ INLINE Floats load_bytes(const char* from) {
 // sums[Rows, 2 * Panels] += x[Rows] times one row of each panel, or two in bfloat16.
 template <Storage S, Index Rows, Index Panels>
 INLINE void add_step(const float* x, Index x_stride, const char* weights, Index panel_bytes, Floats* sums) {
-  constexpr bool kPairs = S == kAsBfloat16 && kMultipliesPairs, kSplits = S == kAsBfloat16 && !kPairs;
+  constexpr bool kPairs = S == kAsBfloat16 && kMultipliesPairs, kSplits = is_half(S) && !kPairs;
   UNROLLED for (Index half = 0; half <= kSplits; half++)
     UNROLLED for (Index p = 0; p < Panels; p++) {
       Floats w[2];
@@ -58,8 +58,8 @@ INLINE void add_step(const float* x, Index x_stride, const char* weights, Index 
 template <Storage S, Index Rows, Index Panels>
 void tile(const Product& t, Index pace, Index gap) {
   constexpr Index kVectors = 2 * Panels, kStepBytes = step_bytes(S), kSteps = steps_in_line(S);
-  constexpr Index kFetchAhead = S == kAsInt8 ? 2048 : 1024, kInputs = S == kAsBfloat16 && !kMultipliesPairs ? 2 : 1;
-  const Index x_stride = t.x_stride, panel_bytes = t.panel_bytes, steps = S == kAsBfloat16 ? t.depth / 2 : t.depth;
+  constexpr Index kFetchAhead = S == kAsInt8 ? 2048 : 1024, kInputs = S == kAsUpperHalves ? 2 : 1;
+  const Index x_stride = t.x_stride, panel_bytes = t.panel_bytes, steps = is_half(S) ? t.depth / 2 : t.depth;
   const Index sums_stride = t.sums_stride;
   const float* x = t.x;
   float* const out = t.sums;
@@ -96,12 +96,16 @@ void tile(const Product& t, Index pace, Index gap) {
   }
 }
 
+constexpr Storage computed_as(Index storage) {
+  return storage == kAsBfloat16 && !kMultipliesPairs ? kAsUpperHalves : Storage(storage);
+}
+
 template <Index... I>
 constexpr auto all_tiles(std::integer_sequence<Index, I...>) {
-  return std::array{tile<Storage(I / kTilePanels / kTileRows), I / kTilePanels % kTileRows + 1,
+  return std::array{tile<computed_as(I / kTilePanels / kTileRows), I / kTilePanels % kTileRows + 1,
                          std::min(I % kTilePanels + 1, most_panels(I / kTilePanels % kTileRows + 1))>...};
 }
-constexpr auto kTiles = all_tiles(std::make_integer_sequence<Index, 3 * kTileRows * kTilePanels>());
+constexpr auto kTiles = all_tiles(std::make_integer_sequence<Index, 4 * kTileRows * kTilePanels>());
 
 // The source's first column in one of a panel's two vectors, and how many it has there.
 std::pair<Index, Index> columns_of(const Packed& m, Index panel, Index vector) {
@@ -124,7 +128,7 @@ void finish_panel(const Packed& m, Index panel, const float* sums, Index rows, f
 void store_group(Storage storage, const Floats* values, char* to, Index vector) {
   if (storage == kAsFloat32) {
     for (Index d = 0; d < kGroup; d++) store((float*)to + d * kPanel + vector * kLanes, values[d]);
-  } else if (storage == kAsBfloat16) {
+  } else if (is_half(storage)) {
     for (Index d = 0; d < kGroup; d += 2)
       store((float*)to + d * kLanes + vector * kLanes, (Floats)((Bits)rounded(values[d]) >> 16 | (Bits)rounded(values[d + 1])));
   } else {
@@ -184,9 +188,9 @@ void add_column(const Packed& m, Index column, float scale, float* out) {
   for (Index d = 0; d < m.inputs; d++) {
     const char* group = m.data + column / kPanel * m.panel_bytes() + d / kGroup * m.group_bytes();
     const Index row = d % kGroup;
-    out[d] += scale * (m.storage == kAsFloat32    ? ((const float*)group)[row * kPanel + lane]
-                       : m.storage == kAsBfloat16 ? widened(group, (row / 2 * kPanel + lane) * 2 + row % 2)
-                                                  : int8_t(group[(2 + row) * kPanel + lane]) * widened(group, lane));
+    out[d] += scale * (m.storage == kAsFloat32 ? ((const float*)group)[row * kPanel + lane]
+                       : is_half(m.storage)    ? widened(group, (row / 2 * kPanel + lane) * 2 + row % 2)
+                                               : int8_t(group[(2 + row) * kPanel + lane]) * widened(group, lane));
   }
 }
 

@@ -11,8 +11,10 @@ constexpr Index kPanel = 2 * kLanes;
 constexpr Index kGroup = 32;  // inputs that share a scale at 8 bits; all matrices are padded to whole groups
 constexpr Index kMostRows = 64;  // that are multiplied in one pass over a matrix
 
-// In the order of `STORAGES` in cpu/decoder.py.
-enum Storage : Index { kAsFloat32, kAsBfloat16, kAsInt8 };
+// In the order of `STORAGES` in cpu/decoder.py. The last is float32 arithmetic on weights that bfloat16 holds exactly.
+enum Storage : Index { kAsFloat32, kAsBfloat16, kAsInt8, kAsUpperHalves };
+
+constexpr bool is_half(Storage storage) { return storage == kAsBfloat16 || storage == kAsUpperHalves; }
 
 // Mirrored in cpu/decoder.py.
 struct Packed {
@@ -26,7 +28,7 @@ struct Packed {
   Index depth() const { return round_up(inputs, kGroup); }
   Index panels() const { return divide_up(outputs, gated ? kLanes : kPanel); }
   // Two bfloat16 inputs lie side by side. Before each group of 8-bit weights stand its scales, in bfloat16.
-  Index group_bytes() const { return kPanel * (storage == kAsInt8 ? kGroup + 2 : kGroup * 4 >> storage); }
+  Index group_bytes() const { return kPanel * (storage == kAsInt8 ? kGroup + 2 : kGroup * 4 >> is_half(storage)); }
   Index panel_bytes() const { return depth() / kGroup * group_bytes(); }
 };
 
