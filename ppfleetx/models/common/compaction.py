@@ -49,7 +49,7 @@ class Compaction:
         count = 0
         for before, row in zip([kept[:0], *rows], rows, strict=False):
             length = min(len(before), len(row)) * share
-            shared = np.append((contents[before[:length]] != contents[row[:length]]).any(axis=1), True).argmax()
+            shared = int(np.append((contents[before[:length]] != contents[row[:length]]).any(axis=1), True).argmax())
             own = np.arange(count, count := count + len(row) - shared)
             index[row] = np.append(index[before[:shared]], own)
             originals[own], ends[index[row]] = row[shared:], count

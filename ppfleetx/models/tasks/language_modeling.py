@@ -188,7 +188,7 @@ class CausalLMModule(BasicModule):
     def _computed_tokens(self, batch: Any) -> int | None:
         """For a pipeline, whose messages then have this length."""
         compaction = self._compaction(self._read(batch)) if self._compacts else None
-        return compaction and len(compaction.originals)
+        return None if compaction is None else len(compaction.originals)
 
     def _has_balance_loss(self) -> bool:
         """Rows weigh in it by their labels, so it would be out of scale beside a loss that counts anything else."""
