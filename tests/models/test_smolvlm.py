@@ -303,7 +303,7 @@ def test_peft_computes_with_a_runs_adapter_what_the_run_does(tmp_path):
 
 class Watch(Callback):
     def on_step_end(self, engine, step):
-        self.pictures = len(engine.module._last[2].images.pictures)
+        self.pictures = len(engine.module._last[2][2].images.pictures)
         weights = engine.learner.executor.updated_weights()
         self.split = any(sharded or one.split for one, sharded in weights.items() if one.name.startswith("vision."))
 
