@@ -211,6 +211,7 @@ def test_ctrl_c_again_gives_up_on_a_stuck_rank(tmp_path):
     assert not any(map(is_running, rank_pids(tmp_path)))
 
 
+@pytest.mark.exhaustive
 def test_two_nodes_under_paddles_launcher_and_the_first_hears_why_the_second_failed(tmp_path):
     write_job(tmp_path, {"rank1step6": "bad input"}, Distributed__sharding={"sharding_degree": 2, "sharding_stage": 3})
     with reserved_port() as port, contextlib.ExitStack() as stack:

@@ -12,6 +12,7 @@ def verify(tmp_path, settings, *flags):
     return run_cli("verify", "-c", write_config(tmp_path / "config.yaml", settings), "--nproc", 2, *flags, timeout=300)
 
 
+@pytest.mark.exhaustive
 def test_a_right_layout_passes_although_the_config_has_dropout(tmp_path):
     keys = {"Model.hidden_dropout_prob": 0.3, "Optimizer.epsilon": 1e-8, **layout_keys("mp2+sequence")}
     done = verify(tmp_path, tiny_settings(tmp_path / "run", optimizer="adamw", **keys), "--shrink")

@@ -288,7 +288,8 @@ def run_healthy(device):
     return run_jobs({script.__name__: script for script in HEALTHY}, SIZE, device)
 
 
-@pytest.mark.parametrize("device", [devices.param("cpu", marks=[pytest.mark.exhaustive]), devices.param("standin")])
+@pytest.mark.parametrize("device", [devices.param("cpu"), devices.param("standin")])
+@pytest.mark.exhaustive
 def test_a_healthy_job_is_left_alone(device):
     (jobs,) = run_ranks(run_healthy, 1, device, device=device, variables=HANGING)
     assert {name: [end.status for end in ends] for name, ends in jobs.items()} == {name: [0] * SIZE for name in jobs}, (

@@ -170,6 +170,7 @@ def test_one_process_equals_a_plain_loop(expected, tmp_path):
 
 
 @grid("stages", ["23", "01"], {"cpu": ["23"]})
+@pytest.mark.exhaustive
 def test_two_ranks_equal_a_plain_loop(device, stages, expected, tmp_path):
     for results in run_on(device, train_all, 2, tmp_path, list(map(int, stages))):
         check(results, expected)

@@ -176,6 +176,7 @@ def export_gpt_to_onnx(folder):
     return export(folder, "gpt2_square", Export__onnx=True, Global__device=standin.NAME)
 
 
+@pytest.mark.exhaustive
 def test_gpt_converts_to_onnx(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("paddle2onnx")

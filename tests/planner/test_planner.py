@@ -34,6 +34,7 @@ def plan(tmp_path, capsys, config, devices, memory, *flags):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.exhaustive
 def test_175b_is_planned_without_weights_device_or_data(tmp_path, capsys):
     found = plan(tmp_path, capsys, gpt(96, 12288, 96, 2048), 1024, "80GiB")
     assert found["parameters"] == 96 * (12 * 12288**2 + 13 * 12288) + (51200 + 1024 + 2) * 12288
@@ -212,6 +213,7 @@ def test_the_doctor_reports_fast_paths_and_trains_on_two_ranks(capsys):
     assert facts["Two ranks"].strip().startswith("passed")
 
 
+@pytest.mark.exhaustive
 def test_a_long_context_fits_by_sharing_each_sequence(capsys):
     assert main(["plan", "-c", "llama_8b_128k", "--devices", "64", "--memory", "80GiB", "--json"]) == 0
     shared = json.loads(capsys.readouterr().out)["configured"]

@@ -11,6 +11,7 @@ import pytest
 DEMO = Path(__file__).resolve().parents[2] / "projects/demo/run.py"
 
 
+@pytest.mark.exhaustive
 def test_a_shrunken_demo_goes_from_text_to_text(tmp_path):
     shrunken = ["Engine.max_steps=20", "Model.hidden_size=24", "Model.num_layers=1", "Global.global_batch_size=4"]
     flags = ["--documents", "30", "--output", "my demo", *(part for each in shrunken for part in ("-o", each))]

@@ -43,6 +43,7 @@ def last_evaluation(run):
     return last["step"], last["accuracy"] > 0.95
 
 
+@pytest.mark.exhaustive
 def test_the_readme_and_then_the_starter_project_work_as_written(tmp_path):
     """`make test` is this run, .ci/check_wheel.py installs, and test_demo.py runs the demo's script."""
     folder = tmp_path / "my work"
