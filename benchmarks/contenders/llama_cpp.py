@@ -85,11 +85,11 @@ class LlamaCpp:
         context = size * -(-(self._prompt_tokens + self._steps) // 256) * 256
         command = [self._program, "-m", self._model, "-c", context, "-npl", size, "-npp", self._prompt_tokens]
         command += ["-ntg", steps or f"1,{self._steps}", "--output-format", "jsonl", *settings.split()]
-        run = subprocess.run(list(map(str, command)), env=self._environment, capture_output=True, text=True)
-        lines = [line[line.index("{") :] for line in (run.stdout + run.stderr).splitlines() if '"t_tg"' in line]
-        if steps and (run.returncode or not lines):
-            print(f"llama.cpp ended with status {run.returncode} under {settings}, so that is left out.")
-            return 0.0
+        for _ in range(5):  # Now and then it exits before its log has been written.
+            run = subprocess.run(list(map(str, command)), env=self._environment, capture_output=True, text=True)
+            lines = [line[line.index("{") :] for line in (run.stdout + run.stderr).splitlines() if '"t_tg"' in line]
+            if run.returncode or lines:
+                break
         if run.returncode or not lines:
             sys.exit(f"llama.cpp failed with {settings}:\n{run.stderr[-3000:]}")
         times = json.loads(lines[-1])
