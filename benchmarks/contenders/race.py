@@ -24,7 +24,7 @@ from ppfleetx.cli.launch.launcher import reserved_port
 WARM_UP = 1
 BENCHMARKS = Path(__file__).resolve().parents[1]
 # ppfleetx keeps freed memory and gets huge pages by itself, so the others get the same.
-FAST_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+FAST_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "THP_MEM_ALLOC_ENABLE": "1"}
 AVX2_SETTINGS = {
     "PPFLEETX_KERNELS": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -70,6 +70,8 @@ class Contender:
         environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
         if not (program.startswith("ours") or getattr(job, "small_heap", False)):
             environment |= FAST_HEAP
+        if program == "plain_jax":  # It has no setting of its own for huge pages. Compiled PyTorch crashed with this.
+            environment["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
         if program == "plain_jax" and AVX2_SETTINGS.items() <= environment.items():
             environment |= _without_avx512(folder)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors, "text": True, "cwd": folder}
