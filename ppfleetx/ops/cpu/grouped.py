@@ -14,8 +14,8 @@ from paddle.autograd import PyLayer
 from ppfleetx.ops.cpu import autograd
 from ppfleetx.ops.cpu.autograd import Sink, needs_gradient, save, saved
 from ppfleetx.ops.cpu.linear import _MOST_THIN_ROWS, ACTIVATION_CODES, Form, _activated, _kept_cast
-from ppfleetx.ops.cpu.memory import ABSENT, BFLOAT16, array, convert, dense, empty, pointer
-from ppfleetx.ops.native.library import Array, kernels
+from ppfleetx.ops.cpu.memory import ABSENT, BFLOAT16, array, array_from, convert, dense, empty, pointer
+from ppfleetx.ops.native.library import kernels
 
 
 def _forward(
@@ -40,17 +40,10 @@ def _unfinished(incoming: Any, before: Any, offsets: np.ndarray, form: Form, bia
     (rows, n), code, of_bias = incoming.shape, ACTIVATION_CODES[form.activation], bias_sink.tensor
     if rewritten or of_bias is not None:
         for index, (at, end) in enumerate([(0, rows)] if of_bias is None else itertools.pairwise(offsets.tolist())):
-            source, input_, target = (_from_row(one, at) for one in (incoming, before, gradient))
-            sums = _from_row(of_bias, index).data, bias_sink.accumulate
+            source, input_, target = (array_from(one, at * n) for one in (incoming, before, gradient))
+            sums = array_from(of_bias, index * n).data, bias_sink.accumulate
             kernels().unfinish_linear(end - at, n, source, input_, code, target, *sums)
     return incoming if gradient is None else gradient
-
-
-def _from_row(matrix: paddle.Tensor | None, row: int) -> Array:
-    whole = array(matrix)
-    return (
-        whole if matrix is None else Array(whole.data + row * matrix.shape[1] * matrix.element_size(), whole.bfloat16)
-    )
 
 
 class _Grouped(PyLayer):

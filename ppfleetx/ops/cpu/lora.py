@@ -9,9 +9,9 @@ from paddle.autograd import PyLayer
 
 from ppfleetx.ops.cpu import autograd, linear
 from ppfleetx.ops.cpu.autograd import Sink, needs_gradient, save, saved
-from ppfleetx.ops.cpu.memory import ABSENT, FLOAT32, array, convert, dense, draw_seed, empty, pointer, size
+from ppfleetx.ops.cpu.memory import ABSENT, FLOAT32, array, array_from, convert, dense, draw_seed, empty, pointer, size
 from ppfleetx.ops.cpu.rows import drop
-from ppfleetx.ops.native.library import Array, kernels
+from ppfleetx.ops.native.library import kernels
 
 
 class Form(NamedTuple):
@@ -35,11 +35,6 @@ class Form(NamedTuple):
         return out
 
 
-def _columns(x: paddle.Tensor, start: int) -> tuple[Array, int]:
-    whole = array(x)
-    return Array(whole.data + start * (2 if whole.bfloat16 else 4), whole.bfloat16), x.shape[-1]
-
-
 def _forward(x: Any, weight: Any, bias: Any, factors: Any, form: Form, differentiable: bool) -> tuple[Any, list[Any]]:
     """The float32 result, and each correction's scaled values between its two factors."""
     x = dense(x)
@@ -49,7 +44,7 @@ def _forward(x: Any, weight: Any, bias: Any, factors: Any, form: Form, different
         down, up = factors[2 * index], dense(factors[2 * index + 1])
         kept = form.dropped(x, index) if form.dropout else operand
         middles.append(form.scaled(linear.forward(kept, down, None, form.plain, differentiable)[0]))
-        (rank, width), (target, stride) = up.shape, _columns(out, start)
+        (rank, width), target, stride = up.shape, array_from(out, start), out.shape[-1]
         operands = array(middles[-1]), rank, False, array(up), width, False
         kernels().multiply(size(out) // stride, width, rank, *operands, target.data, stride, True)
     return out, middles
@@ -75,7 +70,7 @@ class _Corrected(PyLayer):
         results = []
         for index, (start, middle) in enumerate(zip(form.starts, rest[-len(form.starts) :], strict=True)):
             down, up = (dense(factor) for factor in rest[2 * index : 2 * index + 2])
-            (rank, width), part = up.shape, _columns(gradient, start)
+            (rank, width), part = up.shape, (array_from(gradient, start), gradient.shape[-1])
             of_middle = empty(middle.shape)
             library.multiply(rows, rank, width, *part, False, array(up), width, True, pointer(of_middle), rank, False)
             of_middle = form.scaled(of_middle)

@@ -81,6 +81,12 @@ def array(tensor: paddle.Tensor | None) -> Array:
     return Array((half is not None and tensor.is_contiguous() and tensor.data_ptr()) or _refuse(tensor), half)
 
 
+def array_from(tensor: paddle.Tensor | None, offset: int) -> Array:
+    """`array`, without its first `offset` elements."""
+    whole = array(tensor)
+    return whole if tensor is None else Array(whole.data + offset * tensor.element_size(), whole.bfloat16)
+
+
 def convert(x: paddle.Tensor, dtype: paddle.dtype) -> paddle.Tensor:
     """`x`, contiguous and in `dtype`, outside autograd."""
     x = dense(x)

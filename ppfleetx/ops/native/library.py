@@ -58,7 +58,6 @@ _ARGUMENTS = {
     "set_threads": "i",
     "multiply": "iii aii aii pii",
     "linear": "iii aai pi aa",
-    "finish_linear": "ii ppi aa",
     "activate_all": "i ai a",
     "unfinish_linear": "ii aai api",
     "thin_linear": "iii aai pi aa",

@@ -2,13 +2,6 @@
 #include "activation.h"
 #include "runtime.h"
 
-EXPORT finish_linear(Index rows, Index width, const float* sums, const float* bias, Activation activation, Array before,
-                     Array out) {
-  return for_rows(rows, width, [=](Index row) {
-    finish_row(sums + row * width, bias, activation, before + row * width, out + row * width, width);
-  });
-}
-
 EXPORT activate_all(Index size, Array before, Activation activation, Array out) {
   return for_elements(size, [=](Index i, Index n) INLINED {
     out.set(i, activate(activation, before.get(i, n)).value, n);
