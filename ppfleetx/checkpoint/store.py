@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ppfleetx.checkpoint import folder, writer
+from ppfleetx.checkpoint.download import Download
 from ppfleetx.checkpoint.files import Damaged
 from ppfleetx.checkpoint.folder import Retention
 from ppfleetx.checkpoint.lock import FolderLock, ReadLock, require_lock, sees_lock
-from ppfleetx.checkpoint.mirror import Download, Mirror, Uploader
+from ppfleetx.checkpoint.mirror import Mirror
 from ppfleetx.checkpoint.reader import Checkpoint, Trained, nothing_whole, open_checkpoint, open_found
 from ppfleetx.checkpoint.snapshot import LearnerState, Share, Snapshot
+from ppfleetx.checkpoint.upload import Uploader
 from ppfleetx.config.schema.engine import SaveLoadKeys
 from ppfleetx.distributed import topology
 from ppfleetx.errors import CheckpointError, ConfigError, FleetXError

@@ -12,7 +12,7 @@ import paddle
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from ppfleetx.checkpoint import Store, mirror, open_checkpoint
+from ppfleetx.checkpoint import Store, open_checkpoint
 from ppfleetx.cli.main import main
 from ppfleetx.config import resolve
 from ppfleetx.core import BasicModule, Callback, Learner, loops
@@ -67,8 +67,8 @@ class Machine:
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(mirror, "START_PAUSES", (0.0,))
-    monkeypatch.setattr(mirror, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("ppfleetx.checkpoint.download.START_PAUSES", (0.0,))
+    monkeypatch.setattr("ppfleetx.checkpoint.upload.FIRST_PAUSE", 0.01)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.s3_server import BUCKET, s3_server
-from ppfleetx.checkpoint import LearnerState, Snapshot, Store, mirror
+from ppfleetx.checkpoint import LearnerState, Snapshot, Store
 from ppfleetx.errors import CheckpointError, RunError
 from tests.support.snapshots import read_all, whole
 
@@ -23,7 +23,7 @@ def start(run, url):
 def test_a_large_checkpoint_a_missing_bucket_and_a_dead_server(tmp_path, monkeypatch, notices):
     s3fs = pytest.importorskip("s3fs")
     pytest.importorskip("moto")
-    monkeypatch.setattr(mirror, "START_PAUSES", ())
+    monkeypatch.setattr("ppfleetx.checkpoint.download.START_PAUSES", ())
     run, url = tmp_path / "run", f"s3://{BUCKET}/runs/a [1]"
     weight = np.random.default_rng(0).random((30, 2**20), np.float32)  # Enough for an upload in several parts.
     with s3_server() as server:
