@@ -14,7 +14,7 @@ from ppfleetx.export.folder import MANIFEST, Export
 from ppfleetx.export.inference import ExportedDecoder
 from ppfleetx.generation import Generator
 from ppfleetx.generation.decoder import PackedDecoder
-from ppfleetx.models.common import packing
+from ppfleetx.models.common import native_decoder
 from ppfleetx.models.hf.loading import fill, open_language_model, read_packed
 
 
@@ -50,7 +50,7 @@ def load_generator(
         return Generator(ExportedDecoder(export), given or Tokenizer.find(export.path), **options)
     ops.check_precision(dtype)
     empty, weights, own = open_language_model(str(model))
-    if (obstacle := packing.obstacle(empty, dtype)) is None:
+    if (obstacle := native_decoder.obstacle(empty, dtype)) is None:
         packed = read_packed(empty, weights, dtype, quantize or dtype)
         return Generator(PackedDecoder(empty, dtype, packed), given or own, **options)
     if quantize:

@@ -18,7 +18,7 @@ from ppfleetx.errors import ConfigError, RunError
 from ppfleetx.generation import Generator, Sampling
 from ppfleetx.generation.picking import Pick, pick
 from ppfleetx.generation.sampling import Sampler, score
-from ppfleetx.models.common import lora, packing
+from ppfleetx.models.common import lora, native_decoder
 from ppfleetx.models.common.blocks import MLP
 from ppfleetx.models.common.causal_lm import CausalLM
 from ppfleetx.models.hf.loading import load_language_model
@@ -89,7 +89,7 @@ def check_uneven(name):
 
 def check_8_bits(model):
     """It is the float32 model whose matrices were rounded by the formula."""
-    packed = packing.pack(model, "int8", device.host_array)
+    packed = native_decoder.pack(model, "int8", device.host_array)
     tables = {id(model.embeddings.tokens.weight), id(model.head.weight)}
     for name, weight in model.named_parameters():
         if weight.ndim == 2 and "positions" not in name:
@@ -171,7 +171,7 @@ def test_weights_that_bfloat16_holds_take_half_the_memory_and_give_the_same_bits
 
     def run():
         texts = prompts(1, 3, 70, 9, 5, 6, 7, 8, 2)
-        return scores(Generator(model).generate(texts, SCORED)), packing.copy_of(model, "float32").nbytes
+        return scores(Generator(model).generate(texts, SCORED)), native_decoder.copy_of(model, "float32").nbytes
 
     narrow = run()
     with monkeypatch.context() as patch:
@@ -221,7 +221,7 @@ def test_a_weight_that_is_no_number_shows_in_the_logits(storage):
         values.flat[5] += np.nan if weight is model.layers[0].mlp.down.weight else 0
         return values
 
-    assert np.isnan(packing.pack(model, storage, read).logits([([], 0, [1])], [0])).all()
+    assert np.isnan(native_decoder.pack(model, storage, read).logits([([], 0, [1])], [0])).all()
 
 
 @pytest.mark.parametrize(

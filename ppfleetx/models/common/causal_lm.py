@@ -10,7 +10,7 @@ from paddle import nn
 
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.errors import ModuleError
-from ppfleetx.models.common import packing
+from ppfleetx.models.common import native_decoder
 from ppfleetx.models.common.blocks import Attention, Block, Context, Execution, normal
 from ppfleetx.models.common.images import BatchImages, with_features
 from ppfleetx.models.common.rotary import attention_factor, cos_and_sin, frequencies
@@ -96,7 +96,7 @@ class CausalLM(nn.Layer):
 
     def packed(self, dtype: str) -> PackedModel | None:
         """A copy of the current weights that generates in one call to the CPU kernels, if those cover this model."""
-        return packing.copy_of(self, dtype) if type(self) is CausalLM else None
+        return native_decoder.copy_of(self, dtype) if type(self) is CausalLM else None
 
     def context_blocks(self) -> list[nn.Layer]:
         """For context parallelism. Their attention must be an `Attention`, which exchanges positions for heads."""

@@ -16,7 +16,7 @@ from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.distributed import half_weights
 from ppfleetx.distributed.slices import Box, TensorSource
 from ppfleetx.errors import ConfigError
-from ppfleetx.models.common import packing
+from ppfleetx.models.common import native_decoder
 from ppfleetx.models.common.causal_lm import CausalLM
 from ppfleetx.models.common.spec import LanguageSpec
 from ppfleetx.models.hf.adapters import open_model
@@ -80,7 +80,7 @@ def read_packed(model: CausalLM, weights: TensorSource, dtype: str, storage: str
     """One weight at a time, so that they are never all there in float32. `model` gets only a vision tower's."""
     fill(model, weights, dtype, under="vision.")
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    return packing.pack(model, storage, lambda parameter: _read(weights, names[id(parameter)], parameter))
+    return native_decoder.pack(model, storage, lambda parameter: _read(weights, names[id(parameter)], parameter))
 
 
 def _read(weights: TensorSource, name: str, parameter: paddle.Tensor) -> np.ndarray:
