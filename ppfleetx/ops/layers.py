@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -19,10 +21,18 @@ from ppfleetx.ops.paddle_amp import unrounded
 __all__ = ["Embedding", "Experts", "LayerNorm", "Linear", "OutputHead", "RMSNorm", "VocabularyShard"]
 
 
-def is_plain(layer: nn.Layer, kind: type[nn.Layer]) -> bool:
-    """Whether a call runs only `kind.forward`, so that a fused kernel may read the layer's weights in its place."""
-    hooked = "forward" in vars(layer) or private.pre_hooks.of(layer) or private.post_hooks.of(layer)
-    return type(layer) is kind and not hooked
+def is_plain(layer: nn.Layer, *kinds: type[nn.Layer]) -> bool:
+    """Whether it is exactly one of `kinds` and a call runs only our code, so that a kernel may stand in for it."""
+    kind: Any = type(layer)
+    if kind not in kinds or private.pre_hooks.of(layer) or private.post_hooks.of(layer):
+        return False
+    is_ours = getattr(kind.forward, "__globals__", {}).get("__name__", "").startswith("ppfleetx.")
+    return is_ours and _methods(kind).isdisjoint(vars(layer))
+
+
+@functools.cache
+def _methods(kind: type) -> frozenset[str]:
+    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
 
 
 class Linear(nn.Linear):
@@ -96,7 +106,7 @@ def _scales(norm: Any) -> paddle.Tensor:
 
 def norm_heads(qkv: paddle.Tensor, heads: int, kv_heads: int, q_norm: Any, k_norm: Any) -> paddle.Tensor | None:
     """[batch, length, q | k | v] after the norms of its query and key heads. None if they must be called one by one."""
-    fusable = all(is_plain(norm, RMSNorm) or is_plain(norm, OffsetRMSNorm) for norm in (q_norm, k_norm))
+    fusable = all(is_plain(norm, RMSNorm, OffsetRMSNorm) for norm in (q_norm, k_norm))
     if not (fusable and q_norm.epsilon == k_norm.epsilon and takes(qkv, q_norm.weight, k_norm.weight)):
         return None
     return rows.norm_heads(qkv, _scales(q_norm), _scales(k_norm), rows.HeadsForm(heads, kv_heads, q_norm.epsilon))

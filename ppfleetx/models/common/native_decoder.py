@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle import nn
 
 from ppfleetx import device
 from ppfleetx import paddle_private as private
@@ -19,7 +16,7 @@ from ppfleetx.models.common.blocks import MLP, Attention, Block, Dropout, DropPa
 from ppfleetx.models.common.lora import LoraLinear, factor_names, first_column
 from ppfleetx.models.common.rotary import attention_factor
 from ppfleetx.ops.cpu.decoder import Layer, Model, Norm, Packed, PackedModel
-from ppfleetx.ops.layers import Embedding, LayerNorm, Linear, OffsetRMSNorm, OutputHead, RMSNorm
+from ppfleetx.ops.layers import Embedding, LayerNorm, Linear, OffsetRMSNorm, OutputHead, RMSNorm, is_plain
 from ppfleetx.ops.native.library import kernels, why_no_kernels
 
 Read = Callable[[paddle.Tensor], np.ndarray]
@@ -45,30 +42,18 @@ def obstacle(model: Any, dtype: str) -> str | None:
         return "the dtype is float16"
     if kernels() is None:
         return f"the fast CPU kernels are unavailable ({why_no_kernels()})"
-    if _is_altered(model) or not len(model.layers):
+    if not is_plain(model, type(model)) or not len(model.layers):
         return "the model has hooks or code of its own"
     parts: list[tuple[str, Any, tuple[type, ...]]] = [("embeddings", model.embeddings, (Embeddings,))]
     parts += [("norm", model.norm, _NORMS), ("head", model.head, (OutputHead,))]
     parts += [(f"layers.{index}", block, (Block,)) for index, block in enumerate(model.layers)]
     for path, layer, kinds in parts:  # It grows.
-        if type(layer) not in kinds or _is_altered(layer):
+        if not is_plain(layer, *kinds):
             return f"its {path} ({type(layer).__name__}) is no plain part of a dense decoder"
         known = _PARTS.get(type(layer), {})
         for name, child in layer.named_children():
             parts.append((f"{path}.{name}", child, known.get(name, (Linear, Dropout) * (type(layer) is LoraLinear))))
     return None if _has_one_shape(model) else "its layers differ in size or in their attention, or are split over ranks"
-
-
-@functools.cache
-def _methods(kind: type) -> frozenset[str]:
-    return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
-
-
-def _is_altered(layer: nn.Layer) -> bool:
-    has_hooks = private.pre_hooks.of(layer) or private.post_hooks.of(layer)
-    kind: Any = type(layer)
-    is_patched = not getattr(kind.forward, "__globals__", {}).get("__name__", "").startswith("ppfleetx.")
-    return bool(has_hooks) or is_patched or not _methods(kind).isdisjoint(vars(layer))
 
 
 def _has_one_shape(model: Any) -> bool:
@@ -80,8 +65,8 @@ def _has_one_shape(model: Any) -> bool:
         shapes.append((model.embeddings.positions, [model.spec.max_positions, width]))
     for index, block in enumerate(model.layers):
         attention, mlp, spec = block.attention, block.mlp, block.attention._spec
-        is_plain = spec.causal and attention._implementation != "eager" and attention._index == index
-        if not is_plain or (spec.qkv_widths, spec.head_dim) != (first.qkv_widths, dim) or dim != model.spec.head_dim:
+        is_usual = spec.causal and attention._implementation != "eager" and attention._index == index
+        if not is_usual or (spec.qkv_widths, spec.head_dim) != (first.qkv_widths, dim) or dim != model.spec.head_dim:
             return False
         if mlp._gate and mlp.up.activation:
             return False
