@@ -16,6 +16,8 @@ from ppfleetx.errors import ConfigError, DataError
 from ppfleetx.fileio import require_path
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@([\w./-]+))?")
+# By name, as the hub client's HTTP library differs between its releases.
+_CONNECTION_ERROR = re.compile(r"httpx.*\.TransportError|requests\.exceptions\.(ConnectionError|Timeout)")
 _RETRY_SECONDS = (1, 2, 4, 8, 16)
 _LONGEST_RETRY_SECONDS = 60
 
@@ -44,7 +46,7 @@ def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str], revi
     try:
         return _download(match[1], list(patterns), "model", revision or match[2])
     except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
-        kind = HubUnavailable if _is_passing(error) else ConfigError
+        kind = HubUnavailable if _may_work_later(error, match[1]) else ConfigError
         raise kind(f"{name} is not a folder here, and {_reason(error)}") from error
 
 
@@ -61,7 +63,7 @@ def dataset_fetcher(name: str, revision: str) -> Callable[[Sequence[str]], Path]
         try:
             return _download(name, list(patterns), "dataset", revision or None)
         except Exception as error:
-            kind = HubUnavailable if _is_passing(error) else DataError
+            kind = HubUnavailable if _may_work_later(error, name) else DataError
             raise kind(f"{name} is not a file or folder here, and {_reason(error)}") from error
 
     return fetch
@@ -109,8 +111,22 @@ def _response(error: BaseException) -> Any:
     return next((response for response in responses if response is not None), None)
 
 
+def _may_work_later(error: BaseException, name: str) -> bool:
+    """Without a network, a misspelt folder fails as a hub name does. So the name must look like one of the hub's."""
+    owner, slash, _ = name.partition("/")
+    is_hub_name = (slash and not os.path.exists(owner)) or any(name == known for _, known, _ in _commits)
+    return _is_passing(error) or bool(is_hub_name and _connection_failure(error))
+
+
+def _connection_failure(error: BaseException) -> BaseException | None:
+    for cause in _causes(error):
+        if any(_CONNECTION_ERROR.fullmatch(f"{kind.__module__}.{kind.__name__}") for kind in type(cause).__mro__):
+            return cause
+    return None
+
+
 def _is_passing(error: BaseException) -> bool:
-    """Not so a hub that cannot be reached: on a machine without a network, that is how a misspelt folder looks."""
+    """Whether the hub has answered that it is busy."""
     status = getattr(_response(error), "status_code", 0)
     return status in (408, 429) or status >= 500
 
@@ -132,5 +148,8 @@ def _reason(error: BaseException) -> str:
         )
     if _is_passing(error):
         return f"the hub failed {len(_RETRY_SECONDS) + 1} times ({answer}). Run the command again later."
+    if failure := _connection_failure(error):
+        cause = f"{type(failure).__name__}: {failure}".rstrip(" :.")
+        return f"the hub cannot be reached ({cause}). Check the name and the network, and run the command again."
     detail = (str(error).strip().splitlines() or [type(error).__name__])[0]
     return f"it could not be fetched from the hub: {detail}"

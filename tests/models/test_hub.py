@@ -1,7 +1,9 @@
 """Models from a hub that changes, fails and refuses."""
 
 import json
+import socket
 
+import huggingface_hub
 import numpy as np
 import pytest
 from safetensors import numpy as safetensors
@@ -68,6 +70,45 @@ def test_a_busy_hub_is_asked_again_and_then_ends_the_job_so_that_it_is_restarted
     hub.failures = [(503, {}), (429, {"Retry-After": "7"})]
     assert_weights(Pretrained("us/gpt"))
     assert pauses[5:] == [1, 7]
+
+
+@pytest.fixture
+def unplug(hub):
+    """Our hub's port then refuses connections, and nobody else can take it."""
+    with socket.socket() as holder:
+
+        def close():
+            hub.shutdown()
+            hub.server_close()
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(hub.server_address)
+
+        yield close
+
+
+def test_a_hub_out_of_reach_ends_the_job_so_that_it_is_restarted(unplug, monkeypatch):
+    monkeypatch.setattr(download.time, "sleep", lambda _: None)
+    opened = Pretrained("us/gpt")
+    unplug()
+    for fetch in (
+        lambda: Pretrained("us/other"),
+        lambda: download.dataset_fetcher("us/rows", "")(["*"]),
+        opened.weights,
+    ):
+        with pytest.raises(UserError, match="the hub cannot be reached") as failure:
+            fetch()
+        assert failure.value.exit_status == 1
+
+
+@pytest.mark.parametrize(("name", "offline"), [("gtp", False), ("models/gtp", False), ("us/gpt", True)])
+def test_without_the_hub_a_misspelt_folder_is_still_bad_input(unplug, tmp_path, monkeypatch, name, offline):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+    unplug()
+    with pytest.raises(UserError, match="is not a folder here") as failure:
+        Pretrained(name)
+    assert failure.value.exit_status == 2
 
 
 def test_a_gated_model_gets_the_hubs_own_words(hub):
