@@ -30,6 +30,8 @@ class Download:
 
     def __init__(self, mirror: Mirror, config: Mapping[str, Any], training: bool) -> None:
         self._mirror, self._remote, self._config, self._training = mirror, mirror.remote, config, training
+        self._fetching: str | None = None
+        """The checkpoint that is known to be newer than any here."""
 
     def is_possible(self) -> bool:
         """Whether the mirror has a checkpoint. This needs no lock."""
@@ -60,6 +62,11 @@ class Download:
             except Exception as error:  # Each storage library has errors of its own.
                 self._remote.disconnect()
                 if (pause := next(pauses, None)) is None:
+                    if self._fetching:
+                        raise (CheckpointError if isinstance(error, PermissionError) else RunError)(
+                            f"Cannot download {self._remote.url}/{self._fetching} into {self._mirror.run}: "
+                            f"{cause_of(error)}. The run does not go on from an older state. Fix that, and run again."
+                        ) from None
                     kind = _Refused if isinstance(error, FileNotFoundError | PermissionError) else _Unreachable
                     raise kind(f"Cannot use the mirror {self._remote.url}: {cause_of(error)}.") from None
                 time.sleep(pause)
@@ -77,8 +84,9 @@ class Download:
             return False
 
         entries = sorted(listing.committed.values(), reverse=True)
-        ours = self._require_same_run(owner, entries, local, is_new=not (local or damaged))
         newer = [entry for entry in entries if not local or entry[:2] > local[0][:2]]
+        self._fetching = newer[0].name if newer else None
+        ours = self._require_same_run(owner, entries, local, is_new=not (local or damaged))
         problems = dict(listing.damaged)
         for entry in newer:
             try:
@@ -89,6 +97,7 @@ class Download:
                     return True
             except Damaged as error:
                 problems[entry.name] = str(error)
+        self._fetching = None
         if not local:
             raise CheckpointError(
                 "\n  ".join([f"Every checkpoint in the mirror {mirror.url} is damaged:", *problems.values()])

@@ -19,6 +19,7 @@ from ppfleetx.checkpoint.files import Damaged
 from ppfleetx.checkpoint.manifest import MANIFEST, Manifest, parse_manifest
 from ppfleetx.checkpoint.state import STATE_JSON
 from ppfleetx.errors import ConfigError, InstallError
+from ppfleetx.fileio import sync
 
 NEXT = "~next"
 """Ends the name of the copy that stands in for a checkpoint while that is being replaced."""
@@ -97,11 +98,14 @@ class Remote:
             self._in_folder(path, lambda: files.pipe_file(path, content))
         else:
             self._in_folder(path, lambda: files.pipe_file(f"{path}.draft", content))
+            self._sync(f"{path}.draft")
             files.mv(f"{path}.draft", path)
+            self._sync(path.rpartition("/")[0], self._connection[1])
 
     def upload(self, source: Path, name: str) -> None:
         files, path = self._locate(name)
         self._in_folder(path, lambda: files.put_file(str(source), path))
+        self._sync(path)
 
     def download(self, name: str, target: Path) -> None:
         files, path = self._locate(name)
@@ -173,6 +177,12 @@ class Remote:
         files, root = self._connection
         files.invalidate_cache()
         return files, f"{root}/{name}".rstrip("/")
+
+    def _sync(self, *paths: str) -> None:
+        """A mounted disk outlives a preempted machine, but the machine's cache does not."""
+        if getattr(self._connection[0], "local_file", False):
+            for path in paths:
+                sync(Path(path))
 
     def _in_folder(self, path: str, write: Callable[[], object]) -> None:
         """Never make a bucket or a parent: a missing one is a misspelt URL, or a disk that is not mounted."""

@@ -104,11 +104,15 @@ class Store:
         if self._mirror_url is not None:
             _on_first_rank(start)
 
-    def finish_uploads(self) -> None:
-        """Wait for the mirror, through failures, for at most `mirror_timeout`."""
+    def finish_uploads(self, required: bool = True) -> None:
+        """Wait for the mirror, through failures, for at most `mirror_timeout`.
+
+        If it is then behind, raise. A job that ends with another status anyway passes `required=False`, and only logs.
+        """
         self.wait()
         if self._mirror_url is not None:
-            self._end_uploads(lambda done: topology.current().world.gather(done)[0], through_failures=True)
+            behind = self._end_uploads(lambda done: topology.current().world.gather(done)[0], through_failures=True)
+            _on_first_rank(lambda: _report(behind, required))
 
     def latest(self, trained: Trained | None = None) -> Checkpoint | None:
         """The newest whole checkpoint. The ranks share the work of checking it.
@@ -207,7 +211,7 @@ class Store:
             self._writer = None
             self._buffer = writer.Buffer()
             try:
-                self._end_uploads(bool, through_failures=False)
+                _report(self._end_uploads(bool, through_failures=False), fatal=False)
             finally:
                 self._unlock()
 
@@ -223,12 +227,12 @@ class Store:
         self._config_to_repair = None  # Once: its copy may turn out to be no better.
         return _patiently(lambda: Download(self._mirror, config, training=True).run(damaged))
 
-    def _end_uploads(self, agree: Callable[[bool], bool], through_failures: bool) -> None:
+    def _end_uploads(self, agree: Callable[[bool], bool], through_failures: bool) -> FleetXError | None:
         uploader, self._uploader = self._uploader, None
         if uploader is None:
             while not agree(True):
                 pass
-            return
+            return None
         deadline, failures, told = time.monotonic() + self._mirror_timeout, uploader.failures, False
         uploader.hurry()
         try:
@@ -240,8 +244,10 @@ class Store:
                 if not told:
                     logger.info("Waiting up to %g s for the upload to %s.", self._mirror_timeout, self._mirror.url)
                 told = True
-        finally:
-            uploader.stop()
+        except BaseException:
+            _report(uploader.stop(), fatal=False)
+            raise
+        return uploader.stop()
 
     def _claim(self, continuing: bool) -> str:
         self._lock = FolderLock(self.path, continuing)
@@ -306,6 +312,13 @@ def open_on_all_ranks(path: str | os.PathLike[str]) -> Checkpoint:
     first = _on_each_rank(lambda: open_checkpoint(path) if world.rank == 0 else None)
     chosen = _on_first_rank(lambda: first.path if first else path)
     return _on_each_rank(lambda: first or open_checkpoint(chosen))
+
+
+def _report(error: FleetXError | None, fatal: bool) -> None:
+    if error is not None:
+        if fatal:
+            raise error
+        logger.error("%s", error)
 
 
 def _on_each_rank(action: Callable[[], T]) -> T:

@@ -15,9 +15,11 @@ from ppfleetx.checkpoint.files import CheckedFile, Damaged, reading
 from ppfleetx.checkpoint.manifest import MANIFEST, Manifest
 from ppfleetx.checkpoint.mirror import ANOTHER_URL, METRICS, OWNER, Mirror, Owner, cause_of, read_manifest
 from ppfleetx.checkpoint.remote import NEXT, Entry, Listing, own_name
+from ppfleetx.errors import CheckpointError, FleetXError, RunError
 from ppfleetx.log import logger, notice
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
+_SUPERSEDED_FIX = f"{ANOTHER_URL}, or end that job and start this one again"
 
 
 class _Superseded(Exception):
@@ -30,10 +32,12 @@ class Uploader:
     def __init__(self, mirror: Mirror, retention: folder.Retention) -> None:
         self._mirror, self._remote, self._retention = mirror, mirror.remote, retention
         self._listing: Listing | None = None
-        self._owns = False
+        self._owns = self._superseded = False
         self._saved: set[str] = set()
         self._skipped: set[int] = set()
         """The checksums of local checkpoints that are damaged, or that the mirror's retention has removed."""
+        self._damaged_newest: str | None = None
+        """The name of the newest local checkpoint, if it was found damaged."""
         self._changed = threading.Condition()
         self._requested, self._done, self._hurry, self._stopped = 1, 0, False, False
         self.failures = 0
@@ -59,21 +63,23 @@ class Uploader:
         with self._changed:
             return self._changed.wait_for(lambda: self._stopped or self._done == self._requested, seconds)
 
-    def stop(self) -> None:
-        """Say so if the mirror is behind. A request that is under way may still end, and none follows."""
+    def stop(self) -> FleetXError | None:
+        """Why the mirror is behind, if it is. A request that is under way may still end, and none follows."""
         with self._changed:
             behind, self._stopped = self._done != self._requested, True
             self._changed.notify_all()
+        head, run = f"The mirror {self._mirror.url} is not up to date", self._mirror.run
+        if self._superseded:  # Bad input, as a restart would take the mirror from the other job, or continue its run.
+            return CheckpointError(f"{head}: {self._problem}. The run is safe only in {run}. {_SUPERSEDED_FIX}.")
+        if not behind and self._damaged_newest:
+            return RunError(f"{head}: {run / self._damaged_newest} is damaged. Check its disk, and run again.")
         if not behind:
-            return
+            return None
         committed = list(self._listing.committed.values()) if self._listing and self._owns else []
         newest = f" Its newest checkpoint is {own_name(max(committed).name)}." if committed else ""
-        logger.error(
-            "The mirror %s is not up to date: %s.%s The run is safe only in %s. Run the command again there to upload.",
-            self._mirror.url,
-            self._problem or "the upload did not end in time. Raise Engine.save_load.mirror_timeout",
-            newest,
-            self._mirror.run,
+        problem = self._problem or "the upload did not end in time. Raise Engine.save_load.mirror_timeout"
+        return RunError(
+            f"{head}: {problem}.{newest} The run is safe only in {run}. Run the command again there to upload."
         )
 
     def _run(self) -> None:
@@ -91,9 +97,10 @@ class Uploader:
                     if self._stopped:
                         return
                     if isinstance(error, _Superseded):
-                        self._problem, self._stopped, self._owns = str(error), True, False
-                        fix = f"{ANOTHER_URL}, or end that job and start this one again"
-                        logger.warning("Nothing more is uploaded to %s: %s. %s.", self._mirror.url, error, fix)
+                        self._problem, self._stopped, self._superseded = str(error), True, True
+                        logger.warning(
+                            "Nothing more is uploaded to %s: %s. %s.", self._mirror.url, error, _SUPERSEDED_FIX
+                        )
                         self._changed.notify_all()
                         return
                     self._problem, pause = cause_of(error), min(2 * pause or FIRST_PAUSE, LONGEST_PAUSE)
@@ -117,7 +124,10 @@ class Uploader:
         listing = self._listing
         if not self._owns:
             self._take_over(listing)
-        local = [entry for entry in self._mirror.local_entries() if entry.checksum not in self._skipped]
+        entries = self._mirror.local_entries()
+        is_damaged = entries and entries[0].checksum in self._skipped  # The retention never removes the newest.
+        self._damaged_newest = entries[0].name if is_damaged else None
+        local = [entry for entry in entries if entry.checksum not in self._skipped]
         if not local:
             return False
         newest = max((entry for entry in local if entry.numbered), default=None)

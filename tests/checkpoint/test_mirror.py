@@ -1,10 +1,12 @@
 """The mirror, on fsspec's file systems for memory and for a local disk. test_mirror_s3.py has a real protocol."""
 
+import contextlib
 import os
 import shutil
 import signal
 import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import fsspec
@@ -50,8 +52,8 @@ class Machine:
         assert not upload or self.store._uploader.wait(30)
 
     def end(self):
-        self.store.finish_uploads()
-        self.store.close()
+        with contextlib.closing(self.store):
+            self.store.finish_uploads()
 
     def job(self, *steps):
         checkpoint = self.start()
@@ -195,6 +197,44 @@ def test_an_unreachable_mirror_is_not_an_empty_one(tmp_path, machine, bucket, no
     assert "secret" not in str(notices)
 
 
+def test_an_old_disk_is_not_used_in_place_of_a_newer_checkpoint_whose_download_fails(tmp_path, machine, bucket):
+    machine.job(1)
+    Machine(tmp_path / "successor", bucket).job(2, 3)
+    broken = mock.patch.object(LocalFileSystem, "get_file", side_effect=ConnectionError("reset"))
+    with broken, pytest.raises(RunError, match=r"Cannot download .*epoch_0_step_3.* reset"):
+        machine.start()
+    assert_holds(machine.job(), 3)
+
+
+def test_a_mirror_on_a_disk_has_synced_a_checkpoint_before_it_deletes_the_last(tmp_path, bucket, monkeypatch):
+    """A preemption is a power cut."""
+    machine = Machine(tmp_path / "run", bucket, keep_last=1)
+    machine.job(1)
+    events, fsync, remove = [], os.fsync, LocalFileSystem.rm_file
+    monkeypatch.setattr(os, "fsync", lambda file: events.append(os.fstat(file).st_ino) or fsync(file))
+    monkeypatch.setattr(
+        LocalFileSystem, "rm_file", lambda files, path: events.append(Path(path)) or remove(files, path)
+    )
+    machine.job(2)
+    new = bucket / "epoch_0_step_2"
+    synced = events[: events.index(bucket / "epoch_0_step_1/manifest.json")]
+    assert not [path for path in (bucket, new, *new.iterdir()) if path.stat().st_ino not in synced]
+
+
+def test_a_last_checkpoint_that_is_damaged_before_its_upload_leaves_the_mirror_behind(machine, bucket):
+    machine.job(1)
+    machine.start()
+    with outage():
+        machine.save(2, upload=False)
+        flip_bit(machine.run / "epoch_0_step_2" / WEIGHTS_FILE)
+        machine.store._uploader.stop()
+    machine.store._uploader = None
+    machine.store.start_uploads()
+    with pytest.raises(RunError, match=r"is not up to date: .*epoch_0_step_2 is damaged"):
+        machine.end()
+    assert_holds(machine.job(), 1)
+
+
 def test_a_failed_upload_is_retried_and_one_that_never_works_is_reported(machine, bucket, notices):
     machine.settings["mirror_timeout"] = 0.1
     machine.start()
@@ -211,9 +251,9 @@ def test_a_failed_upload_is_retried_and_one_that_never_works_is_reported(machine
     with outage():
         for step in (2, 3, 4):
             machine.save(step, upload=False)
-        machine.end()
+        with pytest.raises(RunError, match=r"is not up to date.* newest checkpoint is epoch_0_step_1"):
+            machine.end()
     assert (steps(machine.run), steps(bucket)) == ([3, 4], [1])
-    assert "is not up to date" in notices[-1] and "newest checkpoint is epoch_0_step_1" in notices[-1]
     machine.settings["mirror_timeout"] = 30
     machine.job()
     assert steps(bucket) == [3, 4]
@@ -257,14 +297,14 @@ def test_saves_go_on_during_a_slow_upload_and_rotation_does_not_harm_it(machine,
     assert names(bucket) == names(machine.run) and len(notices) == (not links)
 
 
-def test_a_store_that_hangs_does_not_hold_up_the_end(machine, bucket, notices):
+def test_a_store_that_hangs_does_not_hold_up_the_end(machine, bucket):
     machine.settings["mirror_timeout"], go = 0.1, threading.Event()
     machine.start()
     uploader = machine.store._uploader
     with mock.patch.object(LocalFileSystem, "put_file", lambda *arguments: go.wait(30) and PUT(*arguments)):
         machine.save(1, upload=False)
-        machine.end()
-        assert "Raise Engine.save_load.mirror_timeout" in notices[0]
+        with pytest.raises(RunError, match=r"Raise Engine\.save_load\.mirror_timeout"):
+            machine.end()
         go.set()
         uploader._thread.join()
     assert not steps(bucket)
@@ -300,7 +340,8 @@ def test_the_earlier_of_two_live_jobs_stops_uploading_and_catches_up_later(tmp_p
     assert Machine(tmp_path / "successor", bucket, keep_last=2).job(2, 3).step == 1
     before = contents(bucket)
     machine.save(2, state={"late": True})
-    machine.end()
+    with pytest.raises(CheckpointError, match=r"is not up to date: another job .* Give this run"):
+        machine.end()
     assert "another job has taken it over" in notices[0] and contents(bucket) == before
     assert_holds(machine.job(4), 3)
     assert steps(bucket) == [3, 4]
@@ -339,6 +380,40 @@ def test_a_stopped_run_continues_on_an_empty_disk_bit_for_bit(tmp_path, bucket, 
     train(eventful_config(tmp_path / "unbroken"))
     assert_same_run(bucket, tmp_path / "unbroken")
     assert not [message for message in notices if "mirror" in message]
+
+
+def test_a_complete_run_whose_upload_is_not_ends_with_status_1_and_the_same_command_finishes_it(tmp_path, bucket):
+    run = tmp_path / "run"
+    settings = tiny_settings(run, Engine__max_steps=3, Engine__save_load__mirror=str(bucket))
+    command = ["train", "-c", write_config(tmp_path / "run.yaml", settings)]
+    with mock.patch.object(LocalFileSystem, "put_file", side_effect=ConnectionError):
+        assert main([*command, "-o", "Engine.save_load.mirror_timeout=0.1"]) == 1
+    last = open_checkpoint(run)
+    saved = contents(last.path)
+    assert last.step == 3 and not steps(bucket)
+    assert main(command) == 0
+    assert contents(last.path) == saved and open_checkpoint(bucket).step == 3
+    assert [line["step"] for line in read_metrics(bucket)] == [1, 2, 3]
+
+
+def test_a_stopped_run_keeps_its_status_when_the_mirror_is_behind(tmp_path, bucket, notices):
+    keys = {"Engine.save_load.mirror": str(bucket), "Engine.save_load.mirror_timeout": 0.1}
+    with mock.patch.object(LocalFileSystem, "put_file", side_effect=ConnectionError), pytest.raises(Stopped):
+        train(tiny_config(tmp_path / "run", **keys), [TerminatedAt()])
+    assert "is not up to date" in notices[-1]
+
+
+def train_without_uploads(run, bucket):
+    LocalFileSystem.put_file = mock.Mock(side_effect=ConnectionError)
+    keys = {"Engine.save_load.mirror": str(bucket), "Engine.save_load.mirror_timeout": 0.1, "Engine.max_steps": 1}
+    with pytest.raises(RunError, match="is not up to date") as failure:
+        train(tiny_config(run, **keys))
+    return failure.value.exit_status
+
+
+@pytest.mark.exhaustive
+def test_every_rank_fails_when_the_mirror_is_behind_so_that_all_nodes_are_restarted(tmp_path, bucket):
+    assert run_ranks(train_without_uploads, 2, tmp_path / "run", bucket) == [1, 1]
 
 
 def test_commands_on_a_new_machine_use_the_mirror_although_the_pretrained_model_is_gone(tmp_path, bucket):

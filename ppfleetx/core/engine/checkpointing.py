@@ -120,12 +120,13 @@ class Persistence:
             self._reserved = True
         engine.requests.save = False
 
-    def finish(self) -> None:
+    def finish(self, complete: bool) -> None:
+        """A run that is `complete` fails if its mirror is behind, or a scheduler would give up its disk."""
         progress = self._engine.progress
         if progress != self._saved or self._engine.requests.save:
             path = self._write(self._snapshot(), wait=True)
             logger.info("Saved %s.", path)
-        self.store.finish_uploads()
+        self.store.finish_uploads(required=complete)
 
     @contextlib.contextmanager
     def saving_on_bad_data(self) -> Iterator[None]:
@@ -137,7 +138,7 @@ class Persistence:
             known = error.on_all_ranks or (isinstance(error, DataError) and topology.current().world.size == 1)
             if known and progress.step and progress != self._saved:
                 logger.info("Saved %s.", self._write(self._snapshot(), wait=True))
-                self.store.finish_uploads()
+                self.store.finish_uploads(required=False)
             raise
 
     def save(self, epoch: int | None, step: int | None, tag: str | None, state: Mapping[str, Any] | None) -> Path:

@@ -120,7 +120,7 @@ class EagerEngine(Run, BasicEngine):
             else:
                 stack.enter_context(self.console.showing("train", length.total_steps, self.progress.step))
                 self._train(feed)
-            self.persistence.finish()
+            self.persistence.finish(complete=self._failure is None and not self.requests.signal)
             if self._failure is not None:
                 raise self._failure
             if self.requests.signal:
