@@ -19,6 +19,7 @@ from ppfleetx.distributed import half_weights, topology
 from ppfleetx.distributed.half_weights import converted, share
 from ppfleetx.distributed.parameters import SHARDED, Entry, Held, ModelState
 from ppfleetx.distributed.slices import TensorSource
+from ppfleetx.ops.cpu import memory
 from ppfleetx.ops.precision import HALF_TYPES
 
 _ALIGNMENT = 64  # Elements. Vectorised kernels want each weight and each shard on such a border.
@@ -47,6 +48,11 @@ def view(flat: paddle.Tensor, start: int, shape: Sequence[int]) -> paddle.Tensor
     part = private.flat_slice(flat, start, start + math.prod(shape))
     private.set_dims(part.get_tensor(), list(shape))
     return part
+
+
+def scratch(size: int, dtype: paddle.dtype) -> paddle.Tensor:
+    """For a buffer that each step makes and frees. On CPU, Paddle's own would leave a hole in the heap each time."""
+    return memory.empty([size], dtype) if device.is_cpu() else paddle.empty([size], dtype)
 
 
 def _aligned(size: int, multiple: int = 1) -> int:
@@ -82,7 +88,7 @@ class Bucket:
     def slot(self, entry: Entry) -> tuple[paddle.Tensor, bool]:
         """Where the weight's gradient goes, and whether one is there to add to."""
         if self.gradient is None:
-            self.gradient = paddle.empty([self.size], self.gradient_dtype)  # Nothing reads the padding.
+            self.gradient = scratch(self.size, self.gradient_dtype)  # Nothing reads the padding.
         accumulate = entry in self._written
         self._written.add(entry)
         return view(self.gradient, self.offsets[entry], entry.slicing.local_shape), accumulate
@@ -199,7 +205,7 @@ class ShardedBucket(Bucket):
         if self._owner is not None:
             return dist.stream.reduce(flat, group.ranks[self._owner], group=group, sync_op=False), flat
         # The first result outlives `flat`. Later ones are added to it.
-        result = paddle.empty([self.stop - self.start], flat.dtype) if self.sum is None else self._share_of(flat)
+        result = scratch(self.stop - self.start, flat.dtype) if self.sum is None else self._share_of(flat)
         return dist.stream.reduce_scatter(result, flat, group=group, sync_op=False), result
 
 

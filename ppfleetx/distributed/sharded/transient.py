@@ -11,7 +11,7 @@ import paddle.distributed as dist
 from ppfleetx import device
 from ppfleetx import paddle_private as private
 from ppfleetx.distributed import half_weights
-from ppfleetx.distributed.buckets import ShardedBucket, view
+from ppfleetx.distributed.buckets import ShardedBucket, scratch, view
 from ppfleetx.distributed.half_weights import converted
 from ppfleetx.distributed.parameters import Entry, ModelState
 from ppfleetx.distributed.sharded.empty_weight import guarded_class
@@ -44,7 +44,7 @@ class TransientBucket(ShardedBucket):
     def gather(self, unrounded: bool = False) -> tuple[Any, paddle.Tensor]:
         """The task, and the tensor that it fills."""
         self.adopt_writes()
-        whole, mine = paddle.empty([self.size], paddle.float32 if unrounded else self.dtype), self.master
+        whole, mine = scratch(self.size, paddle.float32 if unrounded else self.dtype), self.master
         if mine.dtype != whole.dtype:
             mine = self._share_of(whole)
             mine.copy_(converted(self.master, whole.dtype), False)
