@@ -49,7 +49,7 @@ demo: .venv-demo/installed
 	touch $@
 
 .venv/peers-installed: .venv/installed
-	$(BIN)/python $(PIP_INSTALL) ".[cpu,dev,peers]"
+	$(BIN)/python $(PIP_INSTALL) ".[cpu,dev,peers,services]"
 	touch $@
 
 .venv-vllm/installed: tests/support/install_vllm.sh
