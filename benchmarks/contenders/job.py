@@ -109,6 +109,7 @@ class Task:
     folder: str = ""
 
     ranks: ClassVar[int] = 1
+    device: ClassVar[str] = "cpu"
 
     @classmethod
     def from_argument(cls) -> Task:

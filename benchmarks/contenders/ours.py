@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from contenders.job import CLIP_NORM, LEARNING_RATE, WEIGHT_DECAY, Job, Turns, resident_peak
+from contenders.job import CLIP_NORM, LEARNING_RATE, WEIGHT_DECAY, Job, Task, Turns, resident_peak
 from ppfleetx import device
 from ppfleetx.config import resolve
 
@@ -21,23 +21,35 @@ LAYOUTS = {
 }
 
 
-def configure(job: Job) -> Any:
-    model = job.model
-    dataset = {"name": "GPTDataset", "input_dir": f"{job.inputs}/corpus", "split": [1], "eos_id": model.vocab - 1}
+def configured(
+    job: Job | Task, dataset: dict[str, Any], micro_batch: int, optimizer: dict[str, Any], **sections: Any
+) -> Any:
+    """What all benchmarks set, with these further sections of the config."""
+    sizes = {"global_batch_size": job.batch, "micro_batch_size": micro_batch}
     settings = {
-        "Global": {
-            "device": job.device,
-            "global_batch_size": job.batch,
-            "micro_batch_size": job.micro_batch or job.batch,
-        },
+        "Global": {"device": job.device, **sizes},
         "Engine": {
             "max_steps": 10**6,
             "logging_freq": 1,
             "mix_precision": {"enable": job.dtype != "float32", "dtype": "bfloat16"},
             "save_load": {"output_dir": f"{job.folder}/run"},
         },
-        "Distributed": LAYOUTS.get(job.variant, {}),
-        "Model": {
+        "Data": {"Train": {"dataset": dataset, "sampler": {"shuffle": False}}},
+        "Optimizer": {"name": "AdamW", "grad_clip": {"clip_norm": CLIP_NORM}, **optimizer},
+    }
+    return resolve(settings | sections)
+
+
+def configure(job: Job) -> Any:
+    model = job.model
+    dataset = {"name": "GPTDataset", "input_dir": f"{job.inputs}/corpus", "split": [1], "eos_id": model.vocab - 1}
+    return configured(
+        job,
+        dataset | {"max_seq_len": job.length},
+        job.micro_batch or job.batch,
+        {"weight_decay": WEIGHT_DECAY, "lr": {"learning_rate": LEARNING_RATE}},
+        Distributed=LAYOUTS.get(job.variant, {}),
+        Model={
             "module": "CausalLMModule",
             "pretrained": f"{job.inputs}/weights.safetensors",
             "name": "Qwen3" if model.qwen3_head_dim else "Llama" if model.llama else "GPT",
@@ -53,15 +65,7 @@ def configure(job: Job) -> Any:
             "hidden_dropout_prob": job.dropout,
             "attention_probs_dropout_prob": job.dropout,
         },
-        "Data": {"Train": {"dataset": dataset | {"max_seq_len": job.length}, "sampler": {"shuffle": False}}},
-        "Optimizer": {
-            "name": "AdamW",
-            "weight_decay": WEIGHT_DECAY,
-            "lr": {"learning_rate": LEARNING_RATE},
-            "grad_clip": {"clip_norm": CLIP_NORM},
-        },
-    }
-    return resolve(settings)
+    )
 
 
 def main(job: Job) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from contenders import job
 from contenders.job import Task, Turns, resident_peak
+from contenders.ours import configured
 from ppfleetx import device
-from ppfleetx.config import resolve
 
 LORA = {"lora": {"rank": job.LORA_RANK, "alpha": job.LORA_ALPHA, "targets": "all-linear"}}
 GRPO = {
@@ -33,28 +33,9 @@ def reward(rollout: Any) -> float:
 def configure(task: Task) -> Any:
     dataset, model = SETTINGS[task.kind]
     data = {"name": dataset, "path": task.data} | ({"packing": True} if "packing" in task.options else {})
-    settings = {
-        "Global": {
-            "device": "cpu",
-            "global_batch_size": task.batch,
-            "micro_batch_size": int(task.options.get("micro_batch", task.batch)),
-        },
-        "Engine": {
-            "max_steps": 10**6,
-            "logging_freq": 1,
-            "mix_precision": {"enable": task.dtype != "float32", "dtype": "bfloat16"},
-            "save_load": {"output_dir": f"{task.folder}/run"},
-        },
-        "Model": model | {"pretrained": task.model},
-        "Data": {"Train": {"dataset": data, "sampler": {"shuffle": False}}},
-        "Optimizer": {
-            "name": "AdamW",
-            "weight_decay": 0,
-            "lr": {"learning_rate": task.learning_rate},
-            "grad_clip": {"clip_norm": job.CLIP_NORM},
-        },
-    }
-    return resolve(settings)
+    micro_batch = int(task.options.get("micro_batch", task.batch))
+    optimizer = {"weight_decay": 0, "lr": {"learning_rate": task.learning_rate}}
+    return configured(task, data, micro_batch, optimizer, Model=model | {"pretrained": task.model})
 
 
 def main(task: Task) -> None:
