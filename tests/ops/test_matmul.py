@@ -86,6 +86,14 @@ def test_corrections_match_formula(rows, rank, precision, gaps, seed):
     check(operation, formula, [normal(random, 2, rows, 37), *factors], precision, gaps)
 
 
+@pytest.mark.parametrize("rows", [5, 60])
+def test_float32_rounds_no_input_of_a_weight_that_is_held_in_bfloat16(rows):
+    x, weight = paddle.randn([rows, 64]), paddle.randn([64, 40]).cast("bfloat16")
+    expected = x.numpy().astype("float64") @ weight.cast("float32").numpy()
+    found = corrected_linear(x, weight, None, [], paddle.float32, 1.0, 0.0)
+    formulas.assert_close(found, expected, formulas.TOLERANCE["float32"])
+
+
 def test_a_hook_is_still_called_and_dropout_drops_the_same_values():
     layer = LoraLinear(layers.Linear(24, 40), LoraKeys(rank=4, dropout=0.3), {"q": 20, "v": 10})
     layer.base.weight.stop_gradient = layer.base.bias.stop_gradient = True

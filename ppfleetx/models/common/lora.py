@@ -79,7 +79,8 @@ class LoraLinear(nn.Layer):
         base, operands = self.base, precision.state.policy.product
         pairs = [[getattr(self, name) for name in factor_names(section)] for section in self.sections]
         layers = [base, *itertools.chain(*pairs)]
-        if operands == paddle.float16 or not all(is_plain(layer, Linear) for layer in layers):
+        are_plain = is_plain(self.dropout, Dropout) and all(is_plain(layer, Linear) for layer in layers)
+        if operands == paddle.float16 or not are_plain:
             return None
         if not takes(x, base.bias, *(layer.weight for layer in layers)) or needs_gradient(base.weight, base.bias):
             return None

@@ -55,8 +55,9 @@ def forward(x: Any, weight: Any, bias: Any, form: Form, differentiable: bool = F
     out, kernel = empty(shape, form.result), kernels().linear
     if m <= _MOST_THIN_ROWS:
         kernel = kernels().thin_linear
-        if form.operands == BFLOAT16:
-            weight = convert(weight, BFLOAT16) if differentiable else _kept_cast(weight)
+        # It takes its precision from the weight.
+        is_kept = form.operands == BFLOAT16 and not differentiable
+        weight = _kept_cast(weight) if is_kept else convert(weight, form.operands)
     else:
         x = convert(x, form.operands)
     kernel(m, n, k, array(x), array(weight), form.transposed, pointer(bias), code, array(before), array(out))
