@@ -27,11 +27,11 @@ def is_plain(layer: nn.Layer, *kinds: type[nn.Layer]) -> bool:
     if kind not in kinds or private.pre_hooks.of(layer) or private.post_hooks.of(layer):
         return False
     is_ours = getattr(kind.forward, "__globals__", {}).get("__name__", "").startswith("ppfleetx.")
-    return is_ours and _methods(kind).isdisjoint(vars(layer))
+    return is_ours and methods_of(kind).isdisjoint(vars(layer))
 
 
 @functools.cache
-def _methods(kind: type) -> frozenset[str]:
+def methods_of(kind: type) -> frozenset[str]:
     return frozenset(name for name, _ in inspect.getmembers(kind, inspect.isfunction))
 
 
@@ -104,11 +104,14 @@ def _scales(norm: Any) -> paddle.Tensor:
         return norm.weight + 1.0
 
 
-def norm_heads(qkv: paddle.Tensor, heads: int, kv_heads: int, q_norm: Any, k_norm: Any) -> paddle.Tensor | None:
-    """[batch, length, q | k | v] after the norms of its query and key heads. None if they must be called one by one."""
-    fusable = all(is_plain(norm, RMSNorm, OffsetRMSNorm) for norm in (q_norm, k_norm))
-    if not (fusable and q_norm.epsilon == k_norm.epsilon and takes(qkv, q_norm.weight, k_norm.weight)):
-        return None
+def fuses_head_norms(qkv: paddle.Tensor, q_norm: Any, k_norm: Any) -> bool:
+    """Whether `norm_heads` may stand in for calls of these layers."""
+    are_plain = all(is_plain(norm, RMSNorm, OffsetRMSNorm) for norm in (q_norm, k_norm))
+    return are_plain and q_norm.epsilon == k_norm.epsilon and takes(qkv, q_norm.weight, k_norm.weight)
+
+
+def norm_heads(qkv: paddle.Tensor, heads: int, kv_heads: int, q_norm: Any, k_norm: Any) -> paddle.Tensor:
+    """[batch, length, q | k | v] after the norms of its query and key heads. Ask `fuses_head_norms` first."""
     return rows.norm_heads(qkv, _scales(q_norm), _scales(k_norm), rows.HeadsForm(heads, kv_heads, q_norm.epsilon))
 
 

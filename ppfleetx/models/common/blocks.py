@@ -20,7 +20,7 @@ from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.rng import REPLICATED_STREAM, split_stream
 from ppfleetx.errors import ConfigError
 from ppfleetx.log import notice
-from ppfleetx.ops.layers import Embedding, LayerNorm, Linear, OffsetRMSNorm, RMSNorm, norm_heads
+from ppfleetx.ops.layers import Embedding, LayerNorm, Linear, OffsetRMSNorm, RMSNorm, fuses_head_norms, norm_heads
 from ppfleetx.ops.paddle_amp import unrounded
 
 
@@ -198,10 +198,11 @@ class Attention(nn.Layer):
     def _attend_heads(self, context: Context, qkv: paddle.Tensor, heads: int, kv_heads: int) -> paddle.Tensor:
         spec = self._spec
         rotary = context.own_rotary[spec.own_rope_theta] if spec.own_rope_theta else context.rotary
-        normed = norm_heads(qkv, heads, kv_heads, self.q_norm, self.k_norm) if spec.qk_norm else qkv
-        needs_norm, qkv = normed is None, qkv if normed is None else normed
-        is_plain = not (needs_norm or spec.interleaved_rotary)
-        fusable = hasattr(context.cache, "views") and is_plain and not (spec.attention_scale or self.training)
+        needs_norm = spec.qk_norm
+        if needs_norm and fuses_head_norms(qkv, self.q_norm, self.k_norm):
+            qkv, needs_norm = norm_heads(qkv, heads, kv_heads, self.q_norm, self.k_norm), False
+        stays_whole = not (needs_norm or spec.interleaved_rotary)
+        fusable = hasattr(context.cache, "views") and stays_whole and not (spec.attention_scale or self.training)
         if fusable and ops.fuses_decoding(qkv, self._implementation):
             keys, values = context.cache.views(self._index, kv_heads, spec.head_dim, qkv.dtype)
             return ops.cached_attention(qkv, keys, values, rotary=rotary, starts=context.starts, window=spec.window)
@@ -216,7 +217,7 @@ class Attention(nn.Layer):
         if context.compaction is not None:
             options |= context.compaction.mask(spec.window)
         stream = split_stream() if self.dropout.rate else contextlib.nullcontext()
-        if context.cache is None and is_plain:
+        if context.cache is None and stays_whole:
             with stream:
                 return ops.self_attention(qkv, heads, kv_heads, rotary=rotary, **options)
 
