@@ -50,7 +50,10 @@ class Efficiency:
             if figures.get("mfu", 0) > 1 and self._given_peak is None and device.is_cpu():
                 self._peaks = [None]
                 del figures["mfu"]
-                notice("The CPU was busy while its peak was measured, so mfu is left out. Set Global.peak_tflops.")
+                notice(
+                    "The run exceeds the CPU's measured peak, so mfu is left out. Either rows share their prompts, or "
+                    "the CPU was busy while its peak was measured. Set Global.peak_tflops."
+                )
         if len(ranks) > 1:
             figures["slowest_rank"], lag = slowest(ranks)
             figures["slowest_lag"] = lag / updates
