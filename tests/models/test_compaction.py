@@ -1,14 +1,21 @@
 """Leaving out padding and repeated prompts, against a subclass, which computes every position."""
 
+import functools
 import json
+from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
+from paddle import nn
 
 from ppfleetx import ops
+from ppfleetx.core import Callback
 from ppfleetx.data.datasets.collate import gpt_collate_fn, pack, shifted_sample
+from ppfleetx.distributed import topology
 from ppfleetx.models import CausalLMModule
+from ppfleetx.models.common.blocks import MLP
+from ppfleetx.models.common.compaction import Compaction
 from tests.models.helpers import LANGUAGE_MODELS, engine_for, recipe
 from tests.support.layouts import layout_keys
 from tests.support.ranks import run_ranks
@@ -37,16 +44,18 @@ def batch_of(packed=False):
     return pack(samples, 40) if packed else gpt_collate_fn(samples)
 
 
-def step(tmp_path, fixture, batch, dtype="float32", **keys):
-    """The loss, the gradients, and how many tokens a block has computed."""
-    module, seen = engine_for(recipe(tmp_path, fixture, **keys), "eval").module, []
+def step(tmp_path, fixture, batch, dtype="float32", change=None, **keys):
+    """The loss, the gradients, and how many tokens a block has computed. `change` alters a model that has run."""
+    module = engine_for(recipe(tmp_path, fixture, **keys), "eval").module
     module.train()
-    module.model.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(np.prod(inputs[0].shape[:2])))
+    if change:
+        module.training_step(batch)
+        change(module.model)
     with ops.autocast(dtype):
         loss = module.training_step(batch).sum
     loss.backward()
     gradients = [weight.grad.numpy().ravel() for weight in module.parameters() if weight.grad is not None]
-    return loss.item(), np.concatenate(gradients), seen[0]
+    return loss.item(), np.concatenate(gradients), module._inputs(batch)[0].size
 
 
 def assert_same(found, expected, tolerance=1e-5):
@@ -96,30 +105,89 @@ def test_a_tree_of_long_rows_trains_as_its_rows_do(tmp_path, window):
 def test_with_dropout_each_row_keeps_its_own_prompt(tmp_path):
     paddle.seed(0)
     assert step(tmp_path, "gpt2", batch_of(), hidden_dropout_prob=0.1)[2] == 86
+    assert step(tmp_path, "gpt2", batch_of(), change=lambda model: setattr(model.embeddings.dropout, "p", 0.1))[2] == 86
 
 
-def figures(folder, layout, **keys):
-    """Micro-batches of one shape, whose rows share 12, 6, 0 and 9 tokens."""
-    (folder := folder / f"{layout}{len(keys)}").mkdir(parents=True, exist_ok=True)
+def less_its_mean(hidden):
+    return hidden - hidden.mean(axis=1, keepdim=True)
+
+
+@pytest.mark.parametrize("kind", ["post hook", "pre hook", "method", "class", "layer of Paddle's"])
+def test_code_that_reads_across_positions_sees_the_rows(tmp_path, monkeypatch, kind):
+    forward = MLP.forward
+    patched = functools.wraps(forward)(lambda mlp, hidden: less_its_mean(forward(mlp, hidden)))
+
+    def change(model):
+        mlp = model.layers[0].mlp
+        if kind == "post hook":
+            mlp.register_forward_post_hook(lambda _, __, output: less_its_mean(output))
+        elif kind == "pre hook":
+            mlp.register_forward_pre_hook(lambda _, inputs: less_its_mean(inputs[0]))
+        elif kind == "method":
+            mlp.forward = functools.partial(patched, mlp)
+        elif kind == "class":
+            monkeypatch.setattr(MLP, "forward", patched)
+        else:
+            model.layers[0].mlp = nn.Sequential(mlp, nn.Softmax(axis=1))
+
+    found = step(tmp_path, "llama", batch_of(), change=change)
+    assert_same(found, step(tmp_path, "llama", batch_of(), change=change, module=WHOLE))
+
+
+class Watch(Callback):
+    """A hook on the first rank alone."""
+
+    def on_start(self, engine, task):
+        if topology.current().world.rank == 0:
+            engine.module.model.layers[0].register_forward_post_hook(lambda *_: None)
+
+
+def figures(folder, layout, fixture="llama", watched=False, **keys):
+    """The losses and gradient norms, and whether any batch was compacted."""
+    (folder := folder / f"{layout}{watched}{len(keys)}").mkdir(parents=True, exist_ok=True)
     keys |= {"Data__Train__dataset__path": str(folder.parent / "rows.jsonl"), "Data__Train__sampler__shuffle": False}
     keys |= {"Engine__max_steps": 2, "Global__micro_batch_size": 2, **layout_keys(layout)}
-    run = train(tiny_config(folder, FIXTURES / "llama", **keys))
-    return run.column("loss") + run.column("grad_norm")
+    with mock.patch.object(Compaction, "mask", autospec=True, side_effect=Compaction.mask) as mask:
+        run = train(tiny_config(folder, FIXTURES / fixture, **keys), [Watch()] * watched)
+    return run.column("loss") + run.column("grad_norm"), mask.called
 
 
-def in_layouts(folder, layouts):
-    return [figures(folder, layout) for layout in layouts]
+def in_layouts(folder, layouts, fixture, keys):
+    return [figures(folder, name.removesuffix(" watched"), fixture, "watched" in name, **keys) for name in layouts]
+
+
+def check_layouts(folder, rows, layouts, fixture="llama", ranks=2, **keys):
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    expected, _ = figures(folder, "one", fixture, Model__module=WHOLE, **keys)
+    found = run_ranks(in_layouts, ranks, folder, layouts, fixture, keys)
+    np.testing.assert_allclose([values for values, _ in found[0]], [expected] * len(layouts), rtol=1e-4)
+    assert [[compacted for _, compacted in rank] for rank in found] == [["watched" not in n for n in layouts]] * ranks
 
 
 @pytest.mark.parametrize(
     "layouts",
     [
-        ["pp2", "cp2", "mp2+sequence", "stage3"],
-        pytest.param(["dp2", "mp2", "stage1", "stage2"], marks=pytest.mark.exhaustive),
+        ["pp2", "cp2", "mp2+sequence", "stage3", "mp2 watched"],
+        pytest.param(["dp2", "mp2", "stage1", "stage2", "pp2 watched", "cp2 watched"], marks=pytest.mark.exhaustive),
     ],
 )
 def test_every_layout_agrees(tmp_path, layouts):
+    """Micro-batches of one shape, whose rows share 12, 6, 0 and 9 tokens."""
     rows = [(PROMPT[:shared] + list(range(first, first + 15)))[:15] for shared in (12, 6, 0, 9) for first in (50, 70)]
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-    expected = figures(tmp_path, "one", Model__module=WHOLE)
-    np.testing.assert_allclose(run_ranks(in_layouts, 2, tmp_path, layouts)[0], [expected] * 4, rtol=1e-4)
+    check_layouts(tmp_path, [{"input_ids": row} for row in rows], layouts)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("fixture", "keys"),
+    [
+        ("qwen3_moe", {"Model__router_aux_loss_coef": 1.0, "Model__use_recompute": True}),
+        ("gemma3", {"Model__lora": {"rank": 3}, "Data__Train__dataset__packing": True}),
+    ],
+)
+def test_every_layout_agrees_on_uneven_rows(tmp_path, fixture, keys):
+    """Some rows compact to two tokens, and the second step has fillers."""
+    rows = [{"input_ids": [*p, *a, 7], "labels": [-100] * len(p) + [*a, -100]} for p, a in ROWS[:-1]]
+    rows += [{"input_ids": PROMPT[:length], "labels": [-100, 11] + [-100] * (length - 2)} for length in (5, 9, 2, 3, 8)]
+    keys = keys | {"Data__Train__sampler__drop_last": False}
+    check_layouts(tmp_path, rows, ["pp2", "cp2", "mp2+sequence", "stage3"], fixture, **keys)

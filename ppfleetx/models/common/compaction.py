@@ -6,18 +6,25 @@ before each of its answers, and the sum of their gradients can go back through o
 
 from __future__ import annotations
 
+import functools
+import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import paddle
+from paddle import nn
 
 from ppfleetx import device
+from ppfleetx import paddle_private as private
 from ppfleetx.data.loading.language_batch import CheckedBatch
 from ppfleetx.ops.cpu.gather import Gather
+from ppfleetx.ops.layers import methods_of
 
 # To save fewer of the tokens than this does not repay the copies.
 _LEAST_SAVING = 0.04
+# Of Paddle's layers, these treat every position alike, whatever lies beside it.
+_POSITIONWISE = ("ppfleetx.", "paddle.distributed.", "paddle.nn.layer.container")
 
 
 @dataclass
@@ -78,3 +85,31 @@ class Compaction:
     def restored(self, hidden: paddle.Tensor) -> paddle.Tensor:
         """From [1, tokens, width] to [batch, length, width], with zeros in the padding."""
         return Gather(self.index, len(self.originals))(hidden)
+
+
+def has_users_code(root: nn.Layer) -> bool:
+    """Whether it holds a layer, hook or method of the user's, which may read the batch's shape or any position."""
+    layers: list[Any] = [root]
+    added: list[Any] = []
+    for layer in layers:  # It grows. `sublayers` would take several times as long.
+        if layer is None:
+            continue
+        own, methods = vars(layer), methods_of(layer.__class__)
+        for hooks in (private.pre_hooks.of(layer), private.post_hooks.of(layer)):
+            added += hooks.values()
+        if not methods.isdisjoint(own):
+            added += [own[name] for name in methods & own.keys()]
+        layers += private.own_sublayers.of(layer).values()
+    kinds: set[Any] = set(map(type, layers)) - {type(None)}
+    is_foreign = any(not kind.__module__.startswith(_POSITIONWISE) or _is_users(kind.forward) for kind in kinds)
+    return is_foreign or any(map(_is_users, added))
+
+
+def _is_users(code: Any) -> bool:
+    if isinstance(code, functools.partial):  # A layout wraps a `forward` in one.
+        return any(_is_users(part) for part in (code.func, *code.args) if callable(part))
+    if inspect.ismethod(code):
+        return _is_users(code.__func__)
+    # `functools.wraps` would copy `__module__`.
+    home = getattr(code, "__globals__", {}).get("__name__", type(code).__module__)
+    return not home.startswith(("ppfleetx.", "paddle."))

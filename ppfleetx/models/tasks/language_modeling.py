@@ -40,7 +40,7 @@ from ppfleetx.log import notice
 from ppfleetx.models.common import lora
 from ppfleetx.models.common.blocks import TRAINING_FLOPS_PER_PRODUCT, Context, Execution, block_products, written
 from ppfleetx.models.common.causal_lm import CausalLM
-from ppfleetx.models.common.compaction import Compaction
+from ppfleetx.models.common.compaction import Compaction, has_users_code
 from ppfleetx.models.common.images import BatchImages
 from ppfleetx.models.common.spec import SIZE_KEYS, LanguageSpec, language_spec
 from ppfleetx.models.gpt.fleetx import fleetx_weights, is_fleetx_checkpoint
@@ -80,6 +80,8 @@ class CausalLMModule(BasicModule):
     _inherits_dropout: ClassVar[bool] = True
     _takes_pairs: ClassVar[bool] = False
     _learns_added_tokens: ClassVar[bool] = True
+    _trained: CausalLMModule | None = None
+    _ranks_run_users_code: bool | None = None
     _last: tuple[Any, CheckedBatch, tuple[paddle.Tensor, paddle.Tensor, Context]] | None = None
 
     def get_model(self) -> CausalLM:
@@ -164,26 +166,40 @@ class CausalLMModule(BasicModule):
     @functools.cached_property
     def _compacts(self) -> bool:
         """A user's code may read any position. Only the tiled attention takes a long sequence at its rows' cost."""
-        kinds = {type(self.model.spec), *map(type, self.sublayers(include_self=True))}
-        is_ours = all(is_built_in(kind) or kind.__module__.startswith("paddle.") for kind in kinds)
+        is_ours = is_built_in(type(self)) and is_built_in(type(self.model.spec))
         is_tiled = device.is_cpu() and kernels() is not None and self._keys.get("attn_implementation") != "eager"
         return is_ours and is_tiled and not self.model.spec.reads_images
 
     @functools.cached_property
-    def _shares_prefixes(self) -> bool:
-        """Each row has its own dropout, and counts in the experts' balance."""
-        drops = any(isinstance(layer, nn.Dropout) and layer.p for layer in self.sublayers())
-        return not drops and not self._has_experts()
+    def _dropouts(self) -> list[nn.Dropout]:
+        return [layer for layer in self.sublayers() if isinstance(layer, nn.Dropout)]
 
     def _compact_like(self, trained: CausalLMModule) -> None:
         """For a frozen model, so that the same weights give the same bits."""
-        self._compacts &= trained._compacts
-        self._shares_prefixes = trained._shares_prefixes
+        self.__dict__["_trained"] = trained  # Not as a sublayer.
 
     def _compaction(self, rows: CheckedBatch) -> Compaction | None:
-        if not self._compacts or getattr(self, "loss_fn", None) is not None:
+        trained = self._trained or self
+        if not (self._compacts and trained._compacts) or getattr(self, "loss_fn", None) is not None:
             return None
-        return Compaction.of(rows, self._shares_prefixes)
+        # Each row has its own dropout, and counts in the experts' balance.
+        shares = not (trained._has_experts() or any(layer.p for layer in trained._dropouts))
+        compaction, modules = Compaction.of(rows, shares), dict.fromkeys((self, trained))
+        return None if compaction is None or any(one._runs_users_code() for one in modules) else compaction
+
+    def _runs_users_code(self) -> bool:
+        """Ranks that share a micro-batch must lay it out alike, even if only one has a hook. They agree on it once."""
+        found, job = has_users_code(self), topology.current()
+        if job.world.size == job.data.size:
+            return found
+        if self._ranks_run_users_code is None:
+            self._ranks_run_users_code = any(job.pp.gather(any(job.same_samples.gather(found))))
+        if found and not self._ranks_run_users_code:
+            notice(
+                "A hook or layer that was added after the first step sees each micro-batch as one sequence, without "
+                "padding and repeated prompts. In this layout, add it before the first step to see the rows."
+            )
+        return self._ranks_run_users_code
 
     def _computed_tokens(self, batch: Any) -> int | None:
         """For a pipeline, whose messages then have this length."""
