@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
 
 from ppfleetx.data.text.chat import check_messages
+from ppfleetx.errors import DataError
 from ppfleetx.generation import Generator, Sampling
+from ppfleetx.log import notice
 from ppfleetx.serving.tool_calls import Tools
 
 Count = Annotated[StrictInt, Field(ge=0)]
@@ -212,14 +215,25 @@ class ChatRequest(Request):
 
     def prompts(self, generator: Generator) -> list[list[int]]:
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        for message in messages:
+        for number, message in enumerate(messages):
+            if "audio" in message:
+                param = f"messages.{number}.audio"
+                raise ApiError(400, f"This server does not support {param}. Send text.", param=param, code=_LACKS)
+            _refusal_as_content(message)
             if message["role"] == "assistant" and not message.get("tool_calls"):
                 message.setdefault("content", "")
             if message["role"] == "developer":  # OpenAI's newer name, which chat templates do not know.
                 message["role"] = "system"
         check_messages(messages, any_role=True)  # It refuses images, whose paths would be read on this machine.
         tools = {"tools": [tool.model_dump(exclude_none=True) for tool in self.tools]} if self.tools else {}
-        return [generator.encode(generator.chat_prompt(messages, **self.chat_template_kwargs | tools))]
+        variables = self.chat_template_kwargs | tools
+        prompt = generator.chat_prompt(messages, **variables)
+        # A tool's name only repeats that of its call.
+        unnamed = [{k: v for k, v in one.items() if k != "name" or one["role"] == "tool"} for one in messages]
+        with contextlib.suppress(DataError):  # Then the template needs the names.
+            if unnamed != messages and generator.chat_prompt(unnamed, **variables) == prompt:
+                notice("The chat template leaves out the name of a message, so the model is not shown it.")
+        return [generator.encode(prompt)]
 
     def callable_tools(self) -> Tools:
         functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
@@ -227,6 +241,24 @@ class ChatRequest(Request):
 
     def top_logprobs_wanted(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+
+def _refusal_as_content(message: dict[str, Any]) -> None:
+    """It is what the assistant said, and templates know only content."""
+    refusal, content = message.pop("refusal", None), message.get("content")
+    if refusal and not content:
+        message["content"] = refusal
+        return
+    if refusal:
+        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        content = [*parts, {"type": "text", "text": refusal}]
+    if isinstance(content, list):
+        message["content"] = [
+            {"type": "text", "text": part.get("refusal")}
+            if isinstance(part, dict) and part.get("type") == "refusal"
+            else part
+            for part in content
+        ]
 
 
 RequestType = TypeVar("RequestType", bound=Request)

@@ -22,6 +22,8 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
+_TYPE_NAMES: dict[type, str] = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_TYPE_NAMES |= {list: "array", dict: "object"}
 _ARGUMENTS = {"probe_key_a": "probe_value_a", "probe_key_b": "probe_value_b"}
 _PROBES = [Call("probe_one", _ARGUMENTS), Call("probe_two", _ARGUMENTS)]
 _TYPES = {"probe_key_a": "string", "probe_key_b": "string", "probe_key_c": "integer"}
@@ -83,24 +85,22 @@ class CallFormat:
             if self.body == "json":
                 arguments, at = _json_object(text, _past(self.marks[0], text, at))
             else:
-                arguments, at = self._read_tags(text, at, tools.get(name, {}).get("properties"))
+                arguments, at = self._read_tags(text, at, tools.get(name, {}))
         if not (isinstance(name, str) and name in tools and isinstance(arguments, dict)):
             raise ValueError("not a call of one of the tools")
+        json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()  # Raises for 1e999 or half a character.
         return Call(name, arguments), at
 
-    def _read_tags(self, text: str, at: int, properties: Any) -> tuple[dict[str, Any], int]:
+    def _read_tags(self, text: str, at: int, parameters: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         """Values are plain text, so the tool's schema says which are JSON."""
         after_name, before_key, after_key, after_value = self.marks
         pattern = rf"{_loosely(before_key)}(\S+?){re.escape(after_key)}(.*?){re.escape(after_value)}"
         arguments: dict[str, Any] = {}
-        end = _past(after_name, text, at)
+        end, properties = _past(after_name, text, at), parameters.get("properties")
         while match := re.compile(pattern, re.DOTALL).match(text, end):
             key, value, end = match[1], match[2], match.end()
             schema = properties.get(key) if isinstance(properties, dict) else None
-            with contextlib.suppress(ValueError):
-                is_text = not isinstance(schema, dict) or schema.get("type") == "string"
-                value = value if is_text else _JSON.decode({"True": "true", "False": "false"}.get(value, value))
-            arguments[key] = value
+            arguments[key] = _typed(value, _types(schema, parameters)) if isinstance(schema, dict) else value
         return arguments, end
 
 
@@ -169,6 +169,38 @@ def _find_probe(text: str, name: str) -> tuple[Any, int, int, tuple[str, ...]] |
         marks = match[1].removesuffix(before_key), before_key, match[2], after_value
         return "tags", at, match.end() + len(after_value), marks
     return None
+
+
+def _types(schema: Any, root: Mapping[str, Any]) -> set[str]:
+    """The JSON types that a schema names, also through the unions and references that pydantic writes."""
+    types: set[str] = set()
+    waiting, followed = [schema], set()
+    while waiting:
+        if not isinstance(one := waiting.pop(), dict):
+            continue
+        types.update(map(str, _listed(one.get("type"))))
+        types.update(_TYPE_NAMES[type(value)] for key in ("enum", "const") for value in _listed(one.get(key)))
+        waiting += [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(one.get(key))]
+        if isinstance(reference := one.get("$ref"), str) and reference not in followed:
+            followed.add(reference)
+            target: Any = root
+            for key in reference.split("/")[1:]:
+                target = target.get(key) if isinstance(target, dict) else None
+            waiting.append(target)
+    return types | {"integer"} if "number" in types else types
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """Where a string is allowed, the text stays one unless it reads as another allowed type."""
+    try:
+        value = _JSON.decode({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+    return value if "string" not in types or _TYPE_NAMES[type(value)] in types - {"string"} else text
 
 
 def _compact(text: str) -> str:

@@ -362,6 +362,19 @@ def test_each_field_of_the_client_is_taken_or_refused_by_name(client):
         assert refusal.value.param == name
 
 
+def test_each_field_of_a_message_reaches_the_prompt_or_is_named(local, notices):
+    def prompt(**fields):
+        body = {"messages": [*HELLO, {"role": "assistant", **fields}, *HELLO]}
+        return parse(ChatRequest, json.dumps(body).encode()).prompts(local)
+
+    assert prompt(refusal="No.") == prompt(content=[{"type": "refusal", "refusal": "No."}]) == prompt(content="No.")
+    with pytest.raises(ApiError, match=r"does not support messages\.1\.audio"):
+        prompt(audio={"id": "a"})
+    assert not notices
+    prompt(content="Hi.", name="guide")
+    assert "leaves out the name" in notices[0]
+
+
 def test_parts_of_characters_have_their_bytes_and_chunks_a_null_usage(client, local):
     body = {"messages": HELLO, "max_tokens": 1, "logprobs": True, "top_logprobs": 257, "stream": True}
     lines = raw(client, "POST", "chat/completions", json=body | {"stream_options": {"include_usage": True}}).text

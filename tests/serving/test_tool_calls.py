@@ -72,6 +72,35 @@ def test_calls_are_read_in_any_pieces_and_other_text_is_kept(name, size):
         assert (passed + rest, calls) == (broken, [])
 
 
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": ["string", "null"]}, "90210"),
+        ({"type": ["string", "null"]}, None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "true"),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, 7),
+        ({"oneOf": [{"type": "string"}, {"type": "array"}]}, [1]),
+        ({"oneOf": [{"type": "string"}, {"type": "array"}]}, "1"),
+        ({"enum": ["1", "2"]}, "2"),
+        ({"$ref": "#/$defs/Code"}, "2"),
+        ({"type": "number"}, 2),
+        ({"type": "string"}, "null"),
+        ({"description": "Anything."}, {"a": 1}),
+    ],
+)
+def test_an_argument_in_a_tag_has_a_type_that_its_schema_allows(schema, value):
+    tokenizer = tokenizer_of(TEMPLATES["tags"])
+    tools = {"tide": {"properties": {"code": schema}, "$defs": {"Code": {"type": "string", "enum": ["1", "2"]}}}}
+    text = written(tokenizer, [Call("tide", {"code": value})]).partition(":")[2]
+    assert CallFormat.of(tokenizer).read(text, tools) == [Call("tide", {"code": value})]
+
+
+@pytest.mark.parametrize("value", ["1e999", '"\\ud83d"'])
+def test_a_call_that_cannot_be_sent_as_json_stays_text(value):
+    text = f'{{"name": "tide", "parameters": {{"days": {value}}}}}'
+    assert read(CallFormat.of(tokenizer_of(TEMPLATES["bare objects"])), text, 1000) == ("", text, [])
+
+
 @pytest.mark.parametrize("call", ["", "{{ f.name }}({{ f.arguments.values() | join(', ') }})"])
 def test_a_template_without_calls_or_with_another_form_has_no_format(call):
     assert CallFormat.of(tokenizer_of(template(call))) is None
