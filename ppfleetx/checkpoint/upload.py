@@ -167,7 +167,9 @@ class Uploader:
     def _unwanted(self, entries: list[Entry], newest: Entry | None) -> set[str]:
         """As in the run's folder, tags and steps after the `newest` local one are left alone."""
         by_name = {one.name: one for one in entries if newest and one.numbered and one[:3] <= newest[:3]}
-        saved = [one.saved for one in sorted(by_name.values(), reverse=True) if one.name == own_name(one.name)]
+        # A stand-in counts only where a kill has left it alone.
+        counted = [one for name, one in by_name.items() if name == own_name(name) or own_name(name) not in by_name]
+        saved = [one.saved for one in sorted(counted, reverse=True)]
         if not saved:
             return set()
         return {path.name for path in self._retention.choose([saved[0]._replace(pinned=True), *saved[1:]])}
