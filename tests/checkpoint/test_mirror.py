@@ -1,6 +1,7 @@
 """The mirror, on fsspec's file systems for memory and for a local disk. test_mirror_s3.py has a real protocol."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -347,6 +348,21 @@ def test_the_earlier_of_two_live_jobs_stops_uploading_and_catches_up_later(tmp_p
     assert steps(bucket) == [3, 4]
 
 
+@pytest.mark.parametrize(("metric", "left"), [(0.1, ["epoch_0_step_1~next"]), (0.9, [])])
+def test_a_stand_in_that_a_kill_has_left_alone_falls_under_the_retention(tmp_path, bucket, metric, left):
+    machine = Machine(tmp_path / "run", bucket, keep_last=1, keep_best=1)
+    machine.start()
+    machine.save(1, metric=metric)
+    machine.end()
+    (bucket / "epoch_0_step_1").rename(bucket / "epoch_0_step_1~next")
+    successor = Store(machine.wiped().settings)
+    successor.download(machine.config, training=True)
+    (machine.run / "epoch_0_step_1").rename(tmp_path / "gone before its upload")
+    successor.save(snapshot(2, config=machine.config, metric=0.5))
+    successor.close()
+    assert names(bucket) == [*left, "epoch_0_step_2", "mirror.json"]
+
+
 def test_files_of_others_in_the_mirror_stay(machine, bucket):
     machine.job(1)
     theirs = [bucket / "data/manifest.json", bucket / "epoch_0_step_1/notes", bucket / "epoch_0_step_9/model.pdparams"]
@@ -355,6 +371,29 @@ def test_files_of_others_in_the_mirror_stay(machine, bucket):
         path.write_text("{}")
     machine.job(2, 3)
     assert steps(bucket) == [2, 3] and all(path.exists() for path in theirs)
+
+
+@pytest.mark.parametrize("old_disk", [False, True])
+def test_a_mirror_of_the_first_format_resumes(tmp_path, bucket, notices, old_disk):
+    """If this fails, mend the code and leave the fixture."""
+    shutil.copytree(FIXTURES / "mirror_v1/bucket", bucket)
+    machine, owner = Machine(tmp_path / "run", bucket, keep_last=1, keep_best=1), (bucket / "mirror.json").read_text()
+    if old_disk:
+        shutil.copytree(FIXTURES / "mirror_v1/old_disk", machine.run)
+    assert_holds(machine.start(), 2)
+    machine.save(5, metric=0.7)
+    machine.end()
+    assert len(notices) == 1 and "epoch_0_step_4 did not finish" in notices[0]
+    assert read_metrics(machine.run) == [{"kind": "train", "step": 1, "loss": 0.5}]
+    assert names(bucket) == [
+        "epoch_0_step_1",
+        "epoch_0_step_3",
+        "epoch_0_step_5",
+        "metrics.jsonl",
+        "mine",
+        "mirror.json",
+    ]
+    assert json.loads((bucket / "mirror.json").read_text())["run"] == json.loads(owner)["run"]
 
 
 class TerminatedAt(Callback):

@@ -1,6 +1,7 @@
 """Every release must load the committed checkpoint. If this fails, mend the code and leave the fixture."""
 
 import json
+import shutil
 import zlib
 
 import numpy as np
@@ -9,11 +10,12 @@ import pytest
 import safetensors.numpy
 
 from ppfleetx.checkpoint import open_checkpoint
+from ppfleetx.models.hf.convert import convert_to_pdparams
 from ppfleetx.models.hf.loading import load_language_model
-from tests.fixtures import make_runs
+from tests.fixtures import make_features, make_runs
 from tests.fixtures.make_checkpoint import SCHEDULE
 from tests.support.resuming import tensors
-from tests.support.runs import FIXTURES, tiny_config, train
+from tests.support.runs import FIXTURES, read_metrics, tiny_config, train
 
 FIXTURE = FIXTURES / "checkpoint_v1"
 CHECKPOINT = FIXTURE / "epoch_2_step_3"
@@ -41,6 +43,29 @@ def test_a_run_of_the_first_release_goes_on_as_it_did_there(name):
     for figure in ("loss", "grad_norm"):
         # PPO's loss is near 0, as a mean of advantages of about 1.
         assert found[figure] == pytest.approx(expected[figure], rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ("muon", "optimizers", "dpo", "mixtral") else pytest.mark.exhaustive)
+        for name in make_features.RUNS
+    ],
+)
+def test_a_frozen_run_of_each_later_feature_goes_on_as_the_unbroken_one_did(tmp_path, monkeypatch, notices, name):
+    monkeypatch.chdir(FIXTURES)
+    run = shutil.copytree(make_features.TARGET / name, tmp_path / "run")
+    found = make_features.figures(name, run, make_features.LAST_STEP)
+    assert read_metrics(run)[0]["step"] == make_features.SAVED_STEP + 1
+    for figure, expected in json.loads((make_features.TARGET / "expected.json").read_text())[name].items():
+        assert found[figure] == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    assert not [notice for notice in notices if "callback" in notice or "reference" in notice or "ahead" in notice]
+
+
+def test_a_frozen_runs_tied_weight_is_converted_under_both_names(tmp_path):
+    convert_to_pdparams(str(make_features.TARGET / "muon"), tmp_path / "model.pdparams")
+    weights = paddle.load(str(tmp_path / "model.pdparams"), return_numpy=True)
+    np.testing.assert_array_equal(weights["head.weight"], weights["embeddings.tokens.weight"])
 
 
 def test_it_holds_a_tokenizer_and_the_users_state():

@@ -80,6 +80,7 @@ def test_wandb_gets_one_group_of_offline_runs(tmp_path, logged):
     assert {(run["run_group"], run["project"], run["display_name"]) for run in runs} == {
         (runs[0]["run_id"], "ppfleetx", "run")
     }
+    assert (tmp_path / "run/wandb/run_id").read_text() == runs[0]["run_id"], "saved runs hold it in this form"
     assert [run["config"]["update"]["Engine"]["max_steps"] for run in runs] == [3, 4]
     assert [row["note"] for row in rows if "note" in row] == ["<b>**bold**</b> ?"]
 
@@ -94,6 +95,7 @@ def test_mlflow_gets_one_run(tmp_path, logged):
     for tag, curve in curves.items():
         assert sorted({(one.step, one.value) for one in client.get_metric_history(run.info.run_id, tag)}) == curve
     assert (run.info.status, run.data.params["Optimizer.name"]) == ("FINISHED", "SGD")
+    assert (tmp_path / "run/mlflow/run_id").read_text() == run.info.run_id, "saved runs hold it in this form"
     assert run.data.metrics["lengths/median"] == 3
     assert mlflow.artifacts.load_text(f"{run.info.artifact_uri}/note/2.txt") == "<b>**bold**</b> ?"
 
