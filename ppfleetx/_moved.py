@@ -37,7 +37,6 @@ _EARLIER_PATHS = {
     "core.engine.construction": "core.construction",
     "core.engine.evaluation": "core.passes",
     "core.hooks": "core.module.checking",
-    "core.learner": "core.recompute",
     "core.micro_batches": "core.work",
     "core.performance": "core.efficiency core.advice",
     "core.types": "core.loss core.totals core.progress",

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class FleetXError(Exception):
-    """A failure whose message names the cause and the mend."""
+    """A failure whose message names the cause and the fix."""
 
     exit_status = 1
     on_all_ranks = False

@@ -188,7 +188,7 @@ def check_module_config(module: Any, config: Any) -> set[str]:
         return set()
     if config.get("Model") is None:
         config["Model"] = {}
-    name = next((base.__name__ for base in module.__mro__ if _is_ours(base) and base.__name__ in MODULES), None)
+    name = next((base.__name__ for base in module.__mro__ if is_library(base) and base.__name__ in MODULES), None)
     try:
         keys = module_keys(module, config["Model"])
     except ConfigError as error:
@@ -209,7 +209,7 @@ def check_module_config(module: Any, config: Any) -> set[str]:
 
 def module_keys(module: Any, values: Any) -> Any:
     """`Model` as an instance of the class's schema. A class that inherits its schema may have further keys."""
-    schema, is_strict = module.config_schema, "config_schema" in vars(module) and not _is_ours(module)
+    schema, is_strict = module.config_schema, "config_schema" in vars(module) and not is_library(module)
     for_the_engine = {"module", *(OwnModelKeys.model_fields.keys() - schema.model_fields.keys())}
     values = {key: value for key, value in as_mapping(plain(values), "Model").items() if key not in for_the_engine}
     if not is_strict and issubclass(schema, LanguageKeys) and not is_users_own(name := values.get("name")):
@@ -222,7 +222,7 @@ def module_keys(module: Any, values: Any) -> Any:
 
 def reads(module: type, name: Any) -> bool:
     """Whether the user's part of a class uses this name."""
-    return any(name in _words(base) for base in module.__mro__ if not _is_ours(base))
+    return any(name in _words(base) for base in module.__mro__ if not is_library(base))
 
 
 def _is_left_to(module: type, fault: BaseException | None) -> bool:
@@ -276,9 +276,12 @@ def _words(own: type) -> frozenset[str]:
 
     words, around = words_in(own), getattr(sys.modules.get(own.__module__), "__dict__", {})
     scopes = [around, *(vars(around[word]) for word in words if inspect.ismodule(around.get(word)))]
-    named = [found for scope in scopes for word in words if callable(found := scope.get(word)) and not _is_ours(found)]
+    named = [
+        found for scope in scopes for word in words if callable(found := scope.get(word)) and not is_library(found)
+    ]
     return frozenset(words.union(*map(words_in, named)))
 
 
-def _is_ours(code: Any) -> bool:
+def is_library(code: Any) -> bool:
+    """Whether a class or function is not the user's."""
     return str(getattr(code, "__module__", "")).partition(".")[0] in ("ppfleetx", "paddle", "builtins")

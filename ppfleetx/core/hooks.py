@@ -14,7 +14,7 @@ from paddle import nn
 
 from ppfleetx import paddle_private as private
 from ppfleetx.checkpoint import Checkpoint
-from ppfleetx.core.metrics import feeder
+from ppfleetx.core.metrics import as_list, feeder
 from ppfleetx.distributed.parameters import Held
 from ppfleetx.distributed.plan import Plan
 from ppfleetx.distributed.slices import TensorSource
@@ -176,7 +176,7 @@ class ModuleHooks(nn.Layer):
         return {}
 
     def summarize(self, metrics: dict[str, float]) -> dict[str, float]:
-        """Further figures that follow from an evaluation's means, such as perplexity."""
+        """Further metrics that follow from an evaluation's means, such as perplexity."""
         return {}
 
     # Weights and checkpoints
@@ -254,11 +254,7 @@ def _inputs_and_labels(batch: Any) -> tuple[list[Any], list[Any]]:
     if len(parts) > 2:
         return parts[:-1], parts[-1:]
     inputs, labels = parts[0], parts[1] if len(parts) == 2 else []
-    return _as_list(inputs), _as_list(labels)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+    return as_list(inputs), as_list(labels)
 
 
 def check_module(module: Any) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -25,6 +24,7 @@ from ppfleetx.core.hooks import ModuleHooks, check_module, declared_metrics, tak
 from ppfleetx.core.metrics import SetMetrics
 from ppfleetx.core.micro_batches import MicroBatches, total
 from ppfleetx.core.pretrained import first_names
+from ppfleetx.core.recompute import recomputed_blocks, recomputing
 from ppfleetx.core.summary import Summary
 from ppfleetx.core.types import Hook, Number, Totals, Update
 from ppfleetx.data.loading.feed import GlobalBatch
@@ -33,7 +33,6 @@ from ppfleetx.distributed.executor import Report
 from ppfleetx.distributed.expert.balancing import Balancing
 from ppfleetx.distributed.parallelize import parallelize
 from ppfleetx.distributed.parameters import Entry
-from ppfleetx.distributed.plan import find_layers, members_of_lists
 from ppfleetx.distributed.rng import preserved_streams
 from ppfleetx.distributed.slices import TensorSource
 from ppfleetx.distributed.timers import span
@@ -417,36 +416,3 @@ def _squares(gradients: Gradients) -> Number:
     """Each element is counted on one rank only. Its replicas are equal, so none can overflow unseen."""
     tensors = [gradient for held, gradient in gradients if held.primary]
     return total([ops.sum_of_squares(tensors)]) if tensors else 0.0
-
-
-# `Model.use_recompute` for a module that does not read it itself.
-
-
-def recomputed_blocks(module: ModuleHooks) -> list[nn.Layer]:
-    """The members with weights of the model's outermost lists of layers, or else the model as one block."""
-    model = module.model
-    blocks = members_of_lists(model if isinstance(model, nn.Layer) else module)
-    if not blocks and (plan := module.parallel_plan()) is not None and plan.stages:
-        blocks = list(find_layers(model, plan.stages, "stages").values())  # A pipeline never calls the whole model.
-    return blocks or ([model] if isinstance(model, nn.Layer) else [])
-
-
-def _without_self(forward: Callable[..., Any], _: nn.Layer, /, *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def recomputing(blocks: list[nn.Layer]) -> Iterator[None]:
-    """Only for the length of an update, so that evaluation and export see the plain model."""
-    own_forwards = [vars(block).get("forward") for block in blocks]
-    for block in blocks:
-        # As a method, by which `recompute` finds the block's running statistics.
-        method = types.MethodType(functools.partial(_without_self, block.forward), block)
-        vars(block)["forward"] = functools.partial(ops.recompute, method)
-    try:
-        yield
-    finally:
-        for block, forward in zip(blocks, own_forwards, strict=True):
-            del vars(block)["forward"]
-            if forward is not None:
-                vars(block)["forward"] = forward

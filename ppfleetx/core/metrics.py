@@ -35,7 +35,7 @@ class SetMetrics:
         if isinstance(declared, Metric):
             declared = [declared]
         if isinstance(declared, list | tuple) and all(isinstance(metric, Metric) for metric in declared):
-            names = [_listed(metric.name())[0] for metric in declared]
+            names = [as_list(metric.name())[0] for metric in declared]
             declared = dict(zip(names, declared, strict=True)) if len(set(names)) == len(names) else declared
         declared = {} if declared is None else declared
         if not isinstance(declared, Mapping) or not all(map(_is_metric, declared.values())):
@@ -58,7 +58,7 @@ class SetMetrics:
         if only is not None and only not in self._metrics:
             raise ModuleError(f"feed_metrics names {only!r}, which is not among the module's evaluation_metrics.")
         return [
-            (name, [_on_host(part) for part in _listed(metric.compute(*map(_plain_tensor, arguments)))])
+            (name, [_on_host(part) for part in as_list(metric.compute(*map(_plain_tensor, arguments)))])
             for name, metric in self._metrics.items()
             if only in (None, name)
         ]
@@ -121,7 +121,7 @@ def _named(key: str, metric: Metric) -> Mapping[str, Any]:
     values = np.ravel(result).tolist()
     if len(values) == 1:
         return {key: values[0]}
-    names = _listed(metric.name())
+    names = as_list(metric.name())
     if len(names) != len(values):
         names = [f"{key}_{index}" for index in range(len(values))]
     return dict(zip(names, values, strict=True))
@@ -131,7 +131,7 @@ def _is_metric(value: Any) -> bool:
     return isinstance(value, Metric) or (callable(value) and not isinstance(value, type))
 
 
-def _listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

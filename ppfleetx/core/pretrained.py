@@ -17,7 +17,7 @@ from ppfleetx.checkpoint.pdparams import StoredArrays, load_arrays
 from ppfleetx.checkpoint.tensorfile import TensorFile
 from ppfleetx.config.derived import value_at
 from ppfleetx.config.fleetx import is_weights_file
-from ppfleetx.config.modules import reads
+from ppfleetx.config.modules import is_library, reads
 from ppfleetx.core.hooks import ModuleHooks
 from ppfleetx.distributed import topology
 from ppfleetx.distributed.plan import named_layers
@@ -147,17 +147,13 @@ def _reads_the_key(kind: type) -> bool:
         inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
         return "pretrained" in (*code.co_names, *code.co_consts) or any(map(names_it, inner))
 
-    own = (base for base in kind.__mro__ if not _is_library(base))
+    own = (base for base in kind.__mro__ if not is_library(base))
     methods = [method for base in own for method in _functions(base)]
     called = (method.__globals__.get(name) for method in methods for name in method.__code__.co_names)
-    helpers = [function for one in called if not _is_library(one) for function in _functions(one)]
+    helpers = [function for one in called if not is_library(one) for function in _functions(one)]
     return any(names_it(function.__code__) for function in (*methods, *helpers))
 
 
 def _functions(code: Any) -> list[Any]:
     members = vars(code).values() if isinstance(code, type) else [code]
     return [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
-
-
-def _is_library(code: Any) -> bool:
-    return str(getattr(code, "__module__", "")).partition(".")[0] in ("ppfleetx", "paddle", "builtins")

@@ -83,12 +83,12 @@ class Update:
     grad_norm: float
     """Before clipping."""
     skipped: Literal["overflow", "not finite", "no targets"] | None
-    """Why it was not applied. An overflow is what a lower loss scale may mend."""
+    """Why it was not applied. An overflow is what a lower loss scale may fix."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """One global batch of training. Its figures cover all ranks."""
+    """One global batch of training. Its metrics cover all ranks."""
 
     step: int
     """Updates applied so far, this one included."""

@@ -31,7 +31,7 @@ class HubUnavailable(ConfigError, DataError):
     exit_status = 1
 
 
-def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str], revision: str | None = None) -> Path:
+def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
     """The folder itself, or the hub cache's folder for `name[@revision]`, with the files that match `patterns`."""
     name = os.fspath(name_or_folder)
     require_path(name, "A model or tokenizer")
@@ -44,7 +44,7 @@ def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str], revi
         raise ConfigError(f"{name} does not exist. Name a folder, or a hub model such as distilbert/distilgpt2.")
 
     try:
-        return _download(match[1], list(patterns), "model", revision or match[2])
+        return _download(match[1], list(patterns), "model", match[2])
     except Exception as error:  # The hub client raises its HTTP library's errors as well as its own.
         kind = HubUnavailable if _may_work_later(error, match[1]) else ConfigError
         raise kind(f"{name} is not a folder here, and {_reason(error)}") from error

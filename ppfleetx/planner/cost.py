@@ -222,7 +222,7 @@ def _block_bytes(
 class Hardware:
     on_cpu: bool
     flops: float
-    """That one device sustains in a model's products."""
+    """That one device sustains in a model's matmuls."""
     memory_bandwidth: float
     per_node: int
     inside_bandwidth: float
@@ -309,7 +309,7 @@ def _idle(workload: Workload, layout: Layout) -> float:
 def _step_of_stage(workload: Workload, layout: Layout, hardware: Hardware, stage: int) -> tuple[float, _Traffic]:
     held, traffic = holding(workload, layout, stage), _Traffic(layout, hardware)
     passes = _passes(workload, layout, hardware, stage)
-    _send_activations(traffic, workload, layout, hardware, stage, passes)
+    _send_activations(traffic, workload, layout, stage, passes)
     computing = layout.micro_batches(workload.global_batch) * (passes.forward + passes.backward)
     bubble = (computing + traffic.exposed) * _idle(workload, layout)
     _send_weights(traffic, workload, layout, held, passes)
@@ -347,9 +347,7 @@ def _passes(workload: Workload, layout: Layout, hardware: Hardware, stage: int) 
     return _Passes(blocks + head + reading, backward + (2 + again) * reading + accumulating, weight_gradients)
 
 
-def _send_activations(
-    traffic: _Traffic, workload: Workload, layout: Layout, hardware: Hardware, stage: int, passes: _Passes
-) -> None:
+def _send_activations(traffic: _Traffic, workload: Workload, layout: Layout, stage: int, passes: _Passes) -> None:
     """As "Messages" in docs/parallelism.md lists them."""
     count, held = layout.micro_batches(workload.global_batch), holding(workload, layout, stage)
     layers, sparse = held.layers, [(number, kind.block) for number, kind in held.kinds if kind.block.experts]

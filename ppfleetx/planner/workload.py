@@ -18,7 +18,7 @@ from ppfleetx.ops.precision import HALF_TYPES, KINDS
 
 PLANNED_MODULES: tuple[str, ...] = ("CausalLMModule", "GPTModule", "GeneralClsModule", "MaskedLMModule", "ErnieModule")
 PLANNED_MODULES += ("SequenceClassificationModule", "ErnieSeqClsModule", "GPTFinetuneModule")
-_OPTIMIZER_SLOTS = {"SGD": 0, "Momentum": 1}  # Muon has one for its matrices, so its figure is an upper bound.
+_OPTIMIZER_SLOTS = {"SGD": 0, "Momentum": 1}  # Muon has one for its matrices, so its estimate is an upper bound.
 
 
 class Weight(NamedTuple):

@@ -84,7 +84,7 @@ def _facts(kind: str) -> Iterator[tuple[str, str]]:
     yield "GPU fused ops", "on" if gpu.takes(paddle.zeros([1])) else "off: there is no GPU in use"
     rates = (f"{matrix_rate(dtype) / 1e9:,.0f} GFLOP/s in {dtype}" for dtype in ("float32", "bfloat16"))
     if device.is_cpu():
-        yield "Products", ", ".join(rates)
+        yield "Matmuls", ", ".join(rates)
 
 
 def _off(is_amd: bool) -> str:

@@ -94,7 +94,7 @@ def _run(
     """Each global batch's totals, sample count and predictions. `log` gets each window, the last short one too."""
     settings = engine.configs.Engine
     limit = (settings.test_iters if hook == "test_step" else settings.eval_iters) or None
-    if getattr(feed.dataset, "scored_whole", False):  # A benchmark, whose figure would be wrong for a part.
+    if getattr(feed.dataset, "scored_whole", False):  # A benchmark, whose score would be wrong for a part.
         limit = None
     total = min(filter(None, (limit, feed.batches_per_epoch)), default=None)
     window: list[Totals] = []

@@ -189,7 +189,7 @@ class RandFlipImage:
 
 
 class NormalizeImage:
-    """`(pixels * scale - mean) / std`, by default with ImageNet's figures."""
+    """`(pixels * scale - mean) / std`, by default with ImageNet's values."""
 
     def __init__(
         self,

@@ -128,8 +128,8 @@ def _parts_of(loader: Any, sizes: Sizes, seed: int) -> Parts:
         return take_apart(loader, sizes, seed)
     if not isinstance(loader, Iterable) or isinstance(loader, str | bytes | Mapping):
         is_dataset = isinstance(loader, paddle.io.Dataset) or hasattr(loader, "__getitem__")
-        mend = " Wrap a dataset in a paddle.io.DataLoader." if is_dataset else ""
-        raise DataError(f"A loader must be an iterable of batches, but this is a {type(loader).__name__}.{mend}")
+        fix = " Wrap a dataset in a paddle.io.DataLoader." if is_dataset else ""
+        raise DataError(f"A loader must be an iterable of batches, but this is a {type(loader).__name__}.{fix}")
     return Parts(Stream(loader, sizes.ranks.rank, sizes.micro))
 
 

@@ -13,7 +13,7 @@ from ppfleetx import device, ops
 from ppfleetx import paddle_private as private
 from ppfleetx.config import Config
 from ppfleetx.distributed import topology
-from ppfleetx.distributed.expert.exchange import Exchange
+from ppfleetx.distributed.expert.dispatch import Exchange
 from ppfleetx.distributed.expert.routing import Router
 from ppfleetx.distributed.parameters import ModelState
 from ppfleetx.distributed.plan import Plan, find_layers, is_within, named_layers

@@ -51,7 +51,7 @@ def gather(part: paddle.Tensor, half: bool = True) -> paddle.Tensor:
 
 
 def sum_and_scatter(whole: paddle.Tensor) -> paddle.Tensor:
-    """This rank's part of the sum of a row layer's products."""
+    """This rank's part of the sum of a row layer's matmuls."""
     return narrowed(ReduceScatterOp.apply, _Stack.apply(whole))
 
 

@@ -64,7 +64,7 @@ class GeneralClsModule(BasicModule):
         return ViT(spec, Execution.from_config(self.configs or {}, spec.depth))
 
     def _check_head(self, problem: Any) -> None:
-        """A softmax over a head that was trained for something else gives figures that mean nothing."""
+        """A softmax over a head that was trained for something else gives metrics that mean nothing."""
         remedy = "Model.model.class_num to another number, for a new head"
         if problem == "multi_label_classification" and self._option("loss", "train").get("name") != "ViTCELoss":
             remedy = f"Model.loss.train.name to ViTCELoss, or {remedy}"

@@ -203,7 +203,7 @@ class Embeddings(nn.Layer):
         super().__init__()
         self._spec = spec
         self._features = spec.in_chans * spec.patch_size**2
-        # Patches do not overlap, so their convolution is one product.
+        # Patches do not overlap, so their convolution is one matmul.
         self.patches = Linear(self._features, spec.embed_dim, weight_attr=normal(self._features**-0.5))
         self.class_token = self.create_parameter([1, 1, spec.embed_dim], attr=normal(0.02))
         self.positions = self.create_parameter([1, spec.grid**2 + 1, spec.embed_dim], attr=normal(0.02))
