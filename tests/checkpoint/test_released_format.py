@@ -1,4 +1,4 @@
-"""Every release must load the committed checkpoint. If this fails, mend the code and leave the fixture."""
+"""Every release must load the committed checkpoint. If this fails, fix the code and leave the fixture."""
 
 import json
 import shutil

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 import pytest
 
-from ppfleetx.core import Callback, EagerEngine, Loss
+from ppfleetx.core import EagerEngine, Loss
 from ppfleetx.errors import CheckpointError, ConfigError
 from tests.support.regression import (
     START,
@@ -21,6 +21,7 @@ from tests.support.regression import (
     settings,
     weight_of,
 )
+from tests.support.resuming import StopAt
 from tests.support.runs import read_metrics
 
 
@@ -154,17 +155,9 @@ def test_loading_for_evaluation_needs_weights(tmp_path):
         EagerEngine(settings(tmp_path), Regression(), mode="eval").load()
 
 
-class StopAt(Callback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_end(self, engine, step):
-        if step.step == self.step:
-            engine.request_stop()
-
-
 def test_a_configured_callback_may_end_the_run(tmp_path):
-    fit(settings(tmp_path, max_steps=9, callbacks=[{"name": f"{__file__}:StopAt", "step": 2}]), loader(Points(40)))
+    callback = {"name": "tests.support.resuming:StopAt", "step": 2}
+    fit(settings(tmp_path, max_steps=9, callbacks=[callback]), loader(Points(40)))
     assert checkpoints(tmp_path) == ["epoch_0_step_2"]
 
 

@@ -1,4 +1,4 @@
-"""Every release must run the committed export. If this fails, mend the code and leave the fixture."""
+"""Every release must run the committed export. If this fails, fix the code and leave the fixture."""
 
 import json
 import shutil

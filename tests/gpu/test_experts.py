@@ -183,7 +183,7 @@ def test_verify_and_the_profiler_know_the_axis(device, tmp_path):
     keys |= {"Global.device": devices.paddle_name(device), "Distributed.ep_degree": 2}
     keys |= {"Profiler": {"enable": True, "profiler_log": str(tmp_path / "trace")}}
     config = write_config(tmp_path / "config.yaml", tiny_settings(tmp_path / "run", **keys))
-    variables = {**devices.environment(device), "STANDIN_DEVICES": "2"}
+    variables = devices.environment(device, 2)
     for command, words in ((["verify", "--shrink"], r"ep 2;.*matches one process"), (["train"], r"dispatch \d+%")):
         done = run_cli(*command, "-c", config, "--nproc", 2, timeout=500, variables=variables)
         assert done.returncode == 0 and re.search(words, done.stderr + done.stdout, re.DOTALL), (

@@ -64,7 +64,7 @@ def launch(device, command, folder, layout, optimizer, **overrides):
     devices.require(device, ranks_of(layout))
     keys = {"Global.device": devices.paddle_name(device), **layout_keys(layout), **overrides}
     config = write_config(folder / "config.yaml", tiny_settings(folder / "run", optimizer=optimizer, **keys))
-    variables = {**devices.environment(device), "STANDIN_DEVICES": str(ranks_of(layout))}
+    variables = devices.environment(device, ranks_of(layout))
     done = run_cli(command, "-c", config, "--nproc", ranks_of(layout), timeout=500, variables=variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr

@@ -12,17 +12,12 @@ from ppfleetx.errors import DataError
 from ppfleetx.models import build_module
 from ppfleetx.models.hf.loading import load_language_model
 from tests.support import mock_engine
+from tests.support.distilling import assert_same
 from tests.support.on_device import every_device, grid, on_device, params, run_on
 from tests.support.rewards import LLAMA, TWO_TURNS, Keep, low_tokens, rl_config
 from tests.support.runs import FIXTURES, read_metrics, train
 
 MODULES = ["GRPOModule", "PPOModule"]
-
-
-def assert_same(found, expected, **tolerance):
-    assert found.keys() == expected.keys()
-    for name in expected:
-        np.testing.assert_allclose(found[name], expected[name], err_msg=name, **tolerance)
 
 
 def gradient_step(rollouts, advantages, temperature):

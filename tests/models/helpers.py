@@ -10,7 +10,6 @@ from ppfleetx.config import resolve
 from ppfleetx.core import EagerEngine
 from ppfleetx.data import build_dataloader
 from ppfleetx.distributed import topology
-from ppfleetx.distributed.slices import Box
 from ppfleetx.models import build_module
 from tests.support.runs import default_device
 
@@ -90,10 +89,6 @@ def train(config):
 def assert_figures(records, figures):
     for key in ("loss", "grad_norm"):
         np.testing.assert_allclose([record[key] for record in records], figures[key], rtol=1e-4, err_msg=key)
-
-
-def whole(source):
-    return {name: source.read(name, Box.whole(shape)) for name, shape in source.shapes().items()}
 
 
 def edited(tmp_path, fixture, tensors=None, **changes):

@@ -9,7 +9,8 @@ from ppfleetx.cli.main import main
 from ppfleetx.data.text.tokenizer import Tokenizer
 from ppfleetx.models.hf.loading import load_language_model
 from ppfleetx.models.hf.pretrained import Pretrained
-from tests.models.helpers import LANGUAGE_MODELS, edited, folder, recipe, sample, train, whole
+from tests.models.helpers import LANGUAGE_MODELS, edited, folder, recipe, sample, train
+from tests.support.snapshots import read_all
 
 
 def stored(path):
@@ -45,10 +46,10 @@ def test_the_tokenizer_and_generation_settings_come_along(tmp_path):
 
 def test_trained_weights_are_rounded_only_on_request(tmp_path):
     train(recipe(tmp_path / "run", "llama3", steps=1))
-    trained = whole(Pretrained(tmp_path / "run").weights())
+    trained = read_all(Pretrained(tmp_path / "run").weights())
     for dtype, step in {"auto": 0, "bfloat16": 2**-8, "float16": 2**-11}.items():
         convert(tmp_path / "run", tmp_path / dtype, "--dtype", dtype)
-        for name, array in whole(Pretrained(tmp_path / dtype).weights()).items():
+        for name, array in read_all(Pretrained(tmp_path / dtype).weights()).items():
             np.testing.assert_allclose(array, trained[name], rtol=step, atol=step * 2**-14)
     assert {tensor["dtype"] for tensor in stored(tmp_path / "bfloat16").values()} == {"BF16"}
 

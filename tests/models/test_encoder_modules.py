@@ -18,6 +18,7 @@ from tests.models import helpers
 from tests.models.helpers import engine_for, module_for
 from tests.support.encoders import expected, folder, recipe, save_tokenizer, write_glue
 from tests.support.ranks import run_ranks
+from tests.support.snapshots import read_all
 
 SIZES = {"hidden_size": 16, "num_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
 
@@ -124,7 +125,7 @@ def test_an_older_file_with_further_heads_is_read(tmp_path, notices):
     ("name", "head"), [("bert_classes", "head.classifier.weight"), ("llama_classes", "score.weight")]
 )
 def test_a_head_is_kept_only_for_as_many_classes(tmp_path, name, head):
-    trained = helpers.whole(Pretrained(folder(name)).weights())
+    trained = read_all(Pretrained(folder(name)).weights())
     for keys, kept in (({}, True), ({"new_head": True}, False), ({"num_classes": 5}, False)):
         weights = weights_of(recipe(tmp_path, name, **keys))
         assert np.array_equal(weights[head], trained[head]) == kept

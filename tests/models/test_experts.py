@@ -27,8 +27,8 @@ from tests.models.helpers import (
     recipe,
     sample,
     train,
-    whole,
 )
+from tests.support.snapshots import read_all
 
 NAMES = [*WITH_EXPERTS, "ernie4_5", "gemma3"]
 SIZES = {"vocab_size": 257, "hidden_size": 16, "num_layers": 4, "num_attention_heads": 2, "initializer_range": 0.2}
@@ -158,7 +158,7 @@ def test_an_update_that_is_skipped_leaves_the_biases(tmp_path):
     with pytest.raises(RunError, match="finite"):
         engine.fit()
     name = "layers.1.mlp.router.bias"
-    np.testing.assert_array_equal(engine.learner.whole_weights()[name], whole(Pretrained(source).weights())[name])
+    np.testing.assert_array_equal(engine.learner.whole_weights()[name], read_all(Pretrained(source).weights())[name])
 
 
 def test_a_released_gpt_with_experts_opens():
@@ -169,7 +169,7 @@ def test_a_released_gpt_with_experts_opens():
 
 def test_lora_leaves_the_experts_and_their_biases(tmp_path):
     train(recipe(tmp_path, "ernie4_5_moe", steps=2, lora={"rank": 2}, router_bias_update_rate=0.1))
-    before, after = (whole(Pretrained(source).weights()) for source in (folder("ernie4_5_moe"), tmp_path))
+    before, after = (read_all(Pretrained(source).weights()) for source in (folder("ernie4_5_moe"), tmp_path))
     changed = {name.split(".", 2)[2] for name in before if not np.array_equal(before[name], after[name])}
     assert changed == {f"{name}.weight" for name in ("attention.qkv", "attention.out", "mlp.up", "mlp.down")}
 

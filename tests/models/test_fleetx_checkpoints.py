@@ -14,7 +14,8 @@ from ppfleetx.distributed.slices import Box
 from ppfleetx.errors import CheckpointError
 from ppfleetx.models import build_module
 from ppfleetx.models.gpt.fleetx import as_float32, load_arrays
-from tests.models.helpers import engine_for, expected, folder, recipe, whole
+from tests.models.helpers import engine_for, expected, folder, recipe
+from tests.support.snapshots import read_all
 
 MODEL = {
     "module": "GPTModule",
@@ -80,7 +81,7 @@ def save(path, fused=True, mp=1, pp=1, interleaved=False):
 
 
 def weights_in(path, **keys):
-    return whole(build_module(recipe(path / "out", **MODEL | keys)).foreign_weights(path))
+    return read_all(build_module(recipe(path / "out", **MODEL | keys)).foreign_weights(path))
 
 
 @pytest.mark.parametrize("fused", [True, False])

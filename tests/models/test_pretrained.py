@@ -9,7 +9,8 @@ from ppfleetx.distributed.slices import Box
 from ppfleetx.errors import CheckpointError, ConfigError
 from ppfleetx.models.hf.loading import load_language_model
 from ppfleetx.models.hf.pretrained import Pretrained
-from tests.models.helpers import LANGUAGE_MODELS, edited, folder, module_for, recipe, sample, whole
+from tests.models.helpers import LANGUAGE_MODELS, edited, folder, module_for, recipe, sample
+from tests.support.snapshots import read_all
 
 
 def logits_of(model, fixture):
@@ -28,7 +29,7 @@ def test_logits_match_transformers(fixture):
 @pytest.mark.parametrize("fixture", ["gpt2", "llama3", "vit"])
 def test_a_region_is_read_without_the_rest(fixture, monkeypatch):
     source = Pretrained(folder(fixture)).weights()
-    arrays, sizes, read = whole(source), [], TensorFile.read
+    arrays, sizes, read = read_all(source), [], TensorFile.read
     monkeypatch.setattr(TensorFile, "read", lambda file, name, box: sizes.append(box.size) or read(file, name, box))
     random = np.random.default_rng(0)
     for name, array in arrays.items():
@@ -157,7 +158,7 @@ def test_new_tokens_get_the_mean_logit(tmp_path, fixture):
 
 def test_fewer_layers_keep_the_first(tmp_path, notices):
     kept = module_for(recipe(tmp_path, num_layers=2)).model.state_dict()
-    trained = whole(Pretrained(folder("gpt2")).weights())
+    trained = read_all(Pretrained(folder("gpt2")).weights())
     np.testing.assert_array_equal(kept["layers.1.mlp.up.weight"].numpy(), trained["layers.1.mlp.up.weight"])
     assert "layers.2.mlp.up.weight" not in kept
     assert "first 2 of the 4" in notices[0]

@@ -19,11 +19,12 @@ def paddle_name(device):
     return standin.NAME if device.startswith("standin") else device
 
 
-def environment(device):
-    """The variables to add to `os.environ` for a subprocess on the device."""
+def environment(device, ranks=1):
+    """The variables to add to `os.environ` for a job of so many ranks on the device."""
     assert device in NAMES, f"{device!r} is not one of {NAMES}"
     if device.startswith("standin"):
-        return standin.environment(cuda=device == "standin-cuda")
+        # Jobs of up to four ranks get equal variables, and so share a fork server.
+        return standin.environment(cuda=device == "standin-cuda", devices=max(ranks, 4))
     if device == "cpu":
         return {}
     # TF32 rounds the factors of a matmul to 10 bits, and atomic sums would differ between two runs.

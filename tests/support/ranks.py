@@ -73,10 +73,7 @@ def run_ranks(function, nproc, *args, timeout=120, device="cpu", variables=None)
     """
     devices.require(device, nproc)
     # Each rank forces the CUDA branches itself, so that both forms of the stand-in share a server.
-    defaults = devices.environment(device.removesuffix("-cuda"))
-    if device.startswith("standin") and nproc > int(defaults["STANDIN_DEVICES"]):
-        defaults["STANDIN_DEVICES"] = str(nproc)
-    variables = {**defaults, **(variables or {})}
+    variables = {**devices.environment(device.removesuffix("-cuda"), nproc), **(variables or {})}
     with reserved_port() as port, tempfile.TemporaryDirectory() as folder:
         call = Call.of(function, args)
         pipes, processes = [], []
