@@ -45,23 +45,30 @@ namespace {
 
 constexpr Index kTokensAtOnce = 8;  // that attend together
 
-// Threads go through the same phases, and a phase ends when all of its parts are done, whoever did them. So a thread
-// that has lost its core holds up the others only for the part that it has begun.
+// Threads go through the same phases, and a phase ends when all of its tasks are done, whoever did them. So a core that
+// is slow does fewer, and a thread that has lost its core holds up the others only for the task that it has begun.
 class Team {
  public:
   explicit Team(Index size) : size_(size), claims_(size) {}
 
-  // Calls body(part) for this member's part of phase `phase`, counted from 1, and for any that nobody else begins.
-  template <class Body>
-  void share(Index member, int phase, Body body) {
-    const int target = phase * size_;
-    for (Index i = 0; i < size_ && done_ < target; i++) {
-      const Index part = (member + i) % size_;
-      int before = phase - 1;
-      if (claims_[part].phase == before && claims_[part].phase.compare_exchange_strong(before, phase)) {
-        body(part);
-        if (++done_ == target && sleepers_) syscall(SYS_futex, &done_, FUTEX_WAKE_PRIVATE, INT32_MAX, 0, 0, 0);
-      }
+  // One thread's way through the phases.
+  struct Member {
+    Index number, phase = 0, target = 0;
+  };
+
+  // Calls body(part, task, direction) for the member's own part from its first task on, and then for what is left of
+  // the other parts from their last task back. A part has tasks(part) of them.
+  template <class Tasks, class Body>
+  void share(Member& member, Tasks tasks, Body body) {
+    for (Index part = 0; part < size_; part++) member.target += tasks(part);
+    const Index phase = ++member.phase;
+    const int target = member.target;
+    for (Index i = 0; i < size_ && (i == 0 || done_ < target); i++) {
+      const Index part = (member.number + i) % size_, count = tasks(part);
+      int finished = 0;
+      for (Index task; (task = claim(part, phase, count, i == 0)) >= 0; finished++) body(part, task, i ? -1 : 1);
+      if (finished && (done_ += finished) == target && sleepers_)
+        syscall(SYS_futex, &done_, FUTEX_WAKE_PRIVATE, INT32_MAX, 0, 0, 0);
       if (i == 0) spin(target, 100);
     }
     spin(target, 4000);  // about 0.1 ms
@@ -72,13 +79,29 @@ class Team {
   }
 
  private:
-  void spin(int target, int times) const {
+  // The tasks of a part that nobody has begun.
+  struct Left {
+    uint64_t phase : 16, begin : 24, end : 24;
+  };
+  struct alignas(64) Claim {
+    std::atomic<Left> left{Left{}};
+  };
+
+  // Returns -1 if there is none.
+  Index claim(Index part, Index phase, Index count, bool first) {
+    for (Left seen = claims_[part].left;;) {
+      Left left = seen.phase < phase ? Left{uint64_t(phase), 0, uint64_t(count)} : seen;
+      if (left.phase > phase || left.begin == left.end) return -1;
+      const Index task = first ? left.begin++ : --left.end;
+      if (claims_[part].left.compare_exchange_weak(seen, left)) return task;
+    }
+  }
+
+  // A function of its own in a profile.
+  __attribute__((noinline)) void spin(int target, int times) const {
     while (times-- && done_ < target) __builtin_ia32_pause();
   }
 
-  struct alignas(64) Claim {
-    std::atomic<int> phase{0};
-  };
   const Index size_;
   std::vector<Claim> claims_;
   alignas(64) std::atomic<int> done_{0};
@@ -143,44 +166,47 @@ class Pass {
     runs_.push_back(count);
   }
 
-  void run(Index member, const float* embeddings, const Index* wanted, Index wanted_count, float* logits) {
-    int phase = 0;
+  void run(Index thread, const float* embeddings, const Index* wanted, Index wanted_count, float* logits) {
+    Team::Member member{thread};
+    float* scratch = scratch_[thread];
     auto each = [&](Index count, auto body) {
-      team_.share(member, ++phase, [&](Index part) {
+      team_.share(member, [](Index) { return 1; }, [&](Index part, Index, Index) {
         for (Index i = count * part / threads_, end = count * (part + 1) / threads_; i < end; i++) body(i);
       });
     };
-    auto multiply = [&](const Packed& matrix, const Activations& x, Index rows, float* out, Index stride) {
-      team_.share(member, ++phase, [&](Index part) {
-        multiply_packed(matrix, x[0], x.stride, rows, out, stride, part, threads_, scratch_[member]);
-      });
+    auto multiply = [&](const Packed& matrix, const Activations& x, Index rows, float* out, Index stride, const Packed& next) {
+      Multiplication product(matrix, x[0], x.stride, rows, out, stride, threads_, scratch, next);
+      team_.share(member, [&](Index part) { return product.tasks(part); },
+                  [&](Index part, Index task, Index direction) { product.run(part, task, direction); });
     };
+    // Counted through the heads, as in `place`, so that a thread reads the keys that it has written.
+    const Index runs = runs_.size() - 1;
+    auto first_run = [&](Index part) { return runs * m.kv_heads * part / threads_; };
     for (Index index = 0; index < m.layer_count; index++) {
       const Layer& layer = m.layers[index];
       each(count_, [&](Index i) {
         index ? add_branch(m.layers[index - 1].mlp_out_norm, i) : embed(i, embeddings);
         normalize(layer.attention_norm, hidden_[i], m.width, normed_[i]);
       });
-      multiply(layer.qkv, normed_, count_, qkv_[0], qkv_.stride);
-      each(count_ * m.kv_heads, [&](Index i) { place(index, i % count_, i / count_, scratch_[member]); });
-      // In turn, since later tokens have more keys.
-      team_.share(member, ++phase, [&](Index part) {
-        for (Index runs = runs_.size() - 1, i = part; i < runs * m.kv_heads; i += threads_)
-          attend(index, i % runs, i / runs, scratch_[member]);
+      multiply(layer.qkv, normed_, count_, qkv_[0], qkv_.stride, layer.out);
+      each(count_ * m.kv_heads, [&](Index i) { place(index, i % count_, i / count_, scratch); });
+      team_.share(member, [&](Index part) { return first_run(part + 1) - first_run(part); }, [&](Index part, Index task, Index) {
+        attend(index, (first_run(part) + task) % runs, (first_run(part) + task) / runs, scratch);
       });
-      multiply(layer.out, attended_, count_, branch_[0], branch_.stride);
+      multiply(layer.out, attended_, count_, branch_[0], branch_.stride, layer.up);
       each(count_, [&](Index i) {
         add_branch(layer.attention_out_norm, i);
         normalize(layer.mlp_norm, hidden_[i], m.width, normed_[i]);
       });
-      multiply(layer.up, normed_, count_, inner_[0], inner_.stride);
-      multiply(layer.down, inner_, count_, branch_[0], branch_.stride);
+      multiply(layer.up, normed_, count_, inner_[0], inner_.stride, layer.down);
+      multiply(layer.down, inner_, count_, branch_[0], branch_.stride,
+               index + 1 < m.layer_count ? m.layers[index + 1].qkv : m.head);
     }
     each(wanted_count, [&](Index i) {
       add_branch(m.layers[m.layer_count - 1].mlp_out_norm, wanted[i]);
       normalize(m.norm, hidden_[wanted[i]], m.width, normed_[i]);
     });
-    multiply(m.head, normed_, wanted_count, logits, m.head.outputs);
+    multiply(m.head, normed_, wanted_count, logits, m.head.outputs, m.layers[0].qkv);
   }
 
  private:
@@ -336,6 +362,6 @@ EXPORT decoder_pass(const Model* model, const Token* tokens, Index count, float*
   return guarded([&] {
     const Index threads = threads_for(count * model->width * model->width);
     Pass pass(*model, tokens, count, pages, threads);
-    parallel(threads, [&](Index member) { pass.run(member, embeddings, wanted, wanted_count, logits); });
+    parallel(threads, [&](Index thread) { pass.run(thread, embeddings, wanted, wanted_count, logits); });
   });
 }

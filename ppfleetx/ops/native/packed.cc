@@ -54,6 +54,7 @@ INLINE void add_step(const float* x, Index x_stride, const char* weights, Index 
     }
 }
 
+// Not matmul.cc's tile, which has six rows and weights in the cache. This one has any few rows, and weights in memory.
 // `pace` is the bytes that are fetched, for each line that is read, from each of `t.ahead` and `gap` beyond it.
 template <Storage S, Index Rows, Index Panels>
 void tile(const Product& t, Index pace, Index gap) {
@@ -157,29 +158,31 @@ void multiply_panels(Storage storage, Product t) {
   }
 }
 
-void multiply_packed(const Packed& m, const float* x, Index x_stride, Index rows, float* out, Index out_stride,
-                     Index part, Index parts, float* scratch) {
+Multiplication::Multiplication(const Packed& matrix, const float* x, Index x_stride, Index rows, float* out,
+                               Index out_stride, Index parts, float* scratch, const Packed& next)
+    : m(matrix), next_(next), x_(x), out_(out), scratch_(scratch), x_stride_(x_stride), out_stride_(out_stride),
+      rows_(rows), parts_(parts), passes_(divide_up(rows, kMostRows)), together_(most_panels(std::max<Index>(rows, 1))) {}
+
+void Multiplication::run(Index part, Index task, Index direction) {
   alignas(64) float sums[kMostRows * kTilePanels * kPanel];
-  const Index begin = m.panels() * part / parts, end = m.panels() * (part + 1) / parts, bytes = m.panel_bytes();
-  for (Index pass = 0, passes = divide_up(rows, kMostRows); pass < passes && begin < end; pass++) {
-    const Index first = rows * pass / passes, count = rows * (pass + 1) / passes - first;
-    Product t{x + first * x_stride, x_stride, count, m.depth(), nullptr, 0, bytes, sums, kTilePanels * kPanel};
-    if (kMultipliesPairs && m.storage == kAsBfloat16) {
-      for (Index r = 0; r < count; r++) copy(floats(t.x + r * x_stride), {scratch + r * t.depth / 2, Array::kBfloat16}, t.depth);
-      t.x = scratch, t.x_stride = t.depth / 2;
-    }
-    // Panels that are taken at once lie `apart`, so that each stream goes on where it left off.
-    const Index apart = divide_up(end - begin, most_panels(count));
-    for (Index panel = begin; panel < begin + apart; panel++) {
-      t.panels = divide_up(end - panel, apart);
-      t.panel_bytes = t.panels > 1 ? apart * bytes : bytes;
-      t.weights = m.data + panel * bytes;
-      t.ahead = m.data + (panel + 1 < end ? panel + 1 : begin) * bytes;
-      multiply_panels(m.storage, t);
-      for (Index p = 0; p < t.panels; p++)
-        finish_panel(m, panel + p * apart, sums + p * kPanel, count, out + first * out_stride, out_stride);
-    }
+  const Index start = begin(m, part), gap = apart(part), bytes = m.panel_bytes(), following = task + direction;
+  const Index pass = task / gap, panel = start + task % gap, panels = divide_up(begin(m, part + 1) - panel, gap);
+  const Index first = rows_ * pass / passes_, rows = rows_ * (pass + 1) / passes_ - first;
+  const char* ahead = 0 <= following && following < passes_ * gap ? m.data + (start + following % gap) * bytes
+                                                                  : next_.data + begin(next_, part) * next_.panel_bytes();
+  Product t{x_ + first * x_stride_, x_stride_, rows, m.depth(), m.data + panel * bytes, panels,
+            panels > 1 ? gap * bytes : bytes, sums, kTilePanels * kPanel, false, ahead};
+  if (kMultipliesPairs && m.storage == kAsBfloat16) {
+    for (Index r = 0; pass != rounded_pass_ && r < rows; r++)
+      copy(floats(t.x + r * t.x_stride), {scratch_ + r * t.depth / 2, Array::kBfloat16}, t.depth);
+    t.x = scratch_, t.x_stride = t.depth / 2, rounded_pass_ = pass;
   }
+  // Other cores have read these lines, and take a while to give them up. GCC's builtin would not ask them to.
+  float* out = out_ + first * out_stride_;
+  for (Index r = 0; r < rows; r++)
+    for (Index v = 0; v < 2 - m.gated; v++) asm("prefetchw (%0)" ::"r"(out + r * out_stride_ + columns_of(m, panel, v).first));
+  multiply_panels(m.storage, t);
+  for (Index p = 0; p < panels; p++) finish_panel(m, panel + p * gap, sums + p * kPanel, rows, out, out_stride_);
 }
 
 void add_column(const Packed& m, Index column, float scale, float* out) {

@@ -47,10 +47,28 @@ struct Product {
 
 void multiply_panels(Storage storage, Product product);
 
-// This part's columns of out = activation(x weights + bias). Past its width, a row of `x` has zeros up to the depth.
-// `scratch` holds `kMostRows` rows of half the depth.
-void multiply_packed(const Packed& matrix, const float* x, Index x_stride, Index rows, float* out, Index out_stride,
-                     Index part, Index parts, float* scratch);
+// out = activation(x weights + bias), as one thread sees it. The columns are divided into parts, and those into tasks.
+// Past its width, a row of `x` has zeros up to the depth.
+class Multiplication {
+ public:
+  // `scratch` holds `kMostRows` rows of half the depth. A part's last task fetches the first weights of `next`.
+  Multiplication(const Packed& matrix, const float* x, Index x_stride, Index rows, float* out, Index out_stride,
+                 Index parts, float* scratch, const Packed& next);
+  Index tasks(Index part) const { return passes_ * apart(part); }
+  // `direction` is 1 or -1, towards the task that this thread is likely to run next.
+  void run(Index part, Index task, Index direction);
+
+ private:
+  Index begin(const Packed& matrix, Index part) const { return matrix.panels() * part / parts_; }
+  // Panels that are taken at once lie this far apart, so that each stream goes on where it left off.
+  Index apart(Index part) const { return divide_up(begin(m, part + 1) - begin(m, part), together_); }
+
+  const Packed &m, &next_;
+  const float* x_;
+  float *out_, *scratch_;
+  const Index x_stride_, out_stride_, rows_, parts_, passes_, together_;
+  Index rounded_pass_ = -1;  // whose rows `scratch_` holds in bfloat16
+};
 
 // out += scale * the weights of one output, which is how a table is looked up.
 void add_column(const Packed& matrix, Index column, float scale, float* out);
