@@ -35,6 +35,8 @@ def notice(message: str) -> None:
 
 def without_credentials(text: str) -> str:
     """Hide the password and the query of each URL, and a user name that stands alone, as it may be a token."""
+    # A bucket has no port, so digits after its colon are a key's.
+    text = re.sub(r"\b((?:s3a?|gc?s)://?)[^\s/@:]*:\S*@", r"\1***@", text)
     text = re.sub(r"(://?)(?:[^\s/@:\[]*:(?![0-9]+/)\S*|[^\s/]*)@", r"\1***@", text)
     return re.sub(r"(://?[^\s?]{0,2000}\?)[^\s'\"]+", r"\1***", text)
 

@@ -79,7 +79,14 @@ def test_a_key_of_the_users_own_may_hold_a_url():
 
 
 @pytest.mark.parametrize(
-    "url", [URL, "https://hunter2@host/run", "az://box/run?sig=hunter2", f"s3://id:hunter2{'x' * 200}@bucket"]
+    "url",
+    [
+        URL,
+        "s3://id:12/hunter2@bucket",
+        "https://hunter2@host/run",
+        "az://box/run?sig=hunter2",
+        f"s3://id:hunter2{'x' * 200}@bucket",
+    ],
 )
 def test_a_mirror_with_credentials_is_refused_without_showing_them(refusal, url):
     assert "holds credentials" in refusal("train", "-c", "run.yaml", "-o", f"Engine.save_load.mirror={url}")
