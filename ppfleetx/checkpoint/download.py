@@ -138,6 +138,11 @@ class Download:
                     f"{holds}, of a run with other settings and the output_dir {folders['output_dir']}: {changes[0]}. "
                     f"{ANOTHER_URL}. To continue that run, use its output_dir or its settings."
                 )
+            if is_new and self._training:
+                notice(
+                    f"{holds}, so this job continues the run that had the output_dir {folders['output_dir']}. "
+                    "For a new run, choose another Engine.save_load.mirror."
+                )
         return owner or Owner(ours.run if ours else secrets.token_hex(8), "")
 
     def _manifest(self, entry: Entry) -> tuple[Manifest, bytes]:

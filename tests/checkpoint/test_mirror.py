@@ -339,6 +339,7 @@ def test_the_earlier_of_two_live_jobs_stops_uploading_and_catches_up_later(tmp_p
     machine.start()
     machine.save(1)
     assert Machine(tmp_path / "successor", bucket, keep_last=2).job(2, 3).step == 1
+    assert f"continues the run that had the output_dir {machine.run}" in notices.pop()
     before = contents(bucket)
     machine.save(2, state={"late": True})
     with pytest.raises(CheckpointError, match=r"is not up to date: another job .* Give this run"):
@@ -383,7 +384,7 @@ def test_a_mirror_of_the_first_format_resumes(tmp_path, bucket, notices, old_dis
     assert_holds(machine.start(), 2)
     machine.save(5, metric=0.7)
     machine.end()
-    assert len(notices) == 1 and "epoch_0_step_4 did not finish" in notices[0]
+    assert len(notices) == 2 - old_disk and "epoch_0_step_4 did not finish" in notices[-1]
     assert read_metrics(machine.run) == [{"kind": "train", "step": 1, "loss": 0.5}]
     assert names(bucket) == [
         "epoch_0_step_1",
