@@ -3,6 +3,7 @@
     python benchmarks/decoding.py [--dtype float32 bfloat16] [--batch-sizes 1 16]    # needs torch and transformers
     python benchmarks/decoding.py --llama-cpp FOLDER --dtype float32 int8            # needs gguf
     python benchmarks/decoding.py --perplexity TEXT_FILE --dtype float32 int8
+    python benchmarks/decoding.py --profile --batch-sizes 16                         # needs perf
 
 Each contender runs in its own process, in turn, for several rounds, with the same threads and allocator settings.
 A figure is new tokens a second over a whole call, prompt included: the median of the rounds.
@@ -11,11 +12,14 @@ A figure is new tokens a second over a whole call, prompt included: the median o
 from __future__ import annotations
 
 import argparse
+import collections
 import functools
 import json
 import math
 import os
 import random
+import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -34,6 +38,13 @@ from ppfleetx import device
 CONTENDERS = ("ppfleetx", "transformers", "transformers-compiled")
 WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1 + 2 / 32}
 _EMBEDDING = "embeddings.tokens.weight"
+_PARTS = {
+    "waiting for another thread": r"Team::spin|libgomp",
+    "biases, activations and storing the matmuls' results": r"Multiplication|multiply_panels|finish_panel",
+    "attention outside its tiles, rotation and storing keys": r"Pass::(attend|place|turn|readers)|weigh\b",
+    "choosing tokens": r"pick_tokens|Row::",
+    "norms, embeddings and sharing out the work": r"kernels-",
+}
 Generate = Callable[[list[list[int]]], list[list[int]]]
 
 
@@ -76,13 +87,17 @@ def theirs(args: argparse.Namespace, compiled: bool) -> Generate:
     return generate
 
 
+def random_prompts(args: argparse.Namespace, size: int) -> list[list[int]]:
+    draw = random.Random(size)
+    return [[draw.randrange(100, 10_000) for _ in range(args.prompt_tokens)] for _ in range(size)]
+
+
 def measure(args: argparse.Namespace) -> None:
     """One contender's turn. Prints its speed and its tokens at each batch size."""
     generate = ours(args) if args.run == "ppfleetx" else theirs(args, args.run.endswith("compiled"))
     results = {}
     for size in args.batch_sizes:
-        draw = random.Random(size)
-        prompts = [[draw.randrange(100, 10_000) for _ in range(args.prompt_tokens)] for _ in range(size)]
+        prompts = random_prompts(args, size)
         generate(prompts)  # Kernels are compiled and weights are cast on first use.
         started = time.perf_counter()
         tokens = generate(prompts)
@@ -204,6 +219,48 @@ def perplexity(args: argparse.Namespace, dtype: str) -> None:
     print(f"{dtype}: perplexity {math.exp(-statistics.fmean(scores)):.4f} over {len(scores)} tokens", flush=True)
 
 
+def part_of(symbol: str) -> str:
+    """Attention shares the matmuls' tiles, so a tile goes by its shape."""
+    from ppfleetx.ops.cpu.decoder import STORAGES
+
+    if tile := re.search(r"tile<\(Storage\)(\d), (\d+)l", symbol):
+        return f"tiles of {tile[2]} rows, on {STORAGES[int(tile[1])]}"
+    return next((part for part, pattern in _PARTS.items() if re.search(pattern, symbol)), "Python and the system")
+
+
+def profile(args: argparse.Namespace, dtype: str, folder: Path) -> None:
+    """The prompts' share of a call, and where the threads are during the steps after them."""
+    from ppfleetx.generation import Sampling
+
+    generator, data = load(args, dtype), str(folder / "perf.data")
+    sampling = Sampling(max_new_tokens=args.new_tokens, temperature=0, ignore_eos=True)
+    for size in args.batch_sizes:
+        prompts, calls = random_prompts(args, size), []
+        generator.generate(prompts, sampling)
+        with subprocess.Popen(["perf", "record", "-qk", "monotonic", "-o", data, "-p", str(os.getpid())]) as perf:
+            time.sleep(1)
+            for _ in range(args.rounds):
+                started, batch = time.monotonic(), generator.new_batch()
+                for prompt in prompts:
+                    batch.add(generator.prepare(prompt, sampling))
+                batch.step()
+                prompted = time.monotonic()
+                while batch:
+                    batch.step()
+                calls.append((started, prompted, time.monotonic()))
+            perf.terminate()
+        script = subprocess.check_output(["perf", "script", "-i", data, "-F", "time,ip,sym,dso"], text=True)
+        samples = (line.split(":", 1) for line in script.splitlines())
+        parts = collections.Counter(
+            part_of(symbol) for when, symbol in samples if any(begin < float(when) < end for _, begin, end in calls)
+        )
+        prompt, steps = np.median(np.diff(calls), axis=0)
+        print(f"{dtype}, batch {size}: the prompts take {prompt / (prompt + steps):.0%} of {prompt + steps:.2f} s.")
+        print(f"A step takes {steps / (args.new_tokens - 1) * 1e3:.1f} ms:")
+        for part, count in parts.most_common():
+            print(f"{count / parts.total():7.1%}  {part}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -218,20 +275,26 @@ def main() -> None:
     parser.add_argument("--all-bits", action="store_true", help="store float32 in 4 bytes, as for trained weights")
     parser.add_argument("--perplexity", type=Path, metavar="TEXT_FILE", help="score this text, and time nothing")
     parser.add_argument("--perplexity-tokens", type=int, default=8192)
+    parser.add_argument("--profile", action="store_true", help="show where our time goes, and race nothing")
     parser.add_argument("--run", choices=CONTENDERS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     args.contenders = args.contenders or CONTENDERS[: 1 if args.llama_cpp else 2]
-    if "int8" in args.dtype and not args.perplexity and set(args.contenders) != {"ppfleetx"}:
+    if "int8" in args.dtype and not (args.perplexity or args.profile) and set(args.contenders) != {"ppfleetx"}:
         parser.error("transformers has no int8 here. Pass --llama-cpp, or --contenders ppfleetx.")
     if args.llama_cpp and ("bfloat16" in args.dtype or args.device != "cpu" or args.new_tokens < 2):
         parser.error("llama.cpp runs on the CPU, in float32 or int8, for 2 or more new tokens.")
     if args.llama_cpp and not (args.llama_cpp / "llama-batched-bench").is_file():
         parser.error(f"{args.llama_cpp} holds no llama-batched-bench.")
+    if args.profile and (args.llama_cpp or args.perplexity or args.new_tokens < 2 or not shutil.which("perf")):
+        parser.error("--profile needs perf and 2 or more new tokens, and takes neither --llama-cpp nor --perplexity.")
     if args.run:
         return measure(args)
     for dtype in args.dtype:
         with tempfile.TemporaryDirectory() as folder:
-            perplexity(args, dtype) if args.perplexity else compare(args, dtype, Path(folder))
+            if args.perplexity:
+                perplexity(args, dtype)
+            else:
+                (profile if args.profile else compare)(args, dtype, Path(folder))
 
 
 if __name__ == "__main__":
