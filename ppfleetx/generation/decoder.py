@@ -159,7 +159,19 @@ class EagerDecoder(Decoder):
 class LiveDecoder(EagerDecoder):
     """For a model whose weights, layers and hooks may change."""
 
+    def __init__(self, model: Any, dtype: str) -> None:
+        super().__init__(model, dtype)
+        self._adapters: list[Any] = []
+        self._replacements = 0
+
+    def version(self) -> Hashable:
+        return super().version(), self._replacements, tuple(layer.enabled for layer in self._adapters)
+
     def packed(self) -> PackedModel | None:
+        weights = self._model.parameters()
+        self._replacements += list(map(id, weights)) != list(map(id, self._weights))
+        self._weights = weights
+        self._adapters = [layer for layer in self._model.sublayers() if isinstance(getattr(layer, "enabled", 0), bool)]
         return self._model.packed(self._dtype) if hasattr(self._model, "packed") else None
 
 

@@ -16,6 +16,7 @@ from ppfleetx import device
 from ppfleetx.config.schema.model import LoraKeys
 from ppfleetx.errors import ConfigError, RunError
 from ppfleetx.generation import Generator, Sampling
+from ppfleetx.generation.decoder import PackedDecoder
 from ppfleetx.generation.picking import Pick, pick
 from ppfleetx.generation.sampling import Sampler, score
 from ppfleetx.models.common import lora, native_decoder
@@ -110,6 +111,19 @@ def test_a_score_is_right_and_has_the_same_bits_in_any_batch_on_any_threads(name
     check_uneven(name)
 
 
+@pytest.mark.parametrize("storage", ["bfloat16", "int8"])
+def test_narrow_weights_give_the_same_bits_in_any_batch_on_any_threads(storage):
+    model, batch = uneven("qwen3"), prompts(1, 2, 3, 7, 31, 32, 33, 70, 100)
+    decoder, found = PackedDecoder(model, "float32", native_decoder.pack(model, storage, device.host_array)), []
+    try:
+        for threads, rows in ((1, 1), (2, 9), (5, 3)):
+            kernels().set_threads(threads)
+            found.append(scores(Generator(decoder, max_batch_size=rows).generate(batch, SCORED)))
+    finally:
+        kernels().set_threads(device.threads())
+    assert found[0] == found[1] == found[2]
+
+
 @pytest.mark.parametrize(
     "variant", ["avx2", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("avx512", "sse2"))]
 )
@@ -136,6 +150,37 @@ def test_lora_counts_as_it_is_at_each_call(name, targets):
         seen += generator.generate(prompts(9), SCORED)
     assert_scores(uneven(name), seen[-1])
     assert len({tuple(row) for row in scores(seen)}) == 3
+
+
+@pytest.mark.parametrize("by_layer", [False, True])
+def test_no_prefix_is_reused_after_an_adapter_is_added_or_switched_or_a_layer_is_replaced(by_layer):
+    model, other = uneven("llama"), uneven("llama")
+    if by_layer:
+        model.norm.register_forward_pre_hook(lambda layer, inputs: None)
+    generator = Generator(model, prefix_cache_gb=0.01)
+
+    def check():
+        for cached in (0, 39):
+            (completion,) = generator.generate(prompts(40), SCORED)
+            assert completion.cached_tokens == cached
+            assert_scores(model, completion)
+
+    check()
+    model.layers[0].mlp = other.layers[1].mlp
+    check()
+    lora.add_adapters(model, LoraKeys(rank=3, alpha=5, targets=["all-linear"]))
+    randomize(weight for weight in model.parameters() if weight.trainable)
+    check()
+    with lora.disabled(model):
+        check()
+    check()
+
+
+def test_a_layer_norm_without_a_bias_is_still_centred():
+    model = uneven("gpt2")
+    model.layers[0].mlp_norm.bias = None
+    assert model.packed("float32") is not None
+    assert_scores(model, Generator(model).generate(prompts(9), SCORED)[0])
 
 
 class Doubled(MLP):

@@ -155,7 +155,8 @@ class _Packer:
         if layer is None:
             return Norm()
         scales = self._floats(layer.weight) + isinstance(layer, OffsetRMSNorm)
-        return Norm(self._owner.vector(scales), self._bias(layer), layer.epsilon)
+        is_centred = not isinstance(layer, OffsetRMSNorm) and layer.centred
+        return Norm(self._owner.vector(scales), self._bias(layer), layer.epsilon, is_centred)
 
     def _table(self, layer: Any, storage: str) -> Packed:
         return self._owner.matrix(self._read(layer.weight), storage, transposed=True)

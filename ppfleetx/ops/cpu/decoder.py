@@ -32,7 +32,7 @@ class Packed(Structure):
 
 
 class Norm(Structure):
-    _fields_ = (*_fields(c_void_p, "weight bias"), ("epsilon", c_double))
+    _fields_ = (*_fields(c_void_p, "weight bias"), ("epsilon", c_double), ("centred", c_int64))
 
 
 class Layer(Structure):

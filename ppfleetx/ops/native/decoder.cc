@@ -13,8 +13,9 @@
 
 // These four are mirrored in cpu/decoder.py, `Token` as a row of an array.
 struct Norm {
-  const float *weight, *bias;  // Without a weight there is no norm. With a bias it is a layer norm.
+  const float *weight, *bias;  // Without a weight there is no norm.
   double epsilon;
+  Index centred;
 };
 
 struct Layer {
@@ -124,7 +125,7 @@ class Activations {
 void normalize(const Norm& norm, const float* x, Index width, float* out) {
   if (!norm.weight) return;
   Floats sum{}, squares{};
-  if (norm.bias) for_lanes(width, [&](Index i, Index n) INLINED { sum += load(x + i, n); });
+  if (norm.centred) for_lanes(width, [&](Index i, Index n) INLINED { sum += load(x + i, n); });
   const float mean = sum_of(sum) / width;
   for_lanes(width, [&](Index i, Index n) INLINED {
     Floats value = first_lanes(load(x + i, n) - mean, n);
