@@ -123,8 +123,8 @@ class _Loader(yaml.SafeLoader):
             return _key_node(self.get_event())
         if not isinstance(event, yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # YAML lets a name be used again, and PyYAML does not.
-        elif getattr(self.anchors.get(event.anchor), "end_mark", None):
-            aliased = [len(path) for path, _ in _lines(self.anchors[event.anchor])]
+        elif (anchored := self.anchors.get(str(event.anchor))) and anchored.end_mark:
+            aliased = [len(path) for path, _ in _lines(anchored)]
         else:
             raise _Mistake(_line(event), f"*{event.anchor} names no finished anchor above it. Put text in quotes.")
         if (tag := (getattr(event, "tag", None) or "").removeprefix(_STANDARD_TAG)) not in _TAGS:
