@@ -5,7 +5,7 @@ import warnings
 
 from ppfleetx import _fleetx_paths, _moved
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 sys.meta_path[:0] = [_moved.Finder(), _fleetx_paths.Finder()]
 
