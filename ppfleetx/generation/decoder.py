@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ import paddle
 from paddle import nn
 
 from ppfleetx import device, ops
+from ppfleetx import paddle_private as private
 from ppfleetx.data.text.images import Picture
 from ppfleetx.errors import ModuleError
 from ppfleetx.ops import bounds, precision
@@ -161,17 +164,31 @@ class LiveDecoder(EagerDecoder):
 
     def __init__(self, model: Any, dtype: str) -> None:
         super().__init__(model, dtype)
+        self._tables: list[Iterable[Any]] = []  # live views of each layer's sublayers and weights
+        self._parts: list[Any] = []
         self._adapters: list[Any] = []
         self._replacements = 0
 
     def version(self) -> Hashable:
+        if self._has_other_parts():
+            self._survey()
         return super().version(), self._replacements, tuple(layer.enabled for layer in self._adapters)
 
+    def _has_other_parts(self) -> bool:
+        parts = list(itertools.chain.from_iterable(self._tables))
+        return len(parts) != len(self._parts) or not all(map(operator.is_, parts, self._parts))
+
+    def _survey(self) -> None:
+        """It takes milliseconds, which is too long for every step."""
+        layers, kinds = self._model.sublayers(include_self=True), (private.own_sublayers, private.own_parameters)
+        self._tables = [dict.values(kind.of(layer)) for layer in layers for kind in kinds]
+        self._replacements += self._has_other_parts()
+        self._parts = list(itertools.chain.from_iterable(self._tables))
+        self._weights = self._model.parameters()
+        self._adapters = [layer for layer in layers if isinstance(getattr(layer, "enabled", 0), bool)]
+
     def packed(self) -> PackedModel | None:
-        weights = self._model.parameters()
-        self._replacements += list(map(id, weights)) != list(map(id, self._weights))
-        self._weights = weights
-        self._adapters = [layer for layer in self._model.sublayers() if isinstance(getattr(layer, "enabled", 0), bool)]
+        self._survey()  # Sharding replaces the tables themselves.
         return self._model.packed(self._dtype) if hasattr(self._model, "packed") else None
 
 

@@ -15,6 +15,7 @@ import paddle
 
 from ppfleetx import device, ops
 from ppfleetx.data.text.images import Picture
+from ppfleetx.errors import ModuleError
 from ppfleetx.generation.decoder import Cache, StepInputs
 from ppfleetx.ops.cpu.decoder import PackedModel, Page
 from ppfleetx.ops.precision import holding_casts
@@ -198,11 +199,19 @@ class Paged:
     """Sequences share the full pages of what they have in common."""
 
     def __init__(self, decoder: Any, model: PackedModel) -> None:
-        self._decoder, self._model = decoder, model
+        self._decoder, self._page_bytes = decoder, model.page_bytes
+        self._model: Any = model
         self._rows: list[Pages] = []
 
     def refresh(self) -> None:
-        self._model = self._model.again()
+        self._model = None  # Two copies may not fit.
+        model = self._decoder.packed()
+        if model is None or model.page_bytes != self._page_bytes:
+            raise ModuleError(
+                "The model changed during generation, and the CPU kernels cannot continue its texts. "
+                "Add hooks and layers between calls."
+            )
+        self._model = model
 
     def prefill(self, prompts: Sequence[Prefill], pictures: Sequence[Picture]) -> Passes:
         features = device.host_array(ops.to_float32(self._decoder.image_features(pictures))) if pictures else None
@@ -237,4 +246,4 @@ class Paged:
 
     def _branch(self, past: Pages, length: int) -> Pages:
         full, rest = divmod(length, self._model.page_tokens)
-        return Pages(past.pages[:full] + ([Page(self._model.page_bytes, past.pages[full])] if rest else []), length)
+        return Pages(past.pages[:full] + ([Page(self._page_bytes, past.pages[full])] if rest else []), length)

@@ -12,9 +12,9 @@ import numpy as np
 import paddle
 import pytest
 
-from ppfleetx import device
+from ppfleetx import device, ops
 from ppfleetx.config.schema.model import LoraKeys
-from ppfleetx.errors import ConfigError, RunError
+from ppfleetx.errors import ConfigError, ModuleError, RunError
 from ppfleetx.generation import Generator, Sampling
 from ppfleetx.generation.decoder import PackedDecoder
 from ppfleetx.generation.picking import Pick, pick
@@ -152,16 +152,23 @@ def test_lora_counts_as_it_is_at_each_call(name, targets):
     assert len({tuple(row) for row in scores(seen)}) == 3
 
 
+@pytest.mark.parametrize("busy", [False, True])
 @pytest.mark.parametrize("by_layer", [False, True])
-def test_no_prefix_is_reused_after_an_adapter_is_added_or_switched_or_a_layer_is_replaced(by_layer):
+def test_no_prefix_is_reused_after_an_adapter_is_added_or_switched_or_a_layer_is_replaced(by_layer, busy):
     model, other = uneven("llama"), uneven("llama")
     if by_layer:
         model.norm.register_forward_pre_hook(lambda layer, inputs: None)
     generator = Generator(model, prefix_cache_gb=0.01)
+    batch = generator.new_batch()
+    if busy:
+        batch.add(generator.prepare([1, 2], greedy(100)))
 
     def check():
         for cached in (0, 39):
-            (completion,) = generator.generate(prompts(40), SCORED)
+            batch.add(completion := generator.prepare(*prompts(40), SCORED))
+            while not completion.finish_reason:
+                batch.step()
+            assert len(batch) == busy
             assert completion.cached_tokens == cached
             assert_scores(model, completion)
 
@@ -174,6 +181,30 @@ def test_no_prefix_is_reused_after_an_adapter_is_added_or_switched_or_a_layer_is
     with lora.disabled(model):
         check()
     check()
+    if by_layer:  # The weights stay the same ones.
+        model.layers[0].mlp.down = paddle.nn.Sequential(model.layers[0].mlp.down, paddle.nn.Sigmoid())
+        check()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layers: layers[0].mlp.register_forward_post_hook(lambda layer, inputs, output: output * 2),
+        lambda layers: layers.__delitem__(1),
+    ],
+)
+def test_a_running_text_is_not_continued_by_kernels_that_no_longer_fit_the_model(change):
+    model = uneven("llama")
+    generator = Generator(model)
+    batch = generator.new_batch()
+    batch.add(generator.prepare([1, 2], greedy(9)))
+    batch.step()
+    change(model.layers)
+    ops.weights_changed()
+    for _ in range(2):
+        with pytest.raises(ModuleError, match="changed during generation"):
+            batch.step()
+    assert_scores(model, generator.generate(prompts(5), SCORED)[0])
 
 
 def test_a_layer_norm_without_a_bias_is_still_centred():

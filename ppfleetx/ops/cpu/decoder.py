@@ -68,7 +68,6 @@ class PackedModel:
     """It owns all memory that `model` points to. `describe(self)` makes that from `vector` and `matrix`."""
 
     def __init__(self, describe: Callable[[PackedModel], Model]) -> None:
-        self._describe = describe
         self._memory: list[np.ndarray] = []
         self._free = self._end = self.page_tokens = 0
         self.nbytes = 0
@@ -76,11 +75,6 @@ class PackedModel:
         self._model = model = describe(self)
         padded = -(-model.dim // self.page_tokens) * self.page_tokens
         self.page_bytes = 4 * model.layer_count * model.kv_heads * (model.dim + padded) * self.page_tokens
-
-    def again(self) -> PackedModel:
-        """From the weights as they are now. This one is spent."""
-        del self._model, self._memory
-        return PackedModel(self._describe)
 
     def vector(self, values: np.ndarray) -> int:
         self._memory.append(np.array(values, np.float32, order="C"))
