@@ -23,6 +23,8 @@ Keys = TypeVar("Keys", bound=BaseModel)
 _READ_PATHS = {"path", "root", "input_dir", "image_root", "cls_label_path", "eval_path", "prefix_path", "model_dir"}
 _READ_PATHS |= {"pretrained", "adapter", "tokenizer", "ckpt_dir"}
 _WRITTEN_PATHS = {"output_dir", "weights_dir", "profiler_log"}
+# Other trainers' names for a key. By spelling, the nearest key would be another kind of parallelism.
+_SYNONYMS = {"tp_degree": "mp_degree", "sep_degree": "cp_degree"}
 
 
 class _Shown(reprlib.Repr):
@@ -67,8 +69,17 @@ def schema_named(name: Any, builtins: Mapping[str, type[Keys]], own: type[Keys],
     if is_users_own(name):
         return own
     if not isinstance(name, str) or name not in builtins:
-        raise ConfigError(f"{key}: there is no built-in {name}. {suggestion(name, builtins)} {OWN_CODE_HINT}")
+        raise ConfigError(f"{key}: there is no built-in {name}. {_builtin_hint(name, builtins)} {OWN_CODE_HINT}")
     return builtins[name]
+
+
+def _builtin_hint(name: Any, builtins: Mapping[str, Any]) -> str:
+    """By their ending alone, all modules' names are near each other, as KTOModule is to PPOModule."""
+    stem, stems = str(name).removesuffix("Module"), {each.removesuffix("Module"): each for each in builtins}
+    if stem == str(name):
+        return suggestion(name, builtins)
+    match = nearest(stem, stems, cutoff=0.8)
+    return f"Did you mean {stems[match]}?" if match else f"The choices are {', '.join(sorted(builtins))}."
 
 
 def unknown_key(section: str, name: Any, known: list[str]) -> ConfigError:
@@ -79,7 +90,7 @@ def unknown_key(section: str, name: Any, known: list[str]) -> ConfigError:
     elif usual and not nearest(name, known, cutoff=0.85):
         hint = f"Did you mean {usual}?"
     else:
-        hint = suggestion(name, known)
+        hint = suggestion(_SYNONYMS.get(name, name), known)
     return ConfigError(f"{key} is not a known {'key' if section else 'section'}. {hint}")
 
 
