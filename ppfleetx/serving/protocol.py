@@ -85,6 +85,9 @@ class Request(_Fields):
     def _as_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
+    def completion_count(self) -> int:
+        return self.n
+
     def prompts(self, generator: Generator) -> list[list[int]]:
         raise NotImplementedError
 
@@ -145,6 +148,9 @@ class TextRequest(Request):
         if isinstance(prompt, list) and all(map(is_one, prompt)):
             return prompt
         raise ValueError("must be text, a list of token ids, or a list of either")
+
+    def completion_count(self) -> int:
+        return len(self.prompt) * self.n
 
     def prompts(self, generator: Generator) -> list[list[int]]:
         return [generator.encode(prompt) for prompt in self.prompt]
@@ -216,9 +222,7 @@ class ChatRequest(Request):
     def prompts(self, generator: Generator) -> list[list[int]]:
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
         for number, message in enumerate(messages):
-            if "audio" in message:
-                param = f"messages.{number}.audio"
-                raise ApiError(400, f"This server does not support {param}. Send text.", param=param, code=_LACKS)
+            _refuse_unsupported(message, f"messages.{number}")
             _refusal_as_content(message)
             if message["role"] == "assistant" and not message.get("tool_calls"):
                 message.setdefault("content", "")
@@ -241,6 +245,17 @@ class ChatRequest(Request):
 
     def top_logprobs_wanted(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+
+def _refuse_unsupported(message: dict[str, Any], place: str) -> None:
+    if "audio" in message:
+        param = f"{place}.audio"
+        raise ApiError(400, f"This server does not support {param}. Send text.", param=param, code=_LACKS)
+    calls = message.get("tool_calls")
+    for number, call in enumerate(calls if isinstance(calls, list) else []):
+        if isinstance(call, dict) and call.get("type") == "custom":
+            param = f"{place}.tool_calls.{number}.custom"
+            raise ApiError(400, f"This server does not support {param}. Use a function.", param=param, code=_LACKS)
 
 
 def _refusal_as_content(message: dict[str, Any]) -> None:

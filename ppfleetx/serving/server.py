@@ -130,15 +130,15 @@ class _Service:
         request = parse(kind, body)
         self._require_model(request.model)
         sampling = request.sampling(self._settings.max_logprobs)
-        prompts = request.prompts(self._generator)
-        if isinstance(request, ChatRequest):
-            sampling = self._generator.for_chat(sampling)
-        if (count := len(prompts) * request.n) > self._scheduler.capacity:
+        if (count := request.completion_count()) > self._scheduler.capacity:
             raise ApiError(
                 400,
                 f"The request asks for {count} completions, but the server holds {self._scheduler.capacity}. "
                 "Split it, or start the server with a larger --max-queue.",
             )
+        prompts = request.prompts(self._generator)
+        if isinstance(request, ChatRequest):
+            sampling = self._generator.for_chat(sampling)
         completions = [self._generator.prepare(ids, sampling, stream) for ids in prompts for stream in range(request.n)]
         return reply_kind(request, completions, self._settings.name, self._vocabulary)
 

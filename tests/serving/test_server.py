@@ -362,6 +362,16 @@ def test_each_field_of_the_client_is_taken_or_refused_by_name(client):
         assert refusal.value.param == name
 
 
+def test_each_field_of_the_clients_completions_is_taken_or_refused_by_name(client):
+    taken = {"best_of": 1, "echo": True, "logprobs": 1, "suffix": ""}
+    fields = openai.types.completion_create_params.CompletionCreateParamsBase.__annotations__
+    taken = {name: (TAKEN | taken)[name] for name in fields.keys() - {"model", "prompt"}}
+    assert len(complete(client, "a", **taken).choices) == 2
+    for name, value in (("best_of", 2), ("suffix", "b")):
+        with pytest.raises(openai.BadRequestError, match=f"does not support {name}"):
+            complete(client, "a", **{name: value})
+
+
 def test_each_field_of_a_message_reaches_the_prompt_or_is_named(local, notices):
     def prompt(**fields):
         body = {"messages": [*HELLO, {"role": "assistant", **fields}, *HELLO]}
@@ -370,6 +380,8 @@ def test_each_field_of_a_message_reaches_the_prompt_or_is_named(local, notices):
     assert prompt(refusal="No.") == prompt(content=[{"type": "refusal", "refusal": "No."}]) == prompt(content="No.")
     with pytest.raises(ApiError, match=r"does not support messages\.1\.audio"):
         prompt(audio={"id": "a"})
+    with pytest.raises(ApiError, match=r"does not support messages\.1\.tool_calls\.0\.custom"):
+        prompt(tool_calls=[{"id": "a", "type": "custom", "custom": {"name": "a", "input": "b"}}])
     assert not notices
     prompt(content="Hi.", name="guide")
     assert "leaves out the name" in notices[0]
@@ -395,6 +407,12 @@ def test_a_body_of_many_invalid_items_is_refused_without_copying_it_for_each(bod
     with pytest.raises(ApiError) as refusal:
         parse(ChatRequest, text)
     assert refusal.value.status == 400 and len(str(refusal.value)) < 100
+
+
+@pytest.mark.parametrize("body", [{"prompt": ["a"] * 1000}, {"prompt": ["a", "b"], "n": 1000}])
+def test_too_many_prompts_are_refused_before_any_is_tokenized(client, monkeypatch, body):
+    monkeypatch.delattr(Generator, "encode")
+    assert "completions, but the server holds" in raw(client, "POST", "completions", json=body).text
 
 
 @pytest.mark.parametrize("finishes", [True, False])
