@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ppfleetx import device, log
+from ppfleetx.config.schema import limits
 from ppfleetx.errors import UserError
 
 _TRAIN = "bpe"
@@ -70,8 +71,8 @@ def _check(args: argparse.Namespace) -> None:
         raise UserError(f"--vocab-size applies only to a new tokenizer. Leave it out, or use --tokenizer {_TRAIN}.")
     if args.vocab_size is not None and not _SMALLEST_VOCAB_SIZE <= args.vocab_size <= 2**24:
         raise UserError(f"--vocab-size must be from {_SMALLEST_VOCAB_SIZE} (each byte and an end token) to {2**24}.")
-    if args.workers is not None and args.workers < 1:
-        raise UserError("--workers must be at least 1.")
+    if args.workers is not None and not 1 <= args.workers <= limits.WORKERS:
+        raise UserError(f"--workers must be at least 1, and at most {limits.WORKERS}.")
     if os.path.basename(args.output) in ("", ".", "..", "~"):
         raise UserError(f"--output is the start of the files' names, such as {os.path.join(args.output, 'corpus')}.")
 
