@@ -26,6 +26,7 @@ _TYPE_NAMES: dict[type, str] = {str: "string", int: "integer", float: "number", 
 _TYPE_NAMES |= {list: "array", dict: "object"}
 _ARGUMENTS = {"probe_key_a": "probe_value_a", "probe_key_b": "probe_value_b"}
 _PROBES = [Call("probe_one", _ARGUMENTS), Call("probe_two", _ARGUMENTS)]
+_MARKUP = "a<b&\nc"
 _TYPES = {"probe_key_a": "string", "probe_key_b": "string", "probe_key_c": "integer"}
 _SCHEMA = {"type": "object", "properties": {key: {"type": kind, "description": "?"} for key, kind in _TYPES.items()}}
 
@@ -41,6 +42,8 @@ class CallFormat:
     closing: str
     marks: tuple[str, ...] = ()
     """After the name; and with tags, before a key, after it, and after a value."""
+    cdata: bool = False
+    """Whether a value in tags may be wrapped as in XML."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> CallFormat | None:
@@ -51,9 +54,10 @@ class CallFormat:
         body, start, end, marks = found
         second = _find_probe(two, "probe_two")
         separator = two[end : second[1]] if second else one[end:] + one[:start]
-        learnt = cls(body, one[:start], separator, one[end:], marks)
-        check = [Call("probe_check", {"probe_key_a": "7", "probe_key_c": 7})]
-        return learnt if learnt.read(_written(tokenizer, check), {"probe_check": _SCHEMA}) == check else None
+        check = [Call("probe_check", {"probe_key_a": "7", "probe_key_b": _MARKUP, "probe_key_c": 7})]
+        text = _written(tokenizer, check)
+        learnt = cls(body, one[:start], separator, one[end:], marks, cdata=f"<![CDATA[{_MARKUP}]]>" in text)
+        return learnt if learnt.read(text, {"probe_check": _SCHEMA}) == check else None
 
     def beginnings(self, tools: Tools) -> list[str]:
         """How a call starts, without white space."""
@@ -94,11 +98,12 @@ class CallFormat:
     def _read_tags(self, text: str, at: int, parameters: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         """Values are plain text, so the tool's schema says which are JSON."""
         after_name, before_key, after_key, after_value = self.marks
-        pattern = rf"{_loosely(before_key)}(\S+?){re.escape(after_key)}(.*?){re.escape(after_value)}"
+        inside = r"<!\[CDATA\[(.*?)\]\]>|(.*?)" if self.cdata else "(.*?)"
+        pattern = rf"{_loosely(before_key)}(\S+?){re.escape(after_key)}(?:{inside}){re.escape(after_value)}"
         arguments: dict[str, Any] = {}
         end, properties = _past(after_name, text, at), parameters.get("properties")
         while match := re.compile(pattern, re.DOTALL).match(text, end):
-            key, value, end = match[1], match[2], match.end()
+            key, value, end = match[1], match[match.lastindex or 2], match.end()
             schema = properties.get(key) if isinstance(properties, dict) else None
             arguments[key] = _typed(value, _types(schema, parameters)) if isinstance(schema, dict) else value
         return arguments, end

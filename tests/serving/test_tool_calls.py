@@ -101,6 +101,19 @@ def test_a_call_that_cannot_be_sent_as_json_stays_text(value):
     assert read(CallFormat.of(tokenizer_of(TEMPLATES["bare objects"])), text, 1000) == ("", text, [])
 
 
+@pytest.mark.parametrize("value", ["", "a\n</arg>", "<![CDATA[a]]>"])
+def test_cdata_is_unwrapped_only_where_the_template_wraps_values_in_it(value):
+    wrapping = TEMPLATES["tags"].replace("{{ v if", "{{ '<![CDATA[' ~ v ~ ']]>' if v is string and '<' in v else v if")
+    calls = [Call("tide", {"port": value, "days": 3})]
+    for source in [wrapping] if "</arg>" in value else [wrapping, TEMPLATES["tags"]]:
+        tokenizer = tokenizer_of(source)
+        assert read(CallFormat.of(tokenizer), written(tokenizer, calls), 3)[2] == calls
+
+
+def test_a_template_that_escapes_values_in_another_way_has_no_format():
+    assert CallFormat.of(tokenizer_of(TEMPLATES["tags"].replace("{{ v if", "{{ v | replace('<', '&lt;') if"))) is None
+
+
 @pytest.mark.parametrize("call", ["", "{{ f.name }}({{ f.arguments.values() | join(', ') }})"])
 def test_a_template_without_calls_or_with_another_form_has_no_format(call):
     assert CallFormat.of(tokenizer_of(template(call))) is None
