@@ -84,6 +84,14 @@ KINDS = {
         "[IN]{{ messages[0].content if m is sameas last }}{{ m.content }}[/IN]{% endif %}{% endfor %}",
         [f"{CALL}<|shut|>", " High.<|shut|>", " Yes.<|shut|>"],
     ),
+    "no generation prompt, and a tool's result must follow a call": (
+        template(
+            "{{ raise_exception('no call') if m.role == 'tool' and not loop.previtem.tool_calls }}{{ m.content }}"
+            + CALLS,
+            prompt="",
+        ),
+        [f"{CALL}<|shut|>", "High.<|shut|>", "Yes.<|shut|>"],
+    ),
     "generation tags": (
         template(
             "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}" + CALLS + "{% endgeneration %}"

@@ -191,7 +191,11 @@ class _Chat:
             elif turn:
                 plain = self._follow(self._render(earlier))
         # The header is what stands before any content in this place.
-        changed = self._render([*earlier, {"role": "assistant", "content": STAND_IN}, *self._marked[turn + 1 :]])
+        replaced = [*earlier, {"role": "assistant", "content": STAND_IN}]
+        try:
+            changed = self._render([*replaced, *self._marked[turn + 1 :]])
+        except DataError:  # Mistral's turns must alternate, and a tool call counts as none where a reply does.
+            changed = self._render(replaced)
         if (length := changed.text.find(STAND_IN)) < 0:
             raise self._unclear(turn)
         marks = {number: at for number, at in changed.marks.items() if at <= length}
