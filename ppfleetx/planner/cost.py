@@ -368,7 +368,8 @@ def _send_activations(traffic: _Traffic, workload: Workload, layout: Layout, sta
 
     if layout.cp > 1:
         block, trips = workload.block, count * layers * (2 + _recomputed(workload, layout))
-        by_head = (_exchanged_width(block, layout) + block.qkv_widths[0] / layout.mp) / block.width
+        widening = 2 if workload.adapts_qkv and workload.dtype != "float32" else 1
+        by_head = (widening * _exchanged_width(block, layout) + block.qkv_widths[0] / layout.mp) / block.width
         # The last block's output is gathered, and its gradient scattered, in float32.
         joined = 2 * count * (stage == layout.pp - 1) * _FLOAT * layout.tokens(workload) * layout.cp * block.width
         traffic.send("cp", _ring(layout.cp) * (trips * by_head * state + joined), 2 * trips)

@@ -53,6 +53,8 @@ class Workload:
     """One of the embeddings' weights, if the head uses it too."""
     adapter_ranks: float
     """The sum of the ranks of a block's LoRA adapters, as a mean over the blocks."""
+    adapts_qkv: bool
+    """If so, q, k and v leave their layer in float32."""
     divisible: tuple[int, ...]
     """What `mp_degree` must divide."""
     global_batch: int
@@ -124,6 +126,7 @@ def describe(config: Config, module: Any) -> Workload:
         head_weights=tuple(weight for key, weight in last.items() if key not in first),
         tied=next((weight for key, weight in last.items() if key in first), None),
         adapter_ranks=sum(one.rank * len(one.sections) for one in adapters) / len(layers),
+        adapts_qkv=any(isinstance(getattr(layer, "qkv", None), LoraLinear) for layer in model.layers.sublayers()),
         divisible=tuple(plan.divisible.values()),
         global_batch=config.Global.global_batch_size,
         dtype=precision.dtype if precision.enable else "float32",
