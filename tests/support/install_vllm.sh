@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: install_vllm.sh NEW_FOLDER
-# A real vLLM 0.30.0 for tests on an AVX2 CPU, from its makers' source package on PyPI. Python 3.11, g++ 12; 1.9 GB.
+# A real vLLM 0.30.0 for tests on a CPU with AVX2, from its makers' source package on PyPI. Python 3.11, g++ 12; 1.9 GB.
 # Its Python is unchanged. Its C++ is trimmed to dense models with heads 32 or 64 wide, so it is no peer for speed.
 set -euo pipefail
 mkdir "$1" && cd "$1"
@@ -32,4 +32,6 @@ link
 # The kernels that were left out abort if called.
 { echo 'void abort(void);'; ldd -r vllm/_C_AVX2.abi3.so 2>&1 | awk '/undefined symbol: _Z/{print "void "$3"(void){abort();}"}' | sort -u; } > obj/absent.c
 gcc -fPIC -c obj/absent.c -o obj/absent.lo && link obj/absent.lo
+# With AVX-512, vLLM loads these names. Loading registers the kernels, even though the import then fails.
+ln -s _C_AVX2.abi3.so vllm/_C_AVX512.abi3.so && ln -s _C_AVX2.abi3.so vllm/_C.abi3.so
 echo "$python -m vllm.entrypoints.cli.main serve ..."
