@@ -188,7 +188,9 @@ def lacking_a_tensor(api, folder, load=Vllm.load_weights):
 
 @pytest.mark.parametrize("fault", [keeping_the_prefix_cache, lacking_a_tensor])
 def test_a_wrong_model_that_answers_200_ends_the_run_with_a_checkpoint(tmp_path, server, monkeypatch, fault):
-    config = recipe(tmp_path / "run", server.client.url, *SHORT, "Model.rollout.sleep=false")  # Sleep drops the cache.
+    # Sleep drops the cache. A few prompts may all earn nothing, and then no weight changes.
+    options = ["Model.rollout.sleep=false", "Global.global_batch_size=16"]
+    config = recipe(tmp_path / "run", server.client.url, *SHORT, *options)
     with pytest.raises(RunError, match=r"does not have the weights|max_logprob_gap is|a finite log-probability"):
         train(config, [AfterStep(lambda: monkeypatch.setattr(Vllm, "load_weights", fault))])
     assert open_checkpoint(tmp_path / "run").step == 1
