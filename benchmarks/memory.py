@@ -54,15 +54,13 @@ def layouts(ranks: int) -> dict[str, tuple[dict[str, Any], tuple[float, float, f
         return {"sharding": {"sharding_degree": ranks, "sharding_stage": number}}
 
     whole, share = PARAMETERS, PARAMETERS / ranks
-    # Stages 1 and 2 deal out whole weights, so a rank has at least the token embedding.
-    dealt = max(share, TOKENS)
-    # The first stage and the last both hold that embedding.
+    # The first stage and the last both hold the token embedding.
     staged = TOKENS + POSITIONS * WIDTH + -(-LAYERS // ranks) * BLOCK
     return {
         "one process": ({}, (whole, whole, whole)),
         "dp": ({"dp_degree": ranks}, (whole, whole, whole)),
-        "stage 1": (stage(1), (whole, whole, dealt)),
-        "stage 2": (stage(2), (whole, dealt, dealt)),
+        "stage 1": (stage(1), (whole, whole, share)),
+        "stage 2": (stage(2), (whole, share, share)),
         "stage 3": (stage(3), (share, share, share)),
         "mp": ({"mp_degree": ranks}, (share, share, share)),
         "pp": ({"pp_degree": ranks}, (staged, staged, staged)),
