@@ -133,8 +133,9 @@ def save_resume_and_evaluate(folder):
 
     count = CountWhole()
     unbroken = train(config("unbroken", 4), [count])
-    first = train(config("broken", 2, Engine__save_load__save_steps=1))
-    second = train(config("broken", 4, Engine__eval_freq=1))
+    # With a hook, padding is computed, which rounds otherwise. So these have the same hooks.
+    first = train(config("broken", 2, Engine__save_load__save_steps=1), [CountWhole()])
+    second = train(config("broken", 4, Engine__eval_freq=1), [CountWhole()])
     losses = []
     for stage in (2, 3):
         settings = config("broken", 4, Distributed=layout(stage))
