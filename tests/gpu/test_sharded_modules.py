@@ -330,7 +330,7 @@ class Swapped(Unused):
 def test_what_cannot_be_sharded_is_refused_and_a_layers_own_writes_are_kept(device, tmp_path):
     sparse = [] if device.startswith("standin") else [2, 3]  # The stand-in has no sparse kernels.
     messages, calls = run_on(device, refusals, 3, tmp_path, sparse)[0]
-    expected = ["Lamb looks at", *["sparse=False"] * len(sparse), "whole_weights()", "broadcast_overlap needs"]
+    expected = ["Lamb needs each", *["sparse=False"] * len(sparse), "whole_weights()", "broadcast_overlap needs"]
     for message, part in zip(messages, expected, strict=True):
         assert part in message
     np.testing.assert_array_equal(calls, np.full([2, 2], STEPS * 2))
