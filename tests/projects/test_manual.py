@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import paddle
 import pytest
 
 from ppfleetx.cli.main import main
@@ -88,6 +89,7 @@ def test_the_first_module_of_the_manual_learns(tmp_path, capsys):
         "Optimizer": {"name": "AdamW", "lr": {"learning_rate": 0.03}},
     }
     script = "".join(blocks(ROOT / "docs/modules.md", "python")[:2])
+    paddle.seed(0)
     exec(script, {"config": config, "loader": loader, "held_out": [held_out], "__name__": __name__})
     assert float(capsys.readouterr().out.splitlines()[-1]) < np.log(3) / 3
 
